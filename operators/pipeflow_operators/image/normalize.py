@@ -1,0 +1,98 @@
+"""The last step before a network."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pipeflow import types
+from pipeflow.families.image import Arrangement, Pointwise, fits_float32, image_layout
+from pipeflow.graph.node import DataNode, Spec
+from pipeflow.graph.operator import Argument
+from pipeflow.graph.registry import operator
+from pipeflow.graph.trace import Device, Numbers, PerSample, emit
+from pipeflow.runtime.context import Context
+from pipeflow.types import Array, DataType, as_dtype
+from pipeflow_operators.image.crop import crop as crop_operator
+from pipeflow_operators.image.flip import flip
+
+
+@dataclass(frozen=True)
+class Normalize(Pointwise):
+    dtype: np.dtype[Any]
+    rules: ClassVar[dict[str, Argument]] = {
+        "mean": Argument(None),
+        "std": Argument(None, lambda std: np.isfinite(std) & (std != 0), "finite and not 0"),
+        "scale": Argument(),
+        "shift": Argument(),
+    }
+
+    def infer(self, *inputs: Spec) -> Spec:
+        if not fits_float32(self.dtype):
+            raise ValueError(f"dtype must be float32, float16 or an integer of 8 or 16 bits, not {self.dtype}")
+        return replace(super().infer(*inputs), dtype=self.dtype)
+
+    def plan(self, ctx: Context, channels: Array, mean: Array, std: Array, scale: Array, shift: Array) -> tuple[Any, Any]:
+        counts = {mean.shape[1], std.shape[1]} - {1}
+        for count in counts:
+            ctx.require(channels == count, lambda i: f"mean and std have {counts} values for {channels[i]} channels")
+        gain = scale[:, None] / std
+        return gain, shift[:, None] - mean * gain
+
+
+@operator(gpu=True)
+def crop_mirror_normalize(
+    images: DataNode,
+    /,
+    *,
+    mean: PerSample[Numbers] = 0.0,
+    std: PerSample[Numbers] = 1.0,
+    scale: PerSample[float] = 1.0,
+    shift: PerSample[float] = 0.0,
+    mirror: PerSample[int] = 0,
+    dtype: DataType = types.FLOAT,
+    output_layout: str = "CHW",
+    pad_output: bool = False,
+    crop: PerSample[Numbers] | None = None,
+    crop_h: PerSample[float] | None = None,
+    crop_w: PerSample[float] | None = None,
+    crop_pos_y: PerSample[float] = 0.5,
+    crop_pos_x: PerSample[float] = 0.5,
+    rounding: str = "round",
+    out_of_bounds_policy: str = "error",
+    fill_values: Numbers = 0.0,
+    device: Device | None = None,
+    name: str | None = None,
+) -> DataNode:
+    """Crop, mirror, compute `scale * (x - mean) / std + shift`, and change the layout. See `crop` for its arguments.
+
+    >>> fn.crop_mirror_normalize(images, mean=(124, 116, 104), std=(58, 57, 57), mirror=1)
+    >>> fn.crop_mirror_normalize(images, std=64, dtype=types.FLOAT16, output_layout="HWC", pad_output=True)
+    >>> fn.crop_mirror_normalize(images, crop=(20, 31), out_of_bounds_policy="pad", fill_values=-7, mirror=1)
+
+    Args:
+        mean: For all channels or for each, in the input's units (0 to 255 for uint8).
+        std: Likewise.
+        mirror: Swap left and right, unless 0.
+        dtype: The output's type.
+        output_layout: "CHW", "HWC", or "" to keep the input's.
+        pad_output: Add channels of zeros, up to a power of two.
+        fill_values: The padding, which is not normalised.
+    """
+    images = emit(Normalize(as_dtype(dtype)), images, mean=mean, std=std, scale=scale, shift=shift, device=device)
+    if any(extent is not None for extent in (crop, crop_h, crop_w)):
+        images = crop_operator(
+            images,
+            crop=crop,
+            crop_h=crop_h,
+            crop_w=crop_w,
+            crop_pos_y=crop_pos_y,
+            crop_pos_x=crop_pos_x,
+            rounding=rounding,
+            out_of_bounds_policy=out_of_bounds_policy,
+            fill_values=fill_values,
+        )
+    if isinstance(mirror, DataNode) or np.any(mirror):
+        images = flip(images, horizontal=mirror)
+    layout = output_layout or ("CHW" if image_layout(images.spec) == "CHW" else "HWC")
+    return emit(Arrangement(layout, pad_output), images, name=name)

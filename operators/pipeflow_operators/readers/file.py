@@ -1,0 +1,159 @@
+"""One file per sample."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from pipeflow.families.source import READER_HINTS, Dataset, Source
+from pipeflow.graph.node import DataNode, Spec
+from pipeflow.graph.registry import operator
+from pipeflow.graph.trace import Device, emit_all
+from pipeflow.runtime.context import Context
+from pipeflow.runtime.ragged import Ragged, address
+from pipeflow.types import Array
+from pipeflow_operators.readers import io, listing
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+DEFAULT_FILTERS = (
+    *("*.jpg", "*.jpeg", "*.png", "*.bmp", "*.tif", "*.tiff", "*.pnm", "*.ppm", "*.pgm", "*.pbm", "*.jp2", "*.webp"),
+    *("*.gif", "*.flac", "*.ogg", "*.wav"),
+)
+
+
+class Files(Dataset):
+    """Paths as one block of zero-terminated strings, which compiled code can open and millions fit in."""
+
+    def __init__(self, root: str, names: Sequence[str], labels: Sequence[int] | Array) -> None:
+        # Absolute, so that a later change of directory does not matter.
+        prefix = os.path.join(os.getcwd(), root, "")
+        paths = [name if name.startswith("/") else prefix + name for name in names]
+        self._folder = os.fsencode(os.path.commonprefix(paths).rpartition("/")[0] + "/")  # noqa: RUF071
+        self._paths = np.frombuffer(os.fsencode("\0".join(paths) + "\0"), np.uint8)
+        self._starts = np.concatenate([[0], np.flatnonzero(self._paths == 0) + 1])
+        self._labels = np.array(labels, np.int32)
+        io.prepare()
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def name(self, index: int) -> str:
+        return os.fsdecode(self._paths[self._starts[index] : self._starts[index + 1] - 1].tobytes())
+
+    def identity(self) -> bytes:
+        return (b"\0" + self._paths.tobytes()).replace(b"\0" + self._folder, b"\0") + self._labels.tobytes()
+
+    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, Ragged]:
+        contents = io.read_files(ctx, address(self._paths) + self._starts[indices], lambda i: self.name(indices[i]))
+        return contents, Ragged.dense(self._labels[indices][:, None])
+
+
+@dataclass(frozen=True, eq=False)
+class FileReader(Source):
+    root: str | None
+    file_list: str | None
+    files: tuple[str, ...] | None = field(repr=False)
+    labels: Array | None = field(repr=False)
+    file_filters: tuple[str, ...]
+    dir_filters: tuple[str, ...]
+    case_sensitive: bool
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
+        return Spec(np.dtype(np.uint8), 1), Spec(np.dtype(np.int32), 1)
+
+    def open(self) -> Files:
+        if self.files is not None:
+            return Files(self.root or "", self.files, range(len(self.files)) if self.labels is None else self.labels)
+        if self.file_list is not None:
+            root = os.path.dirname(self.file_list) if self.root is None else self.root
+            return Files(root, *listing.read_list(self.file_list))
+        assert self.root is not None
+        return Files(self.root, *listing.scan_folders(self.root, self.file_filters, self.dir_filters, self.case_sensitive))
+
+
+@operator(name="readers.file", hints=READER_HINTS)
+def file(
+    *,
+    file_root: PathLike | None = None,
+    file_list: PathLike | None = None,
+    files: PathLike | Iterable[PathLike] | None = None,
+    labels: int | Sequence[int] | Array | None = None,
+    file_filters: str | Sequence[str] = DEFAULT_FILTERS,
+    dir_filters: str | Sequence[str] | None = None,
+    case_sensitive_filter: bool = False,
+    random_shuffle: bool = False,
+    shuffle_after_epoch: bool = False,
+    shuffle_after_epoch_seed: int | None = None,
+    shard_id: int = 0,
+    num_shards: int = 1,
+    stick_to_shard: bool = False,
+    pad_last_batch: bool = False,
+    seed: int | None = None,
+    device: Device | None = None,
+    name: str | None = None,
+) -> tuple[DataNode, DataNode]:
+    """Read files, and give each one's bytes and its int32 label of shape (1,).
+
+    >>> fn.readers.file(file_root=root, random_shuffle=True)
+
+    Args:
+        file_root: A folder with one sub-folder per class; labels follow the sub-folders' sorted order. Hidden files
+            and folders are left out. With `file_list` or `files`, the folder that their names are relative to.
+        file_list: A text file with a file name and an integer label on each line. Names are relative to its folder.
+        files: Paths to read.
+        labels: One for each of `files`. By default, their positions.
+        file_filters: Glob patterns for the files in class folders.
+        dir_filters: Glob patterns for the class folders.
+        case_sensitive_filter: Whether the patterns mind case.
+        random_shuffle: Permute the whole data set anew each epoch.
+        shuffle_after_epoch: The same as `random_shuffle`.
+        shuffle_after_epoch_seed: The same as `seed`.
+        shard_id: This rank.
+        num_shards: The number of ranks.
+        stick_to_shard: Shown by `reader_meta`. A rank always takes the same positions of each epoch's order.
+        pad_last_batch: Make `Pipeline.run` pad each epoch to whole batches instead of running on into the next.
+        seed: Keys the shuffle. It must be the same on all ranks.
+    """
+    if file_list is not None and files is not None:
+        raise ValueError("give file_list or files, not both")
+    if file_root is None and file_list is None and files is None:
+        raise ValueError("give file_root, file_list or files")
+    if labels is not None and files is None:
+        raise ValueError("labels go with files")
+    names = None if files is None else _strings("files", files)
+    reader = FileReader(
+        root=None if file_root is None else os.path.expanduser(file_root),
+        file_list=None if file_list is None else os.path.expanduser(file_list),
+        files=names,
+        labels=None if labels is None or names is None else _labels(labels, len(names)),
+        file_filters=_strings("file_filters", file_filters),
+        dir_filters=_strings("dir_filters", dir_filters or "*"),
+        case_sensitive=case_sensitive_filter,
+        shuffle=bool(random_shuffle or shuffle_after_epoch),
+        shard_id=shard_id,
+        num_shards=num_shards,
+        stick_to_shard=stick_to_shard,
+        pad_last_batch=pad_last_batch,
+    )
+    seed = seed if shuffle_after_epoch_seed is None else shuffle_after_epoch_seed
+    contents, label = emit_all(reader, device=device, name=name, seed=seed)
+    return contents, label
+
+
+def _strings(argument: str, values: PathLike | Iterable[PathLike]) -> tuple[str, ...]:
+    strings = tuple(map(os.fsdecode, [values] if isinstance(values, str | os.PathLike) else values))
+    if not strings or not all(strings) or "\0" in "".join(strings):
+        raise ValueError(f"{argument} must be one or more names, none empty or with a NUL character")
+    return strings
+
+
+def _labels(labels: int | Sequence[int] | Array, count: int) -> Array:
+    array = np.atleast_1d(np.array(labels))
+    if array.shape != (count,):
+        raise ValueError(f"there are {count} files, but labels has the shape {array.shape}")
+    if array.dtype.kind not in "iub" or (array != array.astype(np.int32)).any():
+        raise ValueError("labels must be integers that fit in 32 bits")
+    return array

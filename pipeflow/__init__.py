@@ -1,0 +1,48 @@
+"""Fast, exact loading and augmentation of training data."""
+
+import importlib
+from types import ModuleType
+
+from pipeflow import types
+from pipeflow.errors import (
+    DatasetError,
+    DeviceError,
+    ErrorBudgetExceeded,
+    GraphError,
+    PipeflowError,
+    SampleError,
+    SampleWarning,
+    StateError,
+)
+from pipeflow.graph.node import DataNode
+from pipeflow.loader import Loader
+from pipeflow.pipeline import Pipeline, pipeline_def
+from pipeflow.runtime.delivery import BatchInfo
+from pipeflow.tensors import Batch, Tensor
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "BatchInfo",
+    "DataNode",
+    "DatasetError",
+    "DeviceError",
+    "ErrorBudgetExceeded",
+    "GraphError",
+    "Loader",
+    "PipeflowError",
+    "Pipeline",
+    "SampleError",
+    "SampleWarning",
+    "StateError",
+    "Tensor",
+    "pipeline_def",
+    "types",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These re-export the operators, which import the engine, so importing them above would be circular.
+    if name in ("fn", "ops", "recipes"):
+        return importlib.import_module(f"pipeflow.{name}")
+    raise AttributeError(f"module 'pipeflow' has no attribute {name!r}")

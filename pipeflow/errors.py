@@ -1,0 +1,63 @@
+"""Everything that pipeflow raises or warns with."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+
+class PipeflowError(Exception):
+    """The base of pipeflow's exceptions."""
+
+
+class GraphError(PipeflowError, ValueError, TypeError):
+    """A mistake in the definition of a pipeline, found while tracing."""
+
+
+class DatasetError(PipeflowError, ValueError):
+    """A reader cannot list its samples."""
+
+
+class StateError(PipeflowError, ValueError):
+    """A saved loader state is damaged or belongs to other data."""
+
+
+class DeviceError(PipeflowError, RuntimeError):
+    """The GPU is missing or has failed."""
+
+
+class ErrorBudgetExceeded(PipeflowError, RuntimeError):
+    """Too many samples failed for skipping or replacing them to be sensible."""
+
+
+class SampleError(PipeflowError, RuntimeError):
+    """One sample failed. `__cause__` is the original exception."""
+
+    def __init__(self, source: str, index: int, epoch: int, operator: str, location: str, reason: str) -> None:
+        super().__init__(f"{source}: {operator} ({location}) failed: {reason}")
+        self.source = source
+        self.index = index
+        self.epoch = epoch
+        self.operator = operator
+        self.location = location
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SampleError, (self.source, self.index, self.epoch, self.operator, self.location, self.reason)
+
+
+class SampleWarning(UserWarning):
+    """A sample was skipped or replaced."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name not in (module, module.partition(".")[0]):
+            raise
+        raise ModuleNotFoundError(
+            f"{module} is not installed. It comes with pipeflow's {extra!r} extra: "
+            f'in the pipeflow checkout, run pip install ".[{extra}]"',
+            name=module,
+        ) from None

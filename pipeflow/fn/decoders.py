@@ -1,0 +1,12 @@
+"""Operators that decode files."""
+
+from typing import Any
+
+from pipeflow.graph.registry import Namespace
+from pipeflow_operators.decoders.image import image, image_crop, image_random_crop, image_slice
+
+__all__ = ["image", "image_crop", "image_random_crop", "image_slice"]
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(Namespace("decoders."), name)

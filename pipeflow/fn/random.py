@@ -1,0 +1,12 @@
+"""Operators that draw random numbers."""
+
+from typing import Any
+
+from pipeflow.graph.registry import Namespace
+from pipeflow_operators.random.distributions import coin_flip, normal, uniform
+
+__all__ = ["coin_flip", "normal", "uniform"]
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(Namespace("random."), name)

@@ -1,0 +1,1 @@
+"""Tracing: from a user's function to an immutable graph of operators."""

@@ -1,0 +1,116 @@
+"""The public operators, ours and other packages'. A function's signature and docstring are its only schema."""
+
+import difflib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast, overload
+
+from pipeflow.graph.trace import calling
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+ENTRY_POINT_GROUP = "pipeflow.operators"
+COMMON_HINTS = ("bytes_per_sample_hint", "preserve")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    function: Callable[..., Any]
+    backends: tuple[str, ...]
+
+    @property
+    def summary(self) -> str:
+        return (inspect.getdoc(self.function) or "").partition("\n")[0]
+
+    @property
+    def examples(self) -> list[str]:
+        """The expressions that follow `>>>` in the docstring."""
+        lines = (inspect.getdoc(self.function) or "").splitlines()
+        return [line.removeprefix(">>> ") for line in lines if line.startswith(">>> ")]
+
+
+entries: dict[str, Entry] = {}
+
+
+@overload
+def operator(function: F, /) -> F: ...
+@overload
+def operator(*, name: str | None = None, gpu: bool = False, hints: Collection[str] = ()) -> Callable[[F], F]: ...
+def operator(
+    function: Any = None, /, *, name: str | None = None, gpu: bool = False, hints: Collection[str] = ()
+) -> Any:
+    """Register a function as `fn.<name>`; a dot in the name makes a namespace.
+
+    `gpu` says that it has a GPU form. `hints` are DALI's tuning arguments, which are accepted and have no effect.
+    """
+
+    def register(function: F) -> F:
+        full_name = name or function.__name__
+        parameters = inspect.signature(function).parameters
+        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        ignored = {*COMMON_HINTS, *hints} - set(parameters)
+
+        @functools.wraps(function)
+        def traced(*inputs: Any, **arguments: Any) -> Any:
+            with calling(full_name):
+                arguments = {key: value for key, value in arguments.items() if key not in ignored}
+                if not open_ended:
+                    refuse_unknown(arguments, parameters)
+                return function(*inputs, **arguments)
+
+        owner = entries[full_name].function.__module__ if full_name in entries else function.__module__
+        if owner != function.__module__:
+            raise ValueError(f"{function.__module__} cannot register the operator {full_name}: {owner} already has")
+        entries[full_name] = Entry(full_name, traced, ("cpu", "gpu") if gpu else ("cpu",))
+        return cast(F, traced)
+
+    return register if function is None else register(function)
+
+
+def refuse_unknown(given: Collection[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise TypeError(f"the argument {name!r} is not supported{suggestion(name, known)}")
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+    return f". Did you mean {close[0]!r}?" if close else ""
+
+
+@functools.cache
+def load_plugins() -> dict[str, str]:
+    """Import the packages that add operators. Returns why each broken one failed, by name."""
+    from importlib.metadata import entry_points  # slow to import, and most programs never get here
+
+    broken = {}
+    for entry_point in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry_point.load()
+        except Exception as error:
+            broken[entry_point.name] = f"{type(error).__name__}: {error}"
+            warnings.warn(f"the plugin {entry_point.name!r} failed to load: {broken[entry_point.name]}", stacklevel=2)
+    return broken
+
+
+class Namespace:
+    """The operators whose names start with a prefix, as attributes."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        name = self._prefix + attribute
+        broken = {} if name in entries else load_plugins()
+        if name in entries:
+            return entries[name].function
+        if any(other.startswith(f"{name}.") for other in entries):
+            return Namespace(f"{name}.")
+        notes = "".join(f" (the plugin {plugin!r} failed to load: {why})" for plugin, why in broken.items())
+        raise AttributeError(f"pipeflow has no operator {name!r}{notes}{suggestion(name, entries)}")

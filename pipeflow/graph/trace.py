@@ -1,0 +1,197 @@
+"""Recording operator calls as nodes."""
+
+import contextlib
+import operator
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
+
+from pipeflow import cuda
+from pipeflow.errors import DeviceError, GraphError, PipeflowError
+from pipeflow.graph.builtin import Constant, Transfer
+from pipeflow.graph.node import DataNode, Node, Origin, Place
+from pipeflow.graph.operator import Operator
+from pipeflow.types import CPU_ONLY_DEVICE_ID, Array, DataType, as_dtype
+
+T = TypeVar("T")
+PerSample: TypeAlias = T | DataNode | Array  # a constant, or a node that gives each sample its own value
+Numbers: TypeAlias = float | Sequence[float]
+Device: TypeAlias = Literal["cpu", "gpu", "mixed", "auto"]
+
+_OWN_PACKAGES = ("pipeflow", "pipeflow_operators", "contextlib")
+
+
+@dataclass
+class Trace:
+    """What is remembered while one pipeline is being defined."""
+
+    device_id: int | None = None
+    ordinals: Counter[str] = field(default_factory=Counter)
+
+
+current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
+_current_call: ContextVar[Origin | None] = ContextVar("current_call", default=None)
+
+
+@contextlib.contextmanager
+def calling(name: str) -> Iterator[Origin]:
+    """Attribute nodes and mistakes to the outermost operator call, which is the one that the user wrote."""
+    if outer := _current_call.get():
+        yield outer
+        return
+    origin = Origin(name, _users_line())
+    token = _current_call.set(origin)
+    try:
+        yield origin
+    except (ValueError, TypeError, DeviceError) as error:
+        kind = type(error) if isinstance(error, PipeflowError) else GraphError
+        raise kind(f"{origin}: {error}").with_traceback(error.__traceback__) from None
+    finally:
+        _current_call.reset(token)
+
+
+def emit(primitive: Operator, /, *inputs: DataNode, **options: Any) -> DataNode:
+    """Add a node with one output. See `emit_all`."""
+    (output,) = emit_all(primitive, *inputs, **options)
+    return output
+
+
+def emit_all(
+    primitive: Operator,
+    /,
+    *inputs: DataNode,
+    device: Device | None = None,
+    name: str | None = None,
+    seed: int | None = None,
+    **arguments: Any,
+) -> tuple[DataNode, ...]:
+    """Add a node that runs where `device` says, or else where its inputs are. Arguments that are None are left out."""
+    with calling(type(primitive).__name__):
+        require_nodes(*inputs)
+        on_gpu = any(value.device == "gpu" for value in inputs)
+        if device == "mixed":
+            raise ValueError('device="mixed" is for decoders; use "gpu"')
+        if device is None or (device == "auto" and (on_gpu or not primitive.has_gpu_form)):
+            device = "gpu" if on_gpu else "cpu"
+        if device == "gpu" and not primitive.has_gpu_form:
+            raise ValueError("it has no GPU form. Run it before the data moves to the GPU, or call .cpu() on its input")
+        if device == "cpu" and on_gpu:
+            raise ValueError('device="cpu" was given, but the input is on the GPU. Call .cpu() on it first')
+        place = resolve_device(device)
+        inputs = tuple(value.gpu() for value in inputs) if place == "gpu" else inputs
+        return add_node(primitive, inputs, place, name=name, seed=seed, **arguments)
+
+
+def add_node(
+    primitive: Operator,
+    inputs: tuple[DataNode, ...],
+    place: Place,
+    /,
+    *,
+    name: str | None = None,
+    seed: int | None = None,
+    **arguments: Any,
+) -> tuple[DataNode, ...]:
+    """Add a node whose outputs are at `place`, and leave its inputs where they are."""
+    with calling(type(primitive).__name__) as origin:
+        require_nodes(*inputs)
+        given = {key: _argument(primitive, key, value) for key, value in arguments.items() if value is not None}
+        inferred = primitive.infer(*(value.spec for value in inputs))
+        specs = inferred if isinstance(inferred, tuple) else (inferred,)
+        seed = as_seed(seed)
+        key = _random_key(f"{origin.operator}/{type(primitive).__name__}", name, seed)
+        node = Node(primitive, inputs, MappingProxyType(given), specs, place, origin, key, name, seed)
+        return tuple(DataNode(node, index) for index in range(len(specs)))
+
+
+def constant(
+    value: Any, *, dtype: DataType | None = None, shape: Any = None, layout: str | None = None, device: str | None = None
+) -> DataNode:
+    with calling("types.Constant"):
+        array = np.array(value, order="C")
+        if dtype is not None:
+            array = array.astype(as_dtype(dtype))
+        elif not isinstance(value, np.ndarray | np.generic) and array.dtype.kind in "if":
+            array = np.array(value, np.int32 if array.dtype.kind == "i" else np.float32)
+        if shape is not None:
+            array = np.full(shape, array.item(), array.dtype) if array.size == 1 else array.reshape(shape)
+        return transfer(emit(Constant(array, layout or "")), resolve_device(device or "cpu"))
+
+
+def transfer(value: DataNode, device: Place) -> DataNode:
+    if value.device == device:
+        return value
+    with calling(f".{device}()"):
+        return add_node(Transfer(), (value,), resolve_device(device))[0]
+
+
+def resolve_device(device: str) -> Place:
+    """Where a `device` argument puts the outputs."""
+    if device not in ("cpu", "gpu", "mixed", "auto"):
+        raise ValueError(f'device must be "cpu", "gpu", "mixed" or "auto", not {device!r}')
+    if device == "cpu":
+        return "cpu"
+    cpu_only = _trace().device_id == CPU_ONLY_DEVICE_ID
+    obstacle = "device_id is CPU_ONLY_DEVICE_ID" if cpu_only else cuda.obstacle()
+    if obstacle and device != "auto":
+        raise DeviceError(f'no GPU is usable: {obstacle}. With device="auto" the pipeline runs on the CPU instead')
+    return "cpu" if obstacle else "gpu"
+
+
+def require_nodes(*inputs: object) -> None:
+    for value in inputs:
+        if not isinstance(value, DataNode):
+            several = isinstance(value, tuple) and value and isinstance(value[0], DataNode)
+            hint = "Unpack it, as in jpegs, labels = fn.readers.file(...)" if several else "Wrap it in types.Constant"
+            raise TypeError(f"an input must be the output of an operator, not {type(value).__name__}. {hint}")
+
+
+def as_seed(seed: int | None) -> int | None:
+    """A seed as a plain integer, or None for DALI's ways of giving none."""
+    return None if seed is None or seed == -1 else operator.index(seed)
+
+
+def _argument(primitive: Operator, name: str, value: Any) -> DataNode | Array:
+    if isinstance(value, DataNode):
+        if value.device == "gpu":
+            raise ValueError(f"{name} is on the GPU, but arguments are read on the host. Call .cpu() on it")
+        if isinstance(value.node.operator, Constant):
+            _argument(primitive, name, value.node.operator.value)
+        return value
+    constant = np.array(value)
+    if constant.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be numbers or one node, not {value!r}")
+    if (rule := primitive.rules.get(name)) and not rule.accepts(rule.shaped(name, constant[None]))[0]:
+        raise ValueError(rule.complaint(name, constant))
+    constant.flags.writeable = False
+    return constant
+
+
+def _random_key(kind: str, name: str | None, seed: int | None) -> str:
+    if seed is not None:
+        return f"seed:{seed}"
+    if name is not None:
+        return f"name:{name}"
+    ordinals = _trace().ordinals
+    ordinals[kind] += 1
+    return f"{kind}:{ordinals[kind]}"
+
+
+def _trace() -> Trace:
+    """The current trace. Nodes made outside any pipeline share one until `set_outputs` takes them."""
+    trace = current_trace.get() or Trace()
+    current_trace.set(trace)
+    return trace
+
+
+def _users_line() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

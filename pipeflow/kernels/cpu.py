@@ -1,0 +1,263 @@
+"""The image families on the CPU.
+
+`render` makes one output row at a time, and all of its steps work in the first-level cache. Only its two ends depend
+on the data types; they are small kernels of their own, so a new type does not compile the rest again.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+
+from pipeflow.kernels.filters import f32, first_tap, write_weights
+from pipeflow.kernels.tables import IMAGE, STEP, converters, rounded, storage_type
+from pipeflow.native.intrinsics import address_of, array_at, call, weighted_quads
+from pipeflow.native.jit import Kernel, Row, callback, helper, record, task
+from pipeflow.runtime.ragged import address
+from pipeflow.runtime.tasks import Task
+from pipeflow.types import Array
+
+u64 = np.uint64  # a signed index costs a wrap-around check, which stops vectorisation
+
+_ROW = record(
+    image=IMAGE,
+    source=np.int64,
+    source_in_scratch=np.int64,
+    target=np.int64,
+    steps=np.int64,  # the address of this image's steps
+    step_count=np.int64,
+    step_stride=np.int64,
+    workspace=np.int64,  # an offset into the scratch memory
+    blend_rows=np.int64,
+    store_row=np.int64,
+)
+_STEP = numba.from_dtype(STEP)
+_SLACK = 4  # a quad that starts at a row's last value reaches past it
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What the offsets of views count from: one address, or one per sample."""
+
+    address: Array | int
+    in_scratch: Array | bool
+    dtype: np.dtype[Any]
+
+
+def kernels(source: np.dtype[Any], target: np.dtype[Any], *, renders: bool, copies: bool) -> list[Kernel]:
+    rendering = [_render, _row_blender(source), _row_storer(target)] if renders else []
+    return rendering + ([_copier(target.itemsize)] if copies else [])
+
+
+def copy(images: Array, source: Memory, target: Memory) -> Task:
+    return Task(_copier(target.dtype.itemsize), _rows(images, source, target))
+
+
+def render(images: Array, steps: Array, source: Memory, target: Memory, scratch: int) -> tuple[Task, int]:
+    """The task, and the scratch memory that it needs, whose first `scratch` bytes it leaves alone."""
+    rows = _rows(images, source, target)
+    rows["steps"] = address(steps) + np.arange(len(steps)) * steps.strides[0]
+    rows["step_count"], rows["step_stride"] = steps.shape[1:]
+    rows["workspace"] = workspace = -(-scratch // 64) * 64
+    rows["blend_rows"], rows["store_row"] = _row_blender(source.dtype).address, _row_storer(target.dtype).address
+    height, width = (images["target"][name].astype(np.int64) for name in ("height", "width"))
+    tables = height * (images["y"]["taps"] + 1) + width * (images["x"]["taps"] + 1)
+    lines = (images["source"]["width"] + 2 * width) * images["channels"] + 2 * _SLACK
+    return Task(_render, rows), workspace + 4 * int((tables + lines).max())
+
+
+def _rows(images: Array, source: Memory, target: Memory) -> Array:
+    rows = np.empty(len(images), _ROW)
+    rows["image"], rows["target"] = images, target.address
+    rows["source"], rows["source_in_scratch"] = source.address, source.in_scratch
+    return rows
+
+
+@task(_ROW)
+def _render(row: Row, scratch: int) -> bool:
+    image, source, target = row.image, row.image.source, row.image.target
+    height, width, channels = np.int64(target.height), np.int64(target.width), np.int64(image.channels)
+    if height * width * channels == 0:
+        return True
+    tops = array_at(scratch + row.workspace, height, np.int32)
+    lefts = array_at(_end(tops), width, np.int32)
+    y_weights = array_at(_end(lefts), height * image.y.taps, f32)
+    x_weights = array_at(_end(y_weights), width * image.x.taps, f32)
+    wide = array_at(_end(x_weights), source.width * channels + _SLACK, f32)  # source rows blended into one
+    line = array_at(_end(wide), width * channels + _SLACK, f32)  # the output row, pixel by pixel
+    planes = array_at(_end(line), channels * width, f32)  # the same, channel by channel
+    steps = array_at(row.steps, row.step_count * row.step_stride, _STEP)
+
+    _tabulate(image.y, source.height, tops, y_weights)
+    _tabulate(image.x, source.width, lefts, x_weights)
+    for k in range(_SLACK):
+        wide[len(wide) - 1 - k] = 0  # leftovers could be denormal numbers, which are slow
+    pixels = row.source + row.source_in_scratch * scratch
+    for y in range(height):
+        weights = y_weights[y * image.y.taps :]
+        call(row.blend_rows, (row, pixels, np.int64(tops[y]), address_of(weights), address_of(wide)))
+        _blend_columns(wide, lefts, x_weights, image.x.taps, channels, line)
+        if channels == 3:
+            _split(line, planes, width, 3)
+        else:
+            _split(line, planes, width, channels)
+        for n in range(row.step_count):
+            for c in range(channels):
+                _apply(steps[n * row.step_stride + c], planes[c * width : (c + 1) * width])
+        call(row.store_row, (row, y, address_of(planes)))
+    return True
+
+
+@helper
+def _end(array: Array) -> Any:
+    return address_of(array) + array.size * array.itemsize
+
+
+@helper
+def _tabulate(axis: Row, extent: int, firsts: Array, weights: Array) -> None:
+    for j in range(len(firsts)):
+        firsts[j] = first_tap(axis, extent, j)
+        write_weights(axis, extent, j, firsts[j], axis.taps, weights, j * axis.taps, 1)
+
+
+@helper
+def _blend_columns(wide: Array, lefts: Array, weights: Array, taps: int, channels: int, line: Array) -> None:
+    # With a constant count, LLVM unrolls the taps.
+    if taps == 1:
+        _blend_quads(wide, lefts, weights, 1, channels, line)
+    elif taps == 2:
+        _blend_quads(wide, lefts, weights, 2, channels, line)
+    elif taps == 3:
+        _blend_quads(wide, lefts, weights, 3, channels, line)
+    elif taps == 4:
+        _blend_quads(wide, lefts, weights, 4, channels, line)
+    else:
+        _blend_quads(wide, lefts, weights, taps, channels, line)
+
+
+@helper
+def _blend_quads(wide: Array, lefts: Array, weights: Array, taps: int, channels: int, line: Array) -> None:
+    """Four channels at a time. Spare lanes spill into the next pixel, so the quads that do are written first."""
+    for c in range((channels - 1) // 4 * 4, -1, -4):
+        for x in range(len(lefts)):
+            weighted_quads(line, x * channels + c, wide, lefts[u64(x)] * channels + c, channels, weights, x * taps, taps)
+
+
+@helper
+def _split(line: Array, planes: Array, width: int, channels: int) -> None:
+    for x in range(width):
+        for c in range(channels):
+            planes[u64(c * width + x)] = line[u64(x * channels + c)]
+
+
+@helper
+def _apply(step: Row, plane: Array) -> None:
+    low, high, gain, bias = step.low, step.high, step.gain, step.bias
+    if low < high:
+        for x in range(len(plane)):
+            plane[u64(x)] = rounded(plane[u64(x)], low, high) * gain + bias
+    else:
+        for x in range(len(plane)):
+            plane[u64(x)] = plane[u64(x)] * gain + bias
+
+
+@helper
+def _span(view: Row, channels: int) -> Any:
+    """How many elements there are up to a view's last."""
+    reach = max(view.stride_y, 0) * (view.height - 1) + max(view.stride_x, 0) * (view.width - 1)
+    return view.offset + reach + view.stride_c * (channels - 1) + 1
+
+
+@functools.cache
+def _row_blender(dtype: np.dtype[Any]) -> Kernel:
+    stored, load = storage_type(dtype), converters(dtype)[0]
+
+    @callback(_ROW, np.int64, np.int64, np.int64, np.int64)
+    def blend_rows(row: Row, base: int, top: int, weights_address: int, wide_address: int) -> bool:
+        view, channels, taps = row.image.source, row.image.channels, row.image.y.taps
+        pixels, weights = array_at(base, _span(view, channels), stored), array_at(weights_address, taps, f32)
+        wide = array_at(wide_address, view.width * channels, f32)
+        start, pitch = view.offset + top * view.stride_y, view.stride_y
+        if view.stride_x != channels or view.stride_c != 1:
+            for c in range(channels):
+                for x in range(view.width):
+                    at, total = start + x * view.stride_x + c * view.stride_c, f32(0)
+                    for k in range(taps):
+                        total += weights[k] * load(pixels[u64(at + k * pitch)])
+                    wide[x * channels + c] = total
+            return True
+        # Two rows per pass halve the traffic on `wide`. An odd count starts with a single one.
+        upper, weight = pixels[start:], weights[0]
+        if taps % 2:
+            for x in range(len(wide)):
+                wide[u64(x)] = weight * load(upper[u64(x)])
+        else:
+            lower, other = pixels[start + pitch :], weights[1]
+            for x in range(len(wide)):
+                wide[u64(x)] = weight * load(upper[u64(x)]) + other * load(lower[u64(x)])
+        for k in range(2 - taps % 2, taps, 2):
+            upper, lower = pixels[start + k * pitch :], pixels[start + (k + 1) * pitch :]
+            weight, other = weights[k], weights[k + 1]
+            for x in range(len(wide)):
+                wide[u64(x)] = wide[u64(x)] + weight * load(upper[u64(x)]) + other * load(lower[u64(x)])
+        return True
+
+    return blend_rows
+
+
+@functools.cache
+def _row_storer(dtype: np.dtype[Any]) -> Kernel:
+    stored, convert = storage_type(dtype), converters(dtype)[1]
+
+    @helper
+    def store_pixels(pixels: Array, planes: Array, width: int, channels: int, stride_x: int, stride_c: int) -> None:
+        for x in range(width):
+            for c in range(channels):
+                pixels[u64(x * stride_x + c * stride_c)] = convert(planes[u64(c * width + x)])
+
+    @callback(_ROW, np.int64, np.int64)
+    def store_row(row: Row, y: int, planes_address: int) -> bool:
+        view, channels, width = row.image.target, row.image.channels, np.int64(row.image.target.width)
+        pixels = array_at(row.target, _span(view, channels), stored)[view.offset + y * view.stride_y :]
+        planes = array_at(planes_address, channels * width, f32)
+        if view.stride_x == 1:
+            for c in range(channels):
+                store_pixels(pixels[c * view.stride_c :], planes[c * width :], width, 1, 1, 0)
+        elif channels == 3 and view.stride_x == 3 and view.stride_c == 1:
+            store_pixels(pixels, planes, width, 3, 3, 1)
+        else:
+            store_pixels(pixels, planes, width, channels, view.stride_x, view.stride_c)
+        return True
+
+    return store_row
+
+
+@functools.cache
+def _copier(itemsize: int) -> Kernel:
+    bits = np.dtype(f"u{itemsize}").type
+
+    @task(_ROW)
+    def copy(row: Row, scratch: int) -> bool:
+        source, target, channels = row.image.source, row.image.target, row.image.channels
+        read = array_at(row.source + row.source_in_scratch * scratch, _span(source, channels), bits)
+        written = array_at(row.target, _span(target, channels), bits)
+        dense = source.stride_x == target.stride_x == channels and source.stride_c == target.stride_c == 1
+        for y in range(target.height):
+            at, to = source.offset + y * source.stride_y, target.offset + y * target.stride_y
+            if dense:
+                _copy_line(read, at, 1, written, to, 1, target.width * channels)
+            else:
+                for c in range(channels):
+                    first, into = at + c * source.stride_c, to + c * target.stride_c
+                    _copy_line(read, first, source.stride_x, written, into, target.stride_x, target.width)
+        return True
+
+    return copy
+
+
+@helper
+def _copy_line(read: Array, at: int, step: int, written: Array, to: int, stride: int, count: int) -> None:
+    for n in range(count):
+        written[u64(to + n * stride)] = read[u64(at + n * step)]

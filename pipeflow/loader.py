@@ -1,0 +1,123 @@
+"""Epochs over a pipeline. Framework plugins subclass `Loader` and only convert the tensors."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from pipeflow import state
+from pipeflow.errors import GraphError
+from pipeflow.pipeline import Pipeline
+from pipeflow.runtime.delivery import BatchInfo
+from pipeflow.tensors import Batch, Tensor
+
+
+class Loader:
+    """An iterable that gives one epoch per `for` loop, as NumPy arrays.
+
+    It yields what the pipeline's function returned: an array, a tuple or a dict. An output whose samples differ in
+    shape is a list.
+
+    Args:
+        pipe: The pipeline.
+        last_batch: "partial" gives every sample exactly once, "drop" leaves out an incomplete last step, and "pad"
+            fills it with repeated samples, which `info.valid` tells apart.
+    """
+
+    def __init__(self, pipe: Pipeline, last_batch: Literal["partial", "drop", "pad"] = "partial") -> None:
+        if not isinstance(pipe, Pipeline):
+            hint = ". Call the @pipeline_def function to make one" if callable(pipe) else ""
+            raise TypeError(f"Loader takes a Pipeline, not {type(pipe).__name__}{hint}")
+        if last_batch not in ("partial", "drop", "pad"):
+            raise ValueError(f'last_batch must be "partial", "drop" or "pad", not {last_batch!r}')
+        if not pipe.program.sources:
+            raise GraphError("a pipeline without a reader has no epochs; use pipe.run()")
+        sampler = pipe.program.sampler(pipe.batch_size, pipe.seed, last_batch)
+        if not sampler.steps_from(0):
+            raise ValueError(f'last_batch="drop" leaves nothing: a step takes {sampler.span} of {sampler.length} samples')
+        self.pipe = pipe
+        self.info: BatchInfo | None = None  # describes the batch just yielded
+        self._step = sampler.step(0)  # the next one to yield
+        self._restored = False  # whether the next loop continues the epoch instead of abandoning it
+        self._loop = object()  # names the one loop that may take batches
+
+    def convert(self, tensor: Tensor) -> Any:
+        """One tensor in the form that this loader yields."""
+        return np.asarray(tensor.as_cpu())
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self._step.epoch
+
+    def __len__(self) -> int:
+        return self._step.sampler.steps_from(0)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._step.position and not self._restored:
+            self._step = self._step.sampler.step(self.epoch + 1)
+        self._loop = object()
+        return _Epoch(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next loop's epoch. Naming the epoch of a state just loaded keeps its position."""
+        if (epoch := operator.index(epoch)) < 0:
+            raise ValueError(f"epoch must not be negative, but is {epoch}")
+        if not (self._restored and epoch == self.epoch):
+            self._step, self._restored, self._loop = self._step.sampler.step(epoch), False, object()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch yielded, as JSON data. Any rank's state restores every rank."""
+        return state.save(self._step, self._fingerprints())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next loop continue from a saved position, with any batch size and number of ranks."""
+        sampler = self._step.sampler
+        # Ranks that were seeded one by one must not all take the seed of the rank that saved.
+        keep_seed = self.pipe.seeded and sampler.ranks > 1
+        self._step = state.restore(state_dict, sampler, self._fingerprints(), keep_seed=keep_seed)
+        self._restored, self._loop = True, object()
+
+    def close(self) -> None:
+        self.pipe.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _fingerprints(self) -> list[str]:
+        return [dataset.fingerprint for dataset in self.pipe.program.datasets.values()]
+
+    def _next_batch(self) -> Any:
+        batches, self.info = self.pipe.fetch(self._step)
+        outputs = self.pipe.structured([self._converted(batch) for batch in batches])
+        self._step, self._restored = self._step.next, False
+        return outputs
+
+    def _converted(self, batch: Batch) -> Any:
+        return self.convert(batch.as_tensor()) if batch.is_dense_tensor() else [self.convert(item) for item in batch]
+
+
+class _Epoch:
+    """Not a generator, because a generator cannot go on after raising a `SampleError`."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._loop = loader._loop
+        self._epoch = loader.epoch
+        self._finished = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._finished:
+            raise StopIteration
+        if self._loop is not self._loader._loop:
+            raise RuntimeError("this loop was ended by a newer loop over the loader, set_epoch or load_state_dict")
+        batch = self._loader._next_batch()
+        self._finished = self._loader.epoch != self._epoch
+        return batch

@@ -1,0 +1,1 @@
+"""Compiling with Numba, and the pointer and LLVM work that kernels need."""

@@ -1,0 +1,73 @@
+"""Where compiled kernels are kept between runs.
+
+Numba's own cache notices an edit only in the kernel's file, not in its helpers'. So each kernel gets a directory
+named by a hash of everything that it reaches.
+"""
+
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+
+
+def cache_root() -> Path:
+    """`$PIPEFLOW_CACHE_DIR`, else `pipeflow` in the user's cache directory."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "pipeflow"
+    return Path(os.environ.get("PIPEFLOW_CACHE_DIR") or default)
+
+
+def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | None:
+    """The cache directory for this version of a kernel, or None if nothing can be written."""
+    digest = hashlib.sha256(repr((sys.version, numba.__version__, numba.config.BOUNDSCHECK, settings)).encode())
+    for ingredient in _ingredients(function, set()):
+        digest.update(ingredient)
+    directory = cache_root() / "kernels" / f"{function.__name__}-{digest.hexdigest()[:24]}"
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return directory if os.access(directory, os.W_OK) else None
+
+
+@functools.cache
+def announce_compilation() -> None:
+    """Explain the pause, once per process."""
+    print(f"pipeflow: compiling kernels for first use; they are cached in {cache_root()}", file=sys.stderr, flush=True)
+
+
+def _ingredients(value: object, seen: set[int]) -> Iterator[bytes]:
+    """The source files of the functions that `value` reaches, and the constants that they read."""
+    if isinstance(value, int | float | str | tuple | np.dtype | np.generic | type | numba.types.Type):
+        yield repr(value).encode()
+        return
+    function = getattr(value, "_defn", value)  # an intrinsic wraps its definition
+    if not isinstance(function, FunctionType) or id(function) in seen:
+        return
+    seen.add(id(function))
+    yield function.__qualname__.encode() + _source(function.__code__)
+    for cell in function.__closure__ or ():
+        yield from _ingredients(cell.cell_contents, seen)
+    for name in _global_names(function.__code__):
+        yield from _ingredients(function.__globals__.get(name), seen)
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+@functools.cache
+def _source(code: CodeType) -> bytes:
+    try:
+        return Path(code.co_filename).read_bytes()
+    except OSError:  # typed into a notebook or a prompt
+        return code.co_code + repr(code.co_consts).encode()

@@ -1,0 +1,129 @@
+"""The few things that kernels cannot say in Python. Addresses are int64 throughout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba.extending
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.extending.intrinsic
+
+_INT32, _INT64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
+_QUAD = ir.VectorType(_FLOAT, 4)
+
+
+@intrinsic
+def array_at(typing: Any, address: Any, length: Any, dtype: Any) -> Any:
+    """`length` elements at `address`, as an array that does not own them."""
+    result = types.Array(dtype.instance_type, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = context.make_array(result)(context, builder)
+        itemsize = _INT64(context.get_abi_sizeof(context.get_data_type(result.dtype)))
+        data = builder.inttoptr(values[0], array.data.type)
+        context.populate_array(array, data=data, shape=[values[1]], strides=[itemsize], itemsize=itemsize, meminfo=None)
+        return array._getvalue()
+
+    return result(types.int64, types.int64, dtype), generate
+
+
+@intrinsic
+def address_of(typing: Any, value: Any) -> Any:
+    """The address of an array's first element, or of a record."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if isinstance(value, types.Array):
+            return builder.ptrtoint(context.make_array(value)(context, builder, values[0]).data, _INT64)
+        return builder.ptrtoint(values[0], _INT64)
+
+    return types.int64(value), generate
+
+
+@intrinsic
+def call(typing: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address with a tuple of integers and records; it returns an int64."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        passed = cgutils.unpack_tuple(builder, values[1])
+        prototype = ir.FunctionType(_INT64, [value.type for value in passed])
+        return builder.call(builder.inttoptr(values[0], prototype.as_pointer()), passed)
+
+    return types.int64(types.int64, arguments), generate
+
+
+@intrinsic
+def claim(typing: Any, counter: Any) -> Any:
+    """Atomically add one to `counter[0]`, and return what it was."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(counter)(context, builder, values[0]).data
+        return builder.atomic_rmw("add", data, _INT64(1), "monotonic")
+
+    return types.int64(counter), generate
+
+
+@intrinsic
+def setjmp(typing: Any, buffer: Any) -> Any:
+    """C's `_setjmp`. Call it in the kernel itself, not in a helper, and trust no local that changes after it."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT32, [_INT64]), "_setjmp")
+        function.attributes.add("returns_twice")
+        return builder.call(function, values)
+
+    return types.int32(types.int64), generate
+
+
+@intrinsic
+def to_half(typing: Any, value: Any) -> Any:
+    """The bits of the nearest float16, which Numba has no CPU type for."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(values[0], ir.HalfType()), ir.IntType(16))
+
+    return types.uint16(types.float32), generate
+
+
+@intrinsic
+def from_half(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fpext(builder.bitcast(values[0], ir.HalfType()), _FLOAT)
+
+    return types.float32(types.uint16), generate
+
+
+@intrinsic
+def weighted_quads(
+    typing: Any, target: Any, at: Any, source: Any, first: Any, stride: Any, weights: Any, offset: Any, count: Any
+) -> Any:
+    """`target[at:at+4] = sum(weights[offset+k] * source[first+k*stride:][:4] for k in range(count))`, in one vector.
+
+    All arrays are float32 and `count` is at least 1. LLVM does not find this form by itself.
+    """
+    assert target.dtype == source.dtype == weights.dtype == types.float32
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def pointer(parameter: int, index: Any, lanes: int) -> Any:
+            array = context.make_array(signature.args[parameter])(context, builder, values[parameter])
+            if context.enable_boundscheck:
+                for end in (index, builder.add(index, _INT64(lanes - 1))):
+                    cgutils.do_boundscheck(context, builder, end, array.nitems)
+            return builder.bitcast(builder.gep(array.data, [index]), (_QUAD if lanes == 4 else _FLOAT).as_pointer())
+
+        def term(k: Any) -> Any:
+            quad = builder.load(pointer(2, builder.add(values[3], builder.mul(k, values[4])), 4), align=4)
+            weight = builder.load(pointer(5, builder.add(values[6], k), 1))
+            lane = builder.insert_element(_QUAD(None), weight, _INT32(0))
+            splat = builder.shuffle_vector(lane, lane, ir.VectorType(_INT32, 4)(None))
+            return builder.fmul(quad, splat, flags=["contract"])
+
+        total = cgutils.alloca_once_value(builder, term(_INT64(0)))
+        with cgutils.for_range(builder, values[7], start=_INT64(1)) as loop:
+            builder.store(builder.fadd(builder.load(total), term(loop.index), flags=["contract"]), total)
+        builder.store(builder.load(total), pointer(0, values[1], 4), align=4)
+        return context.get_dummy_value()
+
+    index = types.int64
+    return types.void(target, index, source, index, index, weights, index, index), generate

@@ -1,0 +1,90 @@
+"""Decorators for compiled code. Each kernel has one signature and is compiled on first use, or by `load()`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import register_jitable
+
+from pipeflow.native.cache import announce_compilation, kernel_directory
+
+Row: TypeAlias = Any  # one record of a descriptor table, whose fields are attributes in compiled code
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Fused multiply-add is allowed. Assuming that there are no NaNs is not: float images may hold them.
+_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
+
+
+class Kernel:
+    """A function that Numba compiles. It cannot allocate: the caller provides all memory."""
+
+    def __init__(self, function: Callable[..., Any], compiler: Callable[..., Any], signature: Any, **options: Any):
+        self.function = function
+        self._compile = lambda cache: compiler(signature, cache=cache, **_OPTIONS, **options)(function)
+        self._settings = (str(signature), options)
+        self._compiled: Any = None
+
+    def load(self) -> Any:
+        if self._compiled is None:
+            with global_compiler_lock:
+                self._compiled = self._compiled or self._build()
+        return self._compiled
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.load()(*arguments)
+
+    @property
+    def address(self) -> int:
+        """The C function pointer of a task or a callback."""
+        return int(self.load().address)
+
+    def _build(self) -> Any:
+        directory = kernel_directory(self.function, self._settings)
+        if directory is None or not any(directory.iterdir()):
+            announce_compilation()
+        if directory is not None and Path(self.function.__code__.co_filename).exists():
+            users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory)
+            try:
+                return self._compile(True)
+            except numba.errors.NumbaError:
+                raise
+            except Exception:  # a full disk or a damaged cache file costs only time
+                pass
+            finally:
+                numba.config.CACHE_DIR = users_directory
+        return self._compile(False)
+
+
+def compiled(*parameters: Any, nogil: bool = False) -> Callable[[Callable[..., Any]], Kernel]:
+    """A kernel called from Python. Short ones should keep the GIL: taking it back can cost 5 ms."""
+    return lambda function: Kernel(function, numba.njit, parameters, nogil=nogil)
+
+
+def callback(*parameters: Any) -> Callable[[Callable[..., Any]], Kernel]:
+    """A kernel called through a C function pointer, with scalars and records of these dtypes. It returns an int64."""
+    signature = types.int64(*(numba.from_dtype(np.dtype(parameter)) for parameter in parameters))
+    return lambda function: Kernel(function, numba.cfunc, signature)
+
+
+def task(row: np.dtype[Any]) -> Callable[[Callable[..., bool]], Kernel]:
+    """A kernel `(row, scratch address) -> succeeded` that the workers run once per sample, without the GIL."""
+    return callback(row, np.int64)
+
+
+def helper(function: F) -> F:
+    """A function that CPU and GPU kernels can both call. It is inlined, so constant arguments specialise it."""
+    return cast(F, register_jitable(forceinline=True)(function))
+
+
+def array_of(dtype: Any, ndim: int = 1, *, writable: bool = False) -> Any:
+    """The type of an array parameter. One that is only read accepts any strides, so it never compiles twice."""
+    return types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "C" if writable else "A", readonly=not writable)
+
+
+def record(**fields: Any) -> np.dtype[Any]:
+    """A record type laid out as C would."""
+    return np.dtype(list(fields.items()), align=True)

@@ -1,0 +1,22 @@
+"""DALI's older object API, for `define_graph` scripts: `ops.Resize(size=224)(images)` is `fn.resize(images, size=224)`."""
+
+import functools
+import re
+from typing import Any
+
+from pipeflow import fn
+
+
+class _Classes:
+    def __init__(self, functions: Any) -> None:
+        self._functions = functions
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._functions, re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+        return functools.partial(functools.partial, found) if callable(found) else _Classes(found)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(_Classes(fn), name)

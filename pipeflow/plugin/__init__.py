@@ -1,0 +1,1 @@
+"""Loaders for training frameworks. Each module needs the extra of its name."""

@@ -1,0 +1,1 @@
+"""Running a graph: which samples, on which threads, in which memory."""

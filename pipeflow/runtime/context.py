@@ -1,0 +1,188 @@
+"""What an operator can ask of the engine while it runs one batch."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from pipeflow.graph.node import DataNode, Node
+from pipeflow.runtime import random
+from pipeflow.runtime.pool import Pool
+from pipeflow.runtime.ragged import Ragged, address
+from pipeflow.runtime.sampler import Samples
+from pipeflow.runtime.tasks import Chain, Task
+from pipeflow.runtime.workers import Threads
+from pipeflow.types import Array
+
+if TYPE_CHECKING:
+    from pipeflow.cuda.queue import Queue
+
+T = TypeVar("T")
+
+_SAMPLES_PER_LIGHT_HELPER = 32
+
+
+class Cancelled(Exception):
+    """Nobody wants this batch any more."""
+
+
+class Rejected(Exception):
+    """The operator stopped at bad samples. It is run again without them."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one batch runs on."""
+
+    workers: Threads
+    pool: Pool
+    gpu: "Queue | None"
+    cancelled: Array  # one flag, which compiled code reads too
+
+
+@dataclass(frozen=True)
+class Context:
+    """One node's view of one batch. Samples that failed earlier are already gone from it."""
+
+    resources: Resources
+    node: Node
+    samples: Samples
+    seed: int
+    failures: dict[int, tuple[Node, BaseException]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return len(self.samples)
+
+    @property
+    def gpu(self) -> "Queue":
+        assert self.resources.gpu is not None, "this pipeline has no node on the GPU"
+        return self.resources.gpu
+
+    def at(self, node: Node) -> "Context":
+        """The same batch as another node sees it, for an operator that stands for several."""
+        return replace(self, node=node)
+
+    # Random numbers
+
+    def uniform(self, count: int) -> Array:
+        """`[N, count]` draws from [0, 1). A second call gives the same ones, so take all that you need at once."""
+        return self.ragged_uniform(np.full(self.size, count)).reshape(self.size, count)
+
+    def ragged_uniform(self, counts: Array) -> Array:
+        """`counts[i]` draws for each sample i, end to end."""
+        return random.uniform(self._key, self.samples.epochs, self.samples.positions, counts)
+
+    def generator(self, index: int) -> np.random.Generator:
+        """A generator of one sample's own, for per-sample Python code."""
+        return np.random.default_rng([self._key, self.samples.epochs[index], self.samples.positions[index]])
+
+    @property
+    def _key(self) -> int:
+        # As in DALI, an operator's own seed makes it reproducible whatever the pipeline's is.
+        return random.derive_key(self.seed if self.node.seed is None else 0, self.node.key)
+
+    # Bad samples
+
+    def fail(self, index: int, cause: BaseException) -> None:
+        """Drop a sample once the operator returns."""
+        self.failures.setdefault(index, (self.node, cause))
+
+    def require(self, ok: Array, complaint: Callable[[int], str]) -> None:
+        """Fail the samples for which `ok`, of shape `[N, ...]`, is not all true. The code below never sees them."""
+        if not ok.all():
+            for index in (~ok.reshape(self.size, -1).all(axis=1)).nonzero()[0].tolist():
+                self.fail(index, ValueError(complaint(index)))
+            raise Rejected
+
+    def checked(self, arguments: Mapping[str, Array]) -> dict[str, Array]:
+        """The node's arguments, shaped and tested by its operator's rules."""
+        return {name: self._checked(name, values) for name, values in arguments.items()}
+
+    def _checked(self, name: str, values: Array) -> Array:
+        if (rule := self.node.operator.rules.get(name)) is None:
+            return values
+        shaped = rule.shaped(name, values)
+        if isinstance(self.node.arguments[name], DataNode):  # constants were tested while tracing
+            self.require(rule.accepts(shaped), lambda i: rule.complaint(name, values[i]))
+        return shaped
+
+    def stop_at_failures(self) -> None:
+        """If any sample has failed, start the operator again without it."""
+        if self.failures:
+            raise Rejected
+
+    # Memory
+
+    def allocate(self, shapes: Array, dtype: Any, *, on_gpu: bool | None = None) -> Ragged:
+        """An unfilled, packed batch, by default on the node's device."""
+        size = int(shapes.prod(axis=1).sum()) * np.dtype(dtype).itemsize
+        on_gpu = self.node.device == "gpu" if on_gpu is None else on_gpu
+        data = self.gpu.allocate(size) if on_gpu else self.resources.pool.host_array(size)
+        return Ragged.packed(data.view(dtype), shapes)
+
+    def stack(self, samples: Sequence[Any], output: int = 0) -> Ragged:
+        """Copy arrays, all on one device, into a batch for one of the node's outputs. None is a failed sample."""
+        spec = self.node.specs[output]
+        shapes = [(0,) * spec.ndim if sample is None else sample.shape for sample in samples]
+        on_gpu = any(hasattr(sample, "__cuda_array_interface__") for sample in samples)
+        batch = self.allocate(np.array(shapes, np.int64).reshape(len(shapes), spec.ndim), spec.dtype, on_gpu=on_gpu)
+        for index, sample in enumerate(samples):
+            if sample is not None:
+                batch[index][...] = sample
+        return batch
+
+    def pack(self, batch: Ragged) -> Ragged:
+        """The batch without the gaps that dropped samples leave."""
+        if batch.is_packed:
+            return batch
+        packed = self.allocate(batch.shapes, batch.data.dtype, on_gpu=not isinstance(batch.data, np.ndarray))
+        for index in range(len(batch)):
+            packed[index][...] = batch[index]
+        return packed
+
+    # Parallel work
+
+    def map(self, function: Callable[[int], T], indices: Iterable[int] | None = None) -> list[T | None]:
+        """`function(i)` for every sample, or for some, on the workers. An exception fails that sample."""
+        results: list[T | None] = [None] * self.size
+        chosen = list(range(self.size) if indices is None else indices)
+        unclaimed = iter(chosen)
+
+        def work() -> None:
+            for index in unclaimed:
+                if self.resources.cancelled[0]:
+                    return
+                try:
+                    results[index] = function(index)
+                except Exception as error:
+                    self.fail(index, error)
+
+        if chosen:
+            self.share(work, len(chosen))
+        return results
+
+    def run(self, *tasks: Task, scratch: int = 0, light: bool = False) -> None:
+        """Take each sample through the tasks in turn, on one worker, with `scratch` bytes to pass data along in.
+
+        `light` work, such as reading, starts at once on the calling thread instead of queueing behind earlier batches.
+        """
+        chain = Chain(tasks, self.resources.cancelled)
+
+        def work() -> None:
+            memory = self.resources.pool.host_array(scratch) if scratch else None
+            chain.run(0 if memory is None else address(memory))
+
+        self.share(work, self.size // _SAMPLES_PER_LIGHT_HELPER if light else self.size, join_in=light)
+        self.fail_all(chain.failures())
+
+    def share(self, work: Callable[[], None], helpers: int, *, join_in: bool = False) -> None:
+        """Run `work`, which claims items until none is left, on up to `helpers` workers."""
+        self.resources.workers.share(work, helpers, join_in=join_in)
+        if self.resources.cancelled[0]:
+            raise Cancelled
+
+    def fail_all(self, causes: Mapping[int, BaseException]) -> None:
+        for index, cause in causes.items():
+            self.fail(index, cause)

@@ -1,0 +1,101 @@
+"""Prefetching.
+
+Each batch in flight has a lane: a thread that plans it node by node and hands the per-sample work to the shared
+workers. While one lane plans, the workers have another's samples to get on with.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pipeflow.runtime.context import Cancelled, Resources
+from pipeflow.runtime.delivery import Delivery, OnError, produce
+from pipeflow.runtime.pool import Pool, map_pages
+from pipeflow.runtime.program import Program
+from pipeflow.runtime.sampler import Step
+from pipeflow.runtime.workers import Threads, thread_resource
+from pipeflow.types import Array
+
+if TYPE_CHECKING:
+    from pipeflow.cuda.device import Device
+
+_CLOSE_SECONDS = 0.5  # a user's function that is still running after this is left to finish by itself
+
+
+@dataclass
+class _Request:
+    step: Step
+    future: Future[Delivery] = field(default_factory=Future)
+    cancelled: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+
+
+class Executor:
+    """Keeps `depth` batches in flight, guessing that the steps after the last one asked for come next."""
+
+    def __init__(self, program: Program, threads: int, depth: int, on_error: OnError, device: "Device | None") -> None:
+        self.pid = os.getpid()
+        self._program = program
+        self._on_error: OnError = on_error
+        self._device = device
+        self._depth = depth
+        self._pool = Pool(device.allocate_pinned if device else map_pages)
+        self._workers = Threads(threads, "pipeflow-worker")
+        self._lanes = Threads(depth, "pipeflow-lane")
+        self._requests: deque[_Request] = deque()
+
+    def peek(self, step: Step) -> Delivery:
+        """Wait for a step's batch. It stays at the head of the queue until `advance`."""
+        if not self._requests or self._requests[0].step != step:
+            self._cancel()
+            self._submit(step)
+        request = self._requests[0]
+        if request.future.exception() is not None:
+            self._cancel()  # so that asking again tries again
+        return request.future.result()
+
+    def advance(self) -> None:
+        last = self._requests[-1].step
+        self._requests.popleft()
+        self._submit(last.next)
+
+    def close(self) -> None:
+        if os.getpid() != self.pid:  # a forked child has none of the threads
+            return
+        self._cancel()
+        self._lanes.stop(then=self._workers.stop)
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in (*self._lanes.threads, *self._workers.threads):
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _submit(self, step: Step) -> None:
+        while len(self._requests) < self._depth:
+            self._requests.append(request := _Request(step))
+            self._lanes.submit(partial(self._run, request))
+            step = step.next
+
+    def _cancel(self) -> None:
+        while self._requests:
+            self._requests.pop().cancelled[0] = 1
+
+    def _run(self, request: _Request) -> None:
+        gpu = None
+        try:
+            if request.cancelled[0]:
+                raise Cancelled("the pipeline was closed")
+            if device := self._device:
+                gpu = thread_resource("queue", lambda: device.queue(self._pool))
+            resources = Resources(self._workers, self._pool, gpu, request.cancelled)
+            request.future.set_result(produce(self._program, request.step, self._on_error, resources))
+        except BaseException as error:
+            request.future.set_exception(error)
+        if gpu:
+            gpu.end_batch()
+        self._pool.end_batch()

@@ -1,0 +1,1 @@
+"""Framework plugins. Import them from `pipeflow.plugin`."""
