@@ -35,7 +35,9 @@ class Loader:
             raise GraphError("a pipeline without a reader has no epochs; use pipe.run()")
         sampler = pipe.program.sampler(pipe.batch_size, pipe.seed, last_batch)
         if not sampler.steps_from(0):
-            raise ValueError(f'last_batch="drop" leaves nothing: a step takes {sampler.span} of {sampler.length} samples')
+            raise ValueError(
+                f'last_batch="drop" leaves nothing: a step takes {sampler.span} of {sampler.length} samples'
+            )
         self.pipe = pipe
         self.info: BatchInfo | None = None  # describes the batch just yielded
         self._step = sampler.step(0)  # the next one to yield

@@ -30,14 +30,18 @@ def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed:
     epoch, position, length, seed = (_field(state, name, int) for name in ("epoch", "position", "length", "seed"))
     readers = _field(state, "readers", list)
     if length != sampler.length or [_field(reader, "fingerprint", str) for reader in readers] != fingerprints:
-        detail = "names or labels differ" if length == sampler.length else f"{length} samples then, {sampler.length} now"
+        detail = (
+            "names or labels differ" if length == sampler.length else f"{length} samples then, {sampler.length} now"
+        )
         raise StateError(f"the loader state was saved with a different data set ({detail})")
     if not (0 <= epoch < 1 << 31 and 0 <= position < length):
         raise StateError(f"the loader state is damaged: epoch {epoch}, position {position} of {length}")
     orders = []
     for reader, order in zip(readers, sampler.orders, strict=True):
         if _field(reader, "shuffle", bool) != order.shuffle:
-            raise StateError(f"the loader state was saved with random_shuffle={reader['shuffle']}, so its order differs")
+            raise StateError(
+                f"the loader state was saved with random_shuffle={reader['shuffle']}, so its order differs"
+            )
         orders.append(replace(order, seed=_field(reader, "seed", int)))
     return replace(sampler, seed=sampler.seed if keep_seed else seed, orders=tuple(orders)).step(epoch, position)
 

@@ -110,7 +110,9 @@ class Batch:
     def as_tensor(self) -> Tensor:
         if not self.is_dense_tensor():
             shapes = list(dict.fromkeys(self.shape()))
-            raise ValueError(f"the samples differ in shape, as {shapes[0]} and {shapes[1]} do; resize them or use at(i)")
+            raise ValueError(
+                f"the samples differ in shape, as {shapes[0]} and {shapes[1]} do; resize them or use at(i)"
+            )
         return Tensor(self._samples.as_dense(), self._layout and f"N{self._layout}", self._export)
 
     def as_array(self) -> Array:

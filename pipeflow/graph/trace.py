@@ -111,7 +111,12 @@ def add_node(
 
 
 def constant(
-    value: Any, *, dtype: DataType | None = None, shape: Any = None, layout: str | None = None, device: str | None = None
+    value: Any,
+    *,
+    dtype: DataType | None = None,
+    shape: Any = None,
+    layout: str | None = None,
+    device: str | None = None,
 ) -> DataNode:
     with calling("types.Constant"):
         array = np.array(value, order="C")

@@ -82,7 +82,7 @@ def _render(row: Row, scratch: int) -> bool:
     if height * width * channels == 0:
         return True
     tops = array_at(scratch + row.workspace, height, np.int32)
-    lefts = array_at(_end(tops), width, np.int32)
+    lefts = array_at(_end(tops), width, np.uint32)
     y_weights = array_at(_end(lefts), height * image.y.taps, f32)
     x_weights = array_at(_end(y_weights), width * image.x.taps, f32)
     wide = array_at(_end(x_weights), source.width * channels + _SLACK, f32)  # source rows blended into one
@@ -92,6 +92,8 @@ def _render(row: Row, scratch: int) -> bool:
 
     _tabulate(image.y, source.height, tops, y_weights)
     _tabulate(image.x, source.width, lefts, x_weights)
+    for x in range(width):
+        lefts[x] *= channels
     for k in range(_SLACK):
         wide[len(wide) - 1 - k] = 0  # leftovers could be denormal numbers, which are slow
     pixels = row.source + row.source_in_scratch * scratch
@@ -99,10 +101,7 @@ def _render(row: Row, scratch: int) -> bool:
         weights = y_weights[y * image.y.taps :]
         call(row.blend_rows, (row, pixels, np.int64(tops[y]), address_of(weights), address_of(wide)))
         _blend_columns(wide, lefts, x_weights, image.x.taps, channels, line)
-        if channels == 3:
-            _split(line, planes, width, 3)
-        else:
-            _split(line, planes, width, channels)
+        _split(line, planes, width, channels)
         for n in range(row.step_count):
             for c in range(channels):
                 _apply(steps[n * row.step_stride + c], planes[c * width : (c + 1) * width])
@@ -122,34 +121,47 @@ def _tabulate(axis: Row, extent: int, firsts: Array, weights: Array) -> None:
         write_weights(axis, extent, j, firsts[j], axis.taps, weights, j * axis.taps, 1)
 
 
+def _column_blender(fixed_taps: int) -> Any:
+    """LLVM unrolls the taps only if their count is a constant when it first sees the loop. 0 takes any count."""
+
+    @helper
+    def blend(wide: Array, lefts: Array, weights: Array, taps: int, channels: int, line: Array) -> None:
+        count = fixed_taps or taps
+        # Four channels at a time. Spare lanes spill into the next pixel, so the quads that do are written first.
+        for c in range((channels - 1) // 4 * 4, -1, -4):
+            for x in range(len(lefts)):
+                weighted_quads(line, x * channels + c, wide, lefts[u64(x)] + c, channels, weights, x * count, count)
+
+    return blend
+
+
+_blend_any, _blend_2, _blend_3, _blend_4, _blend_5 = map(_column_blender, (0, 2, 3, 4, 5))
+
+
 @helper
 def _blend_columns(wide: Array, lefts: Array, weights: Array, taps: int, channels: int, line: Array) -> None:
-    # With a constant count, LLVM unrolls the taps.
-    if taps == 1:
-        _blend_quads(wide, lefts, weights, 1, channels, line)
-    elif taps == 2:
-        _blend_quads(wide, lefts, weights, 2, channels, line)
+    if taps == 2:
+        _blend_2(wide, lefts, weights, taps, channels, line)
     elif taps == 3:
-        _blend_quads(wide, lefts, weights, 3, channels, line)
+        _blend_3(wide, lefts, weights, taps, channels, line)
     elif taps == 4:
-        _blend_quads(wide, lefts, weights, 4, channels, line)
+        _blend_4(wide, lefts, weights, taps, channels, line)
+    elif taps == 5:
+        _blend_5(wide, lefts, weights, taps, channels, line)
     else:
-        _blend_quads(wide, lefts, weights, taps, channels, line)
-
-
-@helper
-def _blend_quads(wide: Array, lefts: Array, weights: Array, taps: int, channels: int, line: Array) -> None:
-    """Four channels at a time. Spare lanes spill into the next pixel, so the quads that do are written first."""
-    for c in range((channels - 1) // 4 * 4, -1, -4):
-        for x in range(len(lefts)):
-            weighted_quads(line, x * channels + c, wide, lefts[u64(x)] * channels + c, channels, weights, x * taps, taps)
+        _blend_any(wide, lefts, weights, taps, channels, line)
 
 
 @helper
 def _split(line: Array, planes: Array, width: int, channels: int) -> None:
-    for x in range(width):
+    if channels == 3:  # written out, this vectorises
+        red, green, blue = planes[:width], planes[width:], planes[2 * width :]
+        for x in range(width):
+            red[u64(x)], green[u64(x)], blue[u64(x)] = line[u64(3 * x)], line[u64(3 * x + 1)], line[u64(3 * x + 2)]
+    else:
         for c in range(channels):
-            planes[u64(c * width + x)] = line[u64(x * channels + c)]
+            for x in range(width):
+                planes[u64(c * width + x)] = line[u64(x * channels + c)]
 
 
 @helper
@@ -211,24 +223,21 @@ def _row_blender(dtype: np.dtype[Any]) -> Kernel:
 def _row_storer(dtype: np.dtype[Any]) -> Kernel:
     stored, convert = storage_type(dtype), converters(dtype)[1]
 
-    @helper
-    def store_pixels(pixels: Array, planes: Array, width: int, channels: int, stride_x: int, stride_c: int) -> None:
-        for x in range(width):
-            for c in range(channels):
-                pixels[u64(x * stride_x + c * stride_c)] = convert(planes[u64(c * width + x)])
-
     @callback(_ROW, np.int64, np.int64)
     def store_row(row: Row, y: int, planes_address: int) -> bool:
         view, channels, width = row.image.target, row.image.channels, np.int64(row.image.target.width)
         pixels = array_at(row.target, _span(view, channels), stored)[view.offset + y * view.stride_y :]
         planes = array_at(planes_address, channels * width, f32)
-        if view.stride_x == 1:
-            for c in range(channels):
-                store_pixels(pixels[c * view.stride_c :], planes[c * width :], width, 1, 1, 0)
-        elif channels == 3 and view.stride_x == 3 and view.stride_c == 1:
-            store_pixels(pixels, planes, width, 3, 3, 1)
-        else:
-            store_pixels(pixels, planes, width, channels, view.stride_x, view.stride_c)
+        if channels == 3 and view.stride_x == 3 and view.stride_c == 1:
+            red, green, blue = planes[:width], planes[width:], planes[2 * width :]
+            for x in range(width):
+                pixel = convert(red[u64(x)]), convert(green[u64(x)]), convert(blue[u64(x)])
+                pixels[u64(3 * x)], pixels[u64(3 * x + 1)], pixels[u64(3 * x + 2)] = pixel
+            return True
+        for c in range(channels):
+            plane, written, stride = planes[c * width :], pixels[c * view.stride_c :], view.stride_x
+            for x in range(width):  # LLVM makes a vectorised copy of this loop for a stride of 1
+                written[u64(x * stride)] = convert(plane[u64(x)])
         return True
 
     return store_row

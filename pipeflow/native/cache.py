@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numba
@@ -47,15 +47,22 @@ def _ingredients(value: object, seen: set[int]) -> Iterator[bytes]:
     if isinstance(value, int | float | str | tuple | np.dtype | np.generic | type | numba.types.Type):
         yield repr(value).encode()
         return
+    if isinstance(value, np.ndarray):
+        yield value.tobytes()
     function = getattr(value, "_defn", value)  # an intrinsic wraps its definition
     if not isinstance(function, FunctionType) or id(function) in seen:
         return
     seen.add(id(function))
-    yield function.__qualname__.encode() + _source(function.__code__)
+    code = function.__code__
+    yield function.__qualname__.encode() + (_source(code.co_filename) or code.co_code + repr(code.co_consts).encode())
     for cell in function.__closure__ or ():
         yield from _ingredients(cell.cell_contents, seen)
-    for name in _global_names(function.__code__):
-        yield from _ingredients(function.__globals__.get(name), seen)
+    names = list(_global_names(code))
+    for name in names:
+        found = function.__globals__.get(name)
+        # Of a module, the attributes that the code may be naming.
+        for used in [vars(found).get(other) for other in names] if isinstance(found, ModuleType) else [found]:
+            yield from _ingredients(used, seen)
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
@@ -66,8 +73,8 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 
 @functools.cache
-def _source(code: CodeType) -> bytes:
+def _source(path: str) -> bytes:
     try:
-        return Path(code.co_filename).read_bytes()
+        return Path(path).read_bytes()
     except OSError:  # typed into a notebook or a prompt
-        return code.co_code + repr(code.co_consts).encode()
+        return b""

@@ -1,5 +1,6 @@
 """The few things that kernels cannot say in Python. Addresses are int64 throughout."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -77,6 +78,17 @@ def setjmp(typing: Any, buffer: Any) -> Any:
 
 
 @intrinsic
+def big_endian(typing: Any, data: Any, index: Any) -> Any:
+    """The eight bytes from `data[index]` on, as one number."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word = builder.load(_pointer(context, builder, data, values[0], values[1], _INT64, 8), align=1)
+        return builder.bswap(word) if sys.byteorder == "little" else word
+
+    return types.uint64(data, types.int64), generate
+
+
+@intrinsic
 def to_half(typing: Any, value: Any) -> Any:
     """The bits of the nearest float16, which Numba has no CPU type for."""
 
@@ -106,11 +118,8 @@ def weighted_quads(
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def pointer(parameter: int, index: Any, lanes: int) -> Any:
-            array = context.make_array(signature.args[parameter])(context, builder, values[parameter])
-            if context.enable_boundscheck:
-                for end in (index, builder.add(index, _INT64(lanes - 1))):
-                    cgutils.do_boundscheck(context, builder, end, array.nitems)
-            return builder.bitcast(builder.gep(array.data, [index]), (_QUAD if lanes == 4 else _FLOAT).as_pointer())
+            pointee = _QUAD if lanes == 4 else _FLOAT
+            return _pointer(context, builder, signature.args[parameter], values[parameter], index, pointee, lanes)
 
         def term(k: Any) -> Any:
             quad = builder.load(pointer(2, builder.add(values[3], builder.mul(k, values[4])), 4), align=4)
@@ -127,3 +136,12 @@ def weighted_quads(
 
     index = types.int64
     return types.void(target, index, source, index, index, weights, index, index), generate
+
+
+def _pointer(context: Any, builder: Any, array_type: Any, value: Any, index: Any, pointee: Any, elements: int) -> Any:
+    """A pointer to several elements of a contiguous array at once, which `NUMBA_BOUNDSCHECK` checks as usual."""
+    array = context.make_array(array_type)(context, builder, value)
+    if context.enable_boundscheck:
+        for end in (index, builder.add(index, _INT64(elements - 1))):
+            cgutils.do_boundscheck(context, builder, end, array.nitems)
+    return builder.bitcast(builder.gep(array.data, [index]), pointee.as_pointer())

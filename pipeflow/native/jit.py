@@ -76,7 +76,7 @@ def task(row: np.dtype[Any]) -> Callable[[Callable[..., bool]], Kernel]:
 
 
 def helper(function: F) -> F:
-    """A function that CPU and GPU kernels can both call. It is inlined, so constant arguments specialise it."""
+    """A function that CPU and GPU kernels can both call. It is always inlined."""
     return cast(F, register_jitable(forceinline=True)(function))
 
 

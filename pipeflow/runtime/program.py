@@ -49,7 +49,9 @@ class Program:
         # Scripts often seed each rank differently, but all ranks must shuffle alike.
         default = seed if source.num_shards == 1 else 0
         orders = tuple(Order(s.shuffle, default if n.seed is None else n.seed) for n, s in self.sources.items())
-        return Sampler(len(self.datasets[node]), batch_size, source.shard_id, source.num_shards, last_batch, seed, orders)
+        return Sampler(
+            len(self.datasets[node]), batch_size, source.shard_id, source.num_shards, last_batch, seed, orders
+        )
 
     def indices(self, sampler: Sampler, samples: Samples, reader: int = 0) -> Array:
         """The samples' indices in a reader's data set."""

@@ -34,11 +34,13 @@ class DecodeImage(Decoder):
         return Spec(self.dtype, 3, "HWC")
 
     def prepare(self, node: Node, device: "Device | None") -> None:
-        libjpeg.obstacle()
+        libjpeg.fast_huffman()
 
     def describe(self, node: Node) -> str:
         if not self._plain:
-            return "decodes with Pillow, one Python call per image, because of its output_type, dtype or palette_indices"
+            return (
+                "decodes with Pillow, one Python call per image, because of its output_type, dtype or palette_indices"
+            )
         return f"JPEG: {libjpeg.description()}; other formats: Pillow"
 
     def inspect(self, ctx: Context, encoded: Ragged, batch: Ragged) -> tuple[Array, Array]:
@@ -48,11 +50,11 @@ class DecodeImage(Decoder):
     def decode_cpu(self, ctx: Context, region: Window, encoded: Ragged, batch: Ragged) -> HostPixels:
         headers = as_headers(ctx, batch)
         shapes = self._shapes(headers)
-        sizes, channels = shapes[:, :2], shapes[:, 2]
+        channels = shapes[:, 2]
         native = (headers["coding"] != OTHER) & (self._plain and libjpeg.obstacle() is None)
         window = _widened(region, headers, axes=(1,))
         pitches = np.where(native, window.size[:, 1], region.size[:, 1]) * channels
-        addresses = libjpeg.STATE_BYTES + (region.start[:, 1] - window.start[:, 1]) * channels
+        addresses = libjpeg.PIXELS_OFFSET + (region.start[:, 1] - window.start[:, 1]) * channels
 
         others = (~native).nonzero()[0].tolist()
         decoded = ctx.map(lambda index: self._with_pillow(encoded[index], shapes[index], region, index), others)
@@ -61,8 +63,8 @@ class DecodeImage(Decoder):
         if not native.any():
             return HostPixels(addresses, native, pitches, (), 0, decoded)
         files = encoded.addresses, encoded.shapes[:, 0] * native
-        task = libjpeg.job(*files, sizes, window.start, window.size, channels, self.output_type, self.fast_idct)
-        scratch = libjpeg.STATE_BYTES + int((window.size[:, 0] * pitches * native).max())
+        speed = {"fast_idct": self.fast_idct, "fast": libjpeg.fast_huffman()}
+        task, scratch = libjpeg.decoding(files, headers, window, channels, self.output_type, **speed)
         return HostPixels(addresses, native, pitches, (task,), scratch, decoded)
 
     @property

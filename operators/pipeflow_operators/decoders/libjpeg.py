@@ -1,4 +1,4 @@
-"""Decoding a region of a JPEG without the GIL, by calling the libjpeg-turbo that Pillow's wheel links."""
+"""Decoding a window of a JPEG without the GIL, by calling the libjpeg-turbo that Pillow's wheel links."""
 
 import ctypes
 import functools
@@ -9,56 +9,36 @@ import numpy as np
 from PIL import Image, features
 
 from pipeflow import types
-from pipeflow.native.foreign import INT, LONG, POINTER, VOID, Library, c_function
+from pipeflow.families.image import Window
+from pipeflow.native.foreign import INT, POINTER, VOID, c_function
 from pipeflow.native.intrinsics import address_of, array_at, call, setjmp
-from pipeflow.native.jit import Row, callback, record, task
+from pipeflow.native.jit import Row, callback, helper, record, task
 from pipeflow.runtime.ragged import address
 from pipeflow.runtime.tasks import Chain, Task
 from pipeflow.types import Array, DALIImageType
-
-# The fields that we use of libjpeg's public structures, in its 64-bit ABI version 62. A test checks them against
-# jpeglib.h, and the library itself refuses another version or size.
-VERSION = 62
-DECOMPRESS = np.dtype(
-    {
-        "names": [
-            *("err", "client_data", "image_width", "image_height", "out_color_space"),
-            *("dct_method", "output_width", "output_components"),
-        ],
-        "formats": ["i8", "i8", "u4", "u4", "i4", "i4", "u4", "i4"],
-        "offsets": [0, 24, 48, 52, 64, 96, 136, 148],
-        "itemsize": 632,
-    },
-    align=True,
-)
-ERROR_MANAGER = np.dtype(
-    {
-        "names": ["error_exit", "output_message", "format_message"],
-        "formats": ["i8", "i8", "i8"],
-        "offsets": [0, 16, 24],
-        "itemsize": 168,
-    },
-    align=True,
-)
-JCS_GRAYSCALE, JCS_RGB, JCS_EXT_BGR, JDCT_ISLOW, JDCT_IFAST, JMSG_LENGTH_MAX = 1, 2, 8, 0, 1, 200
+from pipeflow_operators.decoders import huffman
+from pipeflow_operators.decoders import libjpeg_abi as abi
+from pipeflow_operators.decoders.jpeg_header import BASELINE, HEADER
 
 _ROWS_PER_CALL = 16
+_SMALL_FILE = 6000  # bytes; below this, building the fast Huffman tables costs more than it saves
 _STATE = record(
-    jump=(np.int64, 64),  # room for any platform's jmp_buf; first, so that it is aligned as the scratch memory is
-    info=DECOMPRESS,
-    errors=ERROR_MANAGER,
+    huffman=huffman.STATE,  # first, so that `client_data` points at both
+    jump=(np.int64, 64),  # room for any platform's jmp_buf
+    info=abi.DECOMPRESS,
+    errors=abi.ERROR_MANAGER,
     message=np.int64,
     crop=(np.uint32, 2),
     rows=(np.int64, _ROWS_PER_CALL),
 )
-_STATE_TYPE = numba.from_dtype(_STATE)
-STATE_BYTES = -(-_STATE.itemsize // 64) * 64  # the pixels follow it in the scratch memory
+_STATE_TYPE, _ENTROPY_DECODER = numba.from_dtype(_STATE), numba.from_dtype(abi.ENTROPY_DECODER)
+_DECOMPRESS_BYTES = abi.DECOMPRESS.itemsize
+PIXELS_OFFSET = -(-_STATE.itemsize // 64) * 64  # the scratch memory holds the state, the pixels, then Huffman's memory
 
 _JOB = record(
     data=np.int64,
     size=np.int64,  # 0 for a sample that is decoded elsewhere
-    image_height=np.int64,
-    image_width=np.int64,
+    header=HEADER,
     top=np.int64,
     left=np.int64,
     height=np.int64,
@@ -68,76 +48,92 @@ _JOB = record(
     dct_method=np.int64,
     on_error=np.int64,
     on_warning=np.int64,
-    message=(np.uint8, JMSG_LENGTH_MAX),
+    decode_mcu=np.int64,  # 0 for libjpeg's own
+    huffman_offset=np.int64,
+    message=(np.uint8, abi.JMSG_LENGTH_MAX),
 )
 
-_library = Library()
-_std_error = _library.function("jpeg_std_error", POINTER, POINTER)
-_create = _library.function("jpeg_CreateDecompress", VOID, POINTER, INT, LONG)
-_mem_src = _library.function("jpeg_mem_src", VOID, POINTER, POINTER, LONG)
-_read_header = _library.function("jpeg_read_header", INT, POINTER, INT)
-_start = _library.function("jpeg_start_decompress", INT, POINTER)
-_crop_scanline = _library.function("jpeg_crop_scanline", VOID, POINTER, POINTER, POINTER)
-_skip_scanlines = _library.function("jpeg_skip_scanlines", INT, POINTER, INT)
-_read_scanlines = _library.function("jpeg_read_scanlines", INT, POINTER, POINTER, INT)
-_destroy = _library.function("jpeg_destroy_decompress", VOID, POINTER)
 _longjmp = c_function("_longjmp", VOID, POINTER, INT)
-_DECOMPRESS_BYTES = DECOMPRESS.itemsize
 
 
 @functools.cache
 def obstacle() -> str | None:
-    """Why JPEGs must go through Pillow instead, or None. Tries the library on a small image."""
+    """Why JPEGs must go through Pillow instead, or None."""
     try:
-        _library.bind(ctypes.CDLL(Image.core.__file__))
+        abi.library.bind(ctypes.CDLL(Image.core.__file__))
     except (OSError, AttributeError) as error:
         return f"this Pillow does not expose libjpeg-turbo ({error})"
-    encoded = io.BytesIO()
-    Image.fromarray(np.arange(32 * 48 * 3).astype(np.uint8).reshape(32, 48, 3)).save(encoded, "JPEG")
-    data, expected = np.frombuffer(encoded.getvalue(), np.uint8), np.asarray(Image.open(encoded))[9:30, 18:]
-    start, size, image_size = np.array([[9, 16]]), np.array([[21, 32]]), np.array([[32, 48]])
-    chain = Chain([job(address(data), data.size, image_size, start, size, 3, types.RGB, False)], np.zeros(1, np.int64))
-    scratch = np.zeros(STATE_BYTES + 21 * 32 * 3, np.uint8)
-    chain.run(address(scratch))
-    if failures := chain.failures():
-        return f"Pillow's libjpeg is not the build expected ({failures[0]})"
-    same = np.array_equal(scratch[STATE_BYTES:].reshape(21, 32, 3)[:, 2:], expected)
-    return None if same else "Pillow's libjpeg gives other pixels when it is called directly"
+    return _try_out(fast=False)
+
+
+@functools.cache
+def fast_huffman() -> bool:
+    """Whether to replace libjpeg's Huffman stage. That writes to a private structure, so only in versions known."""
+    known = (features.version("libjpeg_turbo") or "").startswith(("2.1.", "3.0.", "3.1.", "3.2."))
+    return known and obstacle() is None and _try_out(fast=True) is None
 
 
 def description() -> str:
     if reason := obstacle():
         return f"Pillow, one Python call per image, because {reason}"
-    return f"libjpeg-turbo {features.version('libjpeg_turbo')}, without the GIL"
+    stage = "pipeflow's" if fast_huffman() else "its own"
+    return f"libjpeg-turbo {features.version('libjpeg_turbo')} with {stage} Huffman stage, without the GIL"
 
 
-def job(
-    data: Array | int,
-    sizes: Array | int,
-    image_sizes: Array,
-    start: Array,
-    size: Array,
-    channels: Array | int,
+def decoding(
+    files: tuple[Array, Array],
+    headers: Array,
+    window: Window,
+    channels: Array,
     output_type: DALIImageType,
-    fast_idct: bool,
-) -> Task:
-    """A task that decodes windows, whose left edges lie on block boundaries, to `STATE_BYTES` into the scratch memory."""
-    jobs = np.empty(len(start), _JOB)
-    jobs["data"], jobs["size"], jobs["channels"] = data, sizes, channels
-    jobs["image_height"], jobs["image_width"] = image_sizes.T
-    (jobs["top"], jobs["left"]), (jobs["height"], jobs["width"]) = start.T, size.T
-    jobs["color_space"] = np.where(channels == 1, JCS_GRAYSCALE, JCS_EXT_BGR if output_type == types.BGR else JCS_RGB)
-    jobs["dct_method"] = JDCT_IFAST if fast_idct else JDCT_ISLOW
+    *,
+    fast_idct: bool = False,
+    fast: bool = False,
+) -> tuple[Task, int]:
+    """A task that decodes to `PIXELS_OFFSET` in the scratch memory, and how much of that it needs.
+
+    `files` are addresses and sizes. Each window's left edge must lie on a block boundary.
+    """
+    jobs = np.empty(len(headers), _JOB)
+    (jobs["data"], jobs["size"]), jobs["header"], jobs["channels"] = files, headers, channels
+    (jobs["top"], jobs["left"]), (jobs["height"], jobs["width"]) = window.start.T, window.size.T
+    colour = abi.JCS_EXT_BGR if output_type == types.BGR else abi.JCS_RGB
+    jobs["color_space"] = np.where(channels == 1, abi.JCS_GRAYSCALE, colour)
+    jobs["dct_method"] = abi.JDCT_IFAST if fast_idct else abi.JDCT_ISLOW
     jobs["on_error"], jobs["on_warning"] = _on_error.address, _on_warning.address
+    jobs["decode_mcu"] = (jobs["size"] >= _SMALL_FILE) * huffman.decode_mcu.address if fast else 0
+    pixels = jobs["height"] * jobs["width"] * channels * (jobs["size"] > 0)
+    jobs["huffman_offset"] = PIXELS_OFFSET + (pixels + 63) // 64 * 64
 
     def explain(index: int) -> Exception:
         message = jobs["message"][index].tobytes().partition(b"\0")[0].decode(errors="replace")
         return ValueError(f"a damaged JPEG file: {message or 'its headers contradict each other'}")
 
-    return Task(_decode, jobs, explain)
+    return Task(_decode, jobs, explain), int((jobs["huffman_offset"] + jobs["size"]).max()) + huffman.MEMORY_BYTES
 
 
-@callback(DECOMPRESS)
+def _try_out(*, fast: bool) -> str | None:
+    """Decode part of a small image directly and through Pillow. Returns what went wrong, if anything."""
+    encoded = io.BytesIO()
+    noise = (np.arange(64 * 96 * 3) ** 2 % 251).astype(np.uint8).reshape(64, 96, 3)
+    Image.fromarray(noise).save(encoded, "JPEG", quality=100)
+    data = np.frombuffer(encoded.getvalue(), np.uint8)
+    headers = np.array([(64, 96, 3, 1, BASELINE, 16, 16)], HEADER)
+    files, window = (
+        (np.array([address(data)]), np.array([data.size])),
+        Window(np.array([[40, 16]]), np.array([[9, 80]])),
+    )
+    job, size = decoding(files, headers, window, np.array([3]), types.RGB, fast=fast)
+    scratch, chain = np.zeros(size, np.uint8), Chain([job], np.zeros(1, np.int64))
+    chain.run(address(scratch))
+    if failures := chain.failures():
+        return f"Pillow's libjpeg is not the build expected ({failures[0]})"
+    pixels = scratch[PIXELS_OFFSET:][: 9 * 80 * 3].reshape(9, 80, 3)
+    same = np.array_equal(pixels[:, 2:], np.asarray(Image.open(encoded))[40:49, 18:])
+    return None if same and bool(job.table["decode_mcu"][0]) == fast else "Pillow's libjpeg gives unexpected pixels"
+
+
+@callback(abi.DECOMPRESS)
 def _on_error(info: Row) -> int:
     """libjpeg reports an error by calling this, which must not return."""
     state = array_at(info.client_data, 1, _STATE_TYPE)[0]
@@ -146,7 +142,7 @@ def _on_error(info: Row) -> int:
     return 0
 
 
-@callback(DECOMPRESS)
+@callback(abi.DECOMPRESS)
 def _on_warning(info: Row) -> int:
     """Like Pillow, decode what libjpeg can recover from, and print nothing."""
     return 0
@@ -154,37 +150,56 @@ def _on_warning(info: Row) -> int:
 
 @task(_JOB)
 def _decode(job: Row, scratch: int) -> bool:
-    if job.size == 0:
-        return True
-    state = array_at(scratch, 1, _STATE_TYPE)[0]
-    info, handle = state.info, address_of(state.info)
-    for n in range(STATE_BYTES):
-        array_at(scratch, STATE_BYTES, np.uint8)[n] = 0
-    info.err, info.client_data = _std_error(address_of(state.errors)), scratch
-    state.errors.error_exit, state.errors.output_message = job.on_error, job.on_warning
-    state.message, job.message[0] = address_of(job.message), 0
-    if setjmp(address_of(state.jump)):
-        _destroy(handle)
-        return False
+    state, memory = array_at(scratch, 1, _STATE_TYPE)[0], array_at(scratch, PIXELS_OFFSET, np.uint8)
+    while job.size:
+        for n in range(len(memory)):
+            memory[n] = 0
+        state.info.err, state.info.client_data = abi.std_error(address_of(state.errors)), scratch
+        state.errors.error_exit, state.errors.output_message = job.on_error, job.on_warning
+        state.message, job.message[0] = address_of(job.message), 0
+        if setjmp(address_of(state.jump)):
+            abi.destroy(address_of(state.info))
+            return False
+        ok = _start(job, state, scratch) and _read_rows(job, state, scratch + PIXELS_OFFSET)
+        abi.destroy(address_of(state.info))
+        if not state.huffman.lost:
+            return ok
+        job.decode_mcu = 0  # recovering from damage is left to libjpeg, so that the result is Pillow's
+    return True
 
-    _create(handle, VERSION, _DECOMPRESS_BYTES)
-    _mem_src(handle, job.data, job.size)
-    _read_header(handle, 1)
-    # The buffer was sized from our own reading of the header, so nothing is decoded unless libjpeg agrees with it.
-    ok = info.image_height == job.image_height and info.image_width == job.image_width
-    if ok:
-        info.out_color_space, info.dct_method = job.color_space, job.dct_method
-        _start(handle)
-        state.crop[0], state.crop[1] = job.left, job.width
-        _crop_scanline(handle, address_of(state.crop), address_of(state.crop[1:]))
-        ok = state.crop[0] == job.left and info.output_width == job.width and info.output_components == job.channels
-    ok = ok and _skip_scanlines(handle, job.top) == job.top
+
+@helper
+def _start(job: Row, state: Row, scratch: int) -> bool:
+    info, handle = state.info, address_of(state.info)
+    abi.create(handle, abi.VERSION, _DECOMPRESS_BYTES)
+    abi.mem_src(handle, job.data, job.size)
+    abi.read_header(handle, 1)
+    # The memory was sized from our own reading of the header, so nothing is decoded unless libjpeg agrees with it.
+    if info.image_height != job.header.height or info.image_width != job.header.width:
+        return False
+    info.out_color_space, info.dct_method = job.color_space, job.dct_method
+    abi.start(handle)
+    if job.decode_mcu and not info.arith_code and not abi.has_multiple_scans(handle):
+        huffman.begin(state.huffman, info, scratch + job.huffman_offset)
+        block = 8 if job.header.channels == 1 else job.header.block_width
+        state.huffman.first_column, state.huffman.end_column = job.left // block, -(-(job.left + job.width) // block)
+        array_at(info.entropy, 1, _ENTROPY_DECODER)[0].decode_mcu = job.decode_mcu
+    state.crop[0], state.crop[1] = job.left, job.width
+    abi.crop_scanline(handle, address_of(state.crop), address_of(state.crop[1:]))
+    return bool(state.crop[0] == job.left and info.output_width == job.width and info.output_components == job.channels)
+
+
+@helper
+def _read_rows(job: Row, state: Row, pixels: int) -> bool:
+    if abi.skip_scanlines(address_of(state.info), job.top) != job.top:
+        return False
     done = 0
-    while ok and done < job.height:
+    while done < job.height:
         wanted = min(_ROWS_PER_CALL, job.height - done)
         for n in range(wanted):
-            state.rows[n] = scratch + STATE_BYTES + (done + n) * job.width * job.channels
-        count = _read_scanlines(handle, address_of(state.rows), wanted)
-        ok, done = count > 0, done + count
-    _destroy(handle)
-    return bool(ok)
+            state.rows[n] = pixels + (done + n) * job.width * job.channels
+        count = abi.read_scanlines(address_of(state.info), address_of(state.rows), wanted)
+        if count <= 0:
+            return False
+        done += count
+    return True

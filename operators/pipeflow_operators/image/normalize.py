@@ -32,7 +32,9 @@ class Normalize(Pointwise):
             raise ValueError(f"dtype must be float32, float16 or an integer of 8 or 16 bits, not {self.dtype}")
         return replace(super().infer(*inputs), dtype=self.dtype)
 
-    def plan(self, ctx: Context, channels: Array, mean: Array, std: Array, scale: Array, shift: Array) -> tuple[Any, Any]:
+    def plan(
+        self, ctx: Context, channels: Array, mean: Array, std: Array, scale: Array, shift: Array
+    ) -> tuple[Any, Any]:
         counts = {mean.shape[1], std.shape[1]} - {1}
         for count in counts:
             ctx.require(channels == count, lambda i: f"mean and std have {counts} values for {channels[i]} channels")

@@ -26,7 +26,9 @@ class Slice(Geometry):
         extents = sizes[:, self.axes]
         for name, values in bounds.items():
             _check_count(name, values.shape[1], self.axes)
-        pixels = {name.removeprefix("rel_"): v * extents if name.startswith("rel_") else v for name, v in bounds.items()}
+        pixels = {
+            name.removeprefix("rel_"): v * extents if name.startswith("rel_") else v for name, v in bounds.items()
+        }
         first = pixels.get("start", extents * 0.0)
         last = first + pixels["shape"] if "shape" in pixels else pixels.get("end", extents)
         start, end = sizes * 0, sizes.copy()

@@ -71,7 +71,9 @@ class FileReader(Source):
             root = os.path.dirname(self.file_list) if self.root is None else self.root
             return Files(root, *listing.read_list(self.file_list))
         assert self.root is not None
-        return Files(self.root, *listing.scan_folders(self.root, self.file_filters, self.dir_filters, self.case_sensitive))
+        return Files(
+            self.root, *listing.scan_folders(self.root, self.file_filters, self.dir_filters, self.case_sensitive)
+        )
 
 
 @operator(name="readers.file", hints=READER_HINTS)

@@ -42,7 +42,9 @@ def read_list(path: str) -> tuple[list[str], list[int]]:
             continue
         match = _LINE.fullmatch(line)
         if not match or "\0" in line:
-            raise DatasetError(f"{path}, line {number}: expected a file name, a space and an integer label: {line!r:.200}")
+            raise DatasetError(
+                f"{path}, line {number}: expected a file name, a space and an integer label: {line!r:.200}"
+            )
         if (label := int(match["label"][:20])) not in _LABELS:
             raise DatasetError(f"{path}, line {number}: the label {match['label']} does not fit in 32 bits")
         name = match["name"]
