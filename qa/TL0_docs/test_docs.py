@@ -1,0 +1,105 @@
+"""The documentation's code runs, and what it says about arguments is true."""
+
+import operator
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import pipeflow
+from pipeflow.cli.demo import generate
+from qa.support import ROOT
+
+EXAMPLES = ROOT / "docs" / "examples"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """Runs Python in a folder that has 100 JPEGs in imagenet/train."""
+    folder = tmp_path_factory.mktemp("docs")
+    generate(folder / "imagenet" / "train", per_class=25)
+    paths = os.pathsep.join(map(str, [ROOT, ROOT / "operators", ROOT / "plugins", EXAMPLES]))
+    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+    def run(*arguments):
+        result = subprocess.run(
+            [sys.executable, *map(str, arguments)], cwd=folder, env=environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
+
+
+def snippets(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
+def test_readme(python):
+    assert python("-c", snippets("README.md")).splitlines() == [
+        "torch.Size([64, 3, 224, 224]) torch.Size([64, 1])",
+        "torch.Size([36, 3, 224, 224]) torch.Size([36, 1])",
+    ]
+
+
+def test_guide(python):
+    assert "decoders.image + resize" in python("-c", snippets("docs/guide.md"))
+
+
+def test_every_example_has_a_test():
+    assert [path.name for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()] == []
+
+
+def test_train_pytorch(python, tmp_path):
+    """An interrupted run ends with the very same weights as an unbroken one."""
+    train = EXAMPLES / "train_pytorch.py", "imagenet/train", "--checkpoint"
+    assert re.findall(r"epoch (\d): loss", python(*train, tmp_path / "whole.pt")) == ["0", "1", "2"]
+    python(*train, tmp_path / "broken.pt", "--max-steps", 6)
+    halfway = torch.load(tmp_path / "broken.pt")["model"]
+    assert "resuming in epoch 1 at sample 64" in python(*train, tmp_path / "broken.pt")
+    whole, resumed = (torch.load(tmp_path / name)["model"] for name in ("whole.pt", "broken.pt"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+    assert not torch.equal(halfway["0.weight"], whole["0.weight"])
+
+
+SQUARES_AGAINST_SLICING = """
+import custom_operator, numpy as np
+from pipeflow import Loader, fn, pipeline_def
+
+@pipeline_def(batch_size=100)
+def both():
+    images = fn.decoders.image(fn.readers.file(file_root="imagenet/train")[0])
+    return images, fn.square_crop(images, position=1)
+
+for image, square in zip(*next(iter(Loader(both()))), strict=True):
+    side = min(image.shape[:2])
+    np.testing.assert_array_equal(square, image[-side:, -side:])
+"""
+
+
+def test_custom_operator(python):
+    output = python(EXAMPLES / "custom_operator.py", "imagenet/train")
+    assert "decoders.image + square_crop + resize" in output
+    assert output.endswith("(16, 64, 64, 3)\n")
+    python("-c", SQUARES_AGAINST_SLICING)
+
+
+def test_arguments_listed_as_refused_are_refused():
+    section = (ROOT / "docs" / "dali.md").read_text().split("**Refused arguments**")[1].split("**")[0]
+    rows = [names for line in section.splitlines() if (names := re.findall(r"`([\w.]+)`", line))]
+    assert rows
+    for name, *arguments in rows:
+        function = pipeflow.Pipeline if name == "Pipeline" else operator.attrgetter(name)(pipeflow.fn)
+        for argument in arguments:
+            with pytest.raises(pipeflow.GraphError, match=f"'{argument}' is not supported"):
+                function(**{argument: 1})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
