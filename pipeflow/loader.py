@@ -10,6 +10,7 @@ from pipeflow import state
 from pipeflow.errors import GraphError
 from pipeflow.pipeline import Pipeline
 from pipeflow.runtime.delivery import BatchInfo
+from pipeflow.runtime.sampler import Step
 from pipeflow.tensors import Batch, Tensor
 
 
@@ -41,7 +42,9 @@ class Loader:
         self.pipe = pipe
         self.info: BatchInfo | None = None  # describes the batch just yielded
         self._step = sampler.step(0)  # the next one to yield
-        self._restored = False  # whether the next loop continues the epoch instead of abandoning it
+        self._begun = False  # whether a loop has asked for a batch of this epoch, so that a new one abandons it
+        self._restored: int | None = None  # the epoch of a state just loaded
+        self._spent = False  # whether the next loop is that epoch's remainder, and nothing remains
         self._loop = object()  # names the one loop that may take batches
 
     def convert(self, tensor: Tensor) -> Any:
@@ -57,17 +60,20 @@ class Loader:
         return self._step.sampler.steps_from(0)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._step.position and not self._restored:
-            self._step = self._step.sampler.step(self.epoch + 1)
+        if self._begun:
+            self._move_to(self._step.sampler.step(self.epoch + 1))
         self._loop = object()
-        return _Epoch(self)
+        spent, self._spent = self._spent, False
+        return iter(()) if spent else _Epoch(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. Naming the epoch of a state just loaded keeps its position."""
         if (epoch := operator.index(epoch)) < 0:
             raise ValueError(f"epoch must not be negative, but is {epoch}")
-        if not (self._restored and epoch == self.epoch):
-            self._step, self._restored, self._loop = self._step.sampler.step(epoch), False, object()
+        if epoch == self._restored:
+            self._spent = epoch != self.epoch  # "drop" with larger steps than were saved can leave nothing
+        else:
+            self._move_to(self._step.sampler.step(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded, as JSON data. Any rank's state restores every rank."""
@@ -78,8 +84,8 @@ class Loader:
         sampler = self._step.sampler
         # Ranks that were seeded one by one must not all take the seed of the rank that saved.
         keep_seed = self.pipe.seeded and sampler.ranks > 1
-        self._step = state.restore(state_dict, sampler, self._fingerprints(), keep_seed=keep_seed)
-        self._restored, self._loop = True, object()
+        self._move_to(state.restore(state_dict, sampler, self._fingerprints(), keep_seed=keep_seed))
+        self._restored = state_dict["epoch"]
 
     def close(self) -> None:
         self.pipe.close()
@@ -93,10 +99,16 @@ class Loader:
     def _fingerprints(self) -> list[str]:
         return [dataset.fingerprint for dataset in self.pipe.program.datasets.values()]
 
+    def _move_to(self, step: Step) -> None:
+        self._step, self._loop = step, object()
+        self._begun, self._restored, self._spent = False, None, False
+
     def _next_batch(self) -> Any:
+        self._begun, self._restored = True, None
         batches, self.info = self.pipe.fetch(self._step)
         outputs = self.pipe.structured([self._converted(batch) for batch in batches])
-        self._step, self._restored = self._step.next, False
+        self._step = self._step.next
+        self._begun = self._step.position > 0
         return outputs
 
     def _converted(self, batch: Batch) -> Any:

@@ -1,4 +1,4 @@
-"""DALI's older object API, for `define_graph` scripts: `ops.Resize(size=224)(images)` is `fn.resize(images, size=224)`."""
+"""DALI's older object API: `ops.Resize(size=224)(images)` is `fn.resize(images, size=224)`."""
 
 import functools
 import re

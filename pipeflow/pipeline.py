@@ -81,6 +81,8 @@ class Pipeline:
             self.prefetch_queue_depth = _integer("prefetch_queue_depth", prefetch_queue_depth)
             budget = None if error_budget is None else _integer("error_budget", error_budget, least=0)
             seed = as_seed(seed)
+            if device_id is not None and not hasattr(device_id, "__index__"):
+                raise TypeError(f"device_id must be an integer or None, not {device_id!r}")
         self.device_id = device_id
         self.seeded = seed is not None
         self.seed = secrets.randbits(52) if seed is None else seed  # small enough for any JSON reader
@@ -245,7 +247,7 @@ def pipeline_def(**settings: Any) -> Callable[[Callable[..., Any]], Callable[...
 def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     """Turn a function that returns nodes into one that returns a `Pipeline`.
 
-    Settings of `Pipeline` may be given here or in the call. One that the function also declares reaches both.
+    Settings of `Pipeline` may be given here or in the call. One in the call that the function declares reaches both.
     """
     if function is None:
         return functools.partial(pipeline_def, **settings)

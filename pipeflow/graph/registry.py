@@ -91,7 +91,7 @@ def load_plugins() -> dict[str, str]:
     for entry_point in entry_points(group=ENTRY_POINT_GROUP):
         try:
             entry_point.load()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             broken[entry_point.name] = f"{type(error).__name__}: {error}"
             warnings.warn(f"the plugin {entry_point.name!r} failed to load: {broken[entry_point.name]}", stacklevel=2)
     return broken

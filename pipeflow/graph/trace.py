@@ -49,7 +49,7 @@ def calling(name: str) -> Iterator[Origin]:
     token = _current_call.set(origin)
     try:
         yield origin
-    except (ValueError, TypeError, DeviceError) as error:
+    except (ValueError, TypeError, OverflowError, DeviceError) as error:
         kind = type(error) if isinstance(error, PipeflowError) else GraphError
         raise kind(f"{origin}: {error}").with_traceback(error.__traceback__) from None
     finally:
@@ -159,6 +159,8 @@ def require_nodes(*inputs: object) -> None:
 
 def as_seed(seed: int | None) -> int | None:
     """A seed as a plain integer, or None for DALI's ways of giving none."""
+    if seed is not None and not hasattr(seed, "__index__"):
+        raise TypeError(f"seed must be an integer, not {seed!r}")
     return None if seed is None or seed == -1 else operator.index(seed)
 
 

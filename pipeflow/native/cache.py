@@ -37,9 +37,11 @@ def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | 
 
 
 @functools.cache
-def announce_compilation() -> None:
+def announce_compilation(cached: bool = True) -> None:
     """Explain the pause, once per process."""
-    print(f"pipeflow: compiling kernels for first use; they are cached in {cache_root()}", file=sys.stderr, flush=True)
+    root = cache_root()
+    fate = f"they are cached in {root}" if cached else f"{root} is not writable; set PIPEFLOW_CACHE_DIR to keep them"
+    print(f"pipeflow: compiling kernels for first use; {fate}", file=sys.stderr, flush=True)
 
 
 def _ingredients(value: object, seen: set[int]) -> Iterator[bytes]:
@@ -49,27 +51,35 @@ def _ingredients(value: object, seen: set[int]) -> Iterator[bytes]:
         return
     if isinstance(value, np.ndarray):
         yield value.tobytes()
-    function = getattr(value, "_defn", value)  # an intrinsic wraps its definition
+    function = getattr(value, "_defn", getattr(value, "py_func", value))  # intrinsics and `njit` wrap the definition
     if not isinstance(function, FunctionType) or id(function) in seen:
         return
     seen.add(id(function))
     code = function.__code__
-    yield function.__qualname__.encode() + (_source(code.co_filename) or code.co_code + repr(code.co_consts).encode())
+    yield function.__qualname__.encode() + _source(code.co_filename)
+    for part in _code_objects(code):  # the file may have been edited since it was imported, or may not exist
+        yield part.co_code + repr([c for c in part.co_consts if not isinstance(c, CodeType | frozenset)]).encode()
     for cell in function.__closure__ or ():
         yield from _ingredients(cell.cell_contents, seen)
-    names = list(_global_names(code))
-    for name in names:
-        found = function.__globals__.get(name)
-        # Of a module, the attributes that the code may be naming.
-        for used in [vars(found).get(other) for other in names] if isinstance(found, ModuleType) else [found]:
-            yield from _ingredients(used, seen)
+    names = [name for part in _code_objects(code) for name in part.co_names]
+    for used in _named(function.__globals__, names, ""):
+        yield from _ingredients(used, seen)
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _named(namespace: dict[str, Any], names: list[str], package: str) -> Iterator[object]:
+    """What code with these names may mean, in a namespace and in the modules and sub-modules that it holds."""
+    for found in map(namespace.get, names):
+        if not isinstance(found, ModuleType):
+            yield found
+        elif found.__name__.startswith(package):
+            yield from _named(vars(found), names, f"{found.__name__}.")
+
+
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from _code_objects(constant)
 
 
 @functools.cache

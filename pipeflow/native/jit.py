@@ -1,5 +1,6 @@
 """Decorators for compiled code. Each kernel has one signature and is compiled on first use, or by `load()`."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
@@ -44,7 +45,9 @@ class Kernel:
 
     def _build(self) -> Any:
         directory = kernel_directory(self.function, self._settings)
-        if directory is None or not any(directory.iterdir()):
+        if directory is None:
+            announce_compilation(cached=False)
+        elif not any(directory.glob("*")):
             announce_compilation()
         if directory is not None and Path(self.function.__code__.co_filename).exists():
             users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory)
@@ -52,8 +55,8 @@ class Kernel:
                 return self._compile(True)
             except numba.errors.NumbaError:
                 raise
-            except Exception:  # a full disk or a damaged cache file costs only time
-                pass
+            except Exception:  # a full disk or a damaged cache file costs only time, and only once
+                shutil.rmtree(directory, ignore_errors=True)
             finally:
                 numba.config.CACHE_DIR = users_directory
         return self._compile(False)

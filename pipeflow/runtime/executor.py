@@ -34,6 +34,7 @@ class _Request:
     step: Step
     future: Future[Delivery] = field(default_factory=Future)
     cancelled: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+    asked: Step | None = None  # the object that `peek` was last called with
 
 
 class Executor:
@@ -49,25 +50,38 @@ class Executor:
         self._workers = Threads(threads, "pipeflow-worker")
         self._lanes = Threads(depth, "pipeflow-lane")
         self._requests: deque[_Request] = deque()
+        self._lock = threading.RLock()  # `close` may come from another thread, or from a signal handler
+        self._closed = False
 
     def peek(self, step: Step) -> Delivery:
-        """Wait for a step's batch. It stays at the head of the queue until `advance`."""
-        if not self._requests or self._requests[0].step != step:
-            self._cancel()
-            self._submit(step)
-        request = self._requests[0]
+        """Wait for a step's batch. It stays at the head of the queue until `advance`.
+
+        The same `step` object gets the same delivery again. An equal one is a new pass, and gets all failures anew.
+        """
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the pipeline is closed")
+            head = self._requests[0] if self._requests else None
+            if head is None or (head.step != step if head.asked is None else head.asked is not step):
+                self._cancel()
+                self._submit(step)
+            request = self._requests[0]
+            request.asked = step
         if request.future.exception() is not None:
             self._cancel()  # so that asking again tries again
         return request.future.result()
 
     def advance(self) -> None:
-        last = self._requests[-1].step
-        self._requests.popleft()
-        self._submit(last.next)
+        with self._lock:
+            if not self._closed:
+                last = self._requests[-1].step
+                self._requests.popleft()
+                self._submit(last.next)
 
     def close(self) -> None:
         if os.getpid() != self.pid:  # a forked child has none of the threads
             return
+        self._closed = True
         self._cancel()
         self._lanes.stop(then=self._workers.stop)
         deadline = time.monotonic() + _CLOSE_SECONDS
@@ -77,23 +91,27 @@ class Executor:
 
     def _submit(self, step: Step) -> None:
         while len(self._requests) < self._depth:
-            self._requests.append(request := _Request(step))
+            request = _Request(step)
             self._lanes.submit(partial(self._run, request))
+            self._requests.append(request)  # last, so that Ctrl-C cannot leave one that never runs
             step = step.next
 
     def _cancel(self) -> None:
-        while self._requests:
-            self._requests.pop().cancelled[0] = 1
+        with self._lock:
+            while self._requests:
+                self._requests.pop().cancelled[0] = 1
 
     def _run(self, request: _Request) -> None:
         gpu = None
         try:
             if request.cancelled[0]:
-                raise Cancelled("the pipeline was closed")
+                raise Cancelled
             if device := self._device:
                 gpu = thread_resource("queue", lambda: device.queue(self._pool))
             resources = Resources(self._workers, self._pool, gpu, request.cancelled)
             request.future.set_result(produce(self._program, request.step, self._on_error, resources))
+        except Cancelled:  # not kept: its traceback would hold the batch's buffers in a reference cycle
+            request.future.set_exception(RuntimeError("the pipeline is closed"))
         except BaseException as error:
             request.future.set_exception(error)
         if gpu:

@@ -1,5 +1,6 @@
 """The consumer's side of `on_error`. A failure counts when its batch is taken, not when it is prefetched."""
 
+import sys
 import warnings
 
 from pipeflow.errors import ErrorBudgetExceeded, SampleError, SampleWarning
@@ -29,7 +30,7 @@ class FailureLog:
                     f"pipe.failures lists them. The last was {error}"
                 ) from error
             verb = "skipped" if self.on_error == "skip" else "replaced"
-            warnings.warn(f"{verb} {error}", SampleWarning, stacklevel=4)
+            warnings.warn(f"{verb} {error}", SampleWarning, stacklevel=_users_stack_level())
         if not delivery.outputs:
             last = f" The last failure was {self.failures[-1]}" if self.failures else ""
             raise ErrorBudgetExceeded(f"a whole batch failed, and so did every sample tried in its place.{last}")
@@ -40,6 +41,14 @@ class FailureLog:
         if error.epoch != self._epoch:
             self._epoch, self._failed_this_epoch = error.epoch, set()
         self._failed_this_epoch.add(error.index)
+
+
+def _users_stack_level() -> int:
+    """The `stacklevel` at which the caller's warning points to whoever asked for the batch."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("pipeflow", "pipeflow_plugins"):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

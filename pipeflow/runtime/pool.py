@@ -34,9 +34,8 @@ class Pool:
         self._allocate = allocate
         self._lock = threading.Lock()
         self._idle: list[Block] = []
-        self._returned: deque[Block] = (
-            deque()
-        )  # finalisers only append here: they can run anywhere, even under the lock
+        # Finalisers only append here: they can run anywhere, even under the lock.
+        self._returned: deque[Block] = deque()
         self._batches = 0
 
     def take(self, size: int) -> Block:

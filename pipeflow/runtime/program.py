@@ -1,5 +1,6 @@
 """A built graph, and how one set of samples goes through it."""
 
+import operator
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -49,9 +50,8 @@ class Program:
         # Scripts often seed each rank differently, but all ranks must shuffle alike.
         default = seed if source.num_shards == 1 else 0
         orders = tuple(Order(s.shuffle, default if n.seed is None else n.seed) for n, s in self.sources.items())
-        return Sampler(
-            len(self.datasets[node]), batch_size, source.shard_id, source.num_shards, last_batch, seed, orders
-        )
+        rank, ranks = operator.index(source.shard_id), operator.index(source.num_shards)  # states must be plain JSON
+        return Sampler(len(self.datasets[node]), batch_size, rank, ranks, last_batch, seed, orders)
 
     def indices(self, sampler: Sampler, samples: Samples, reader: int = 0) -> Array:
         """The samples' indices in a reader's data set."""
@@ -76,6 +76,7 @@ class Program:
                 if ctx.failures:
                     result.failures |= {int(result.rows[i]): self._error(ctx, sampler, i) for i in ctx.failures}
                     kept = np.delete(np.arange(len(samples)), list(ctx.failures))
+                    ctx.failures.clear()  # their tracebacks refer to `ctx`, and the cycle would hold buffers
                     result.rows, samples = result.rows[kept], samples.take(kept)
                     values = {slot: batch.take(kept) for slot, batch in values.items()}
                     if not len(kept):

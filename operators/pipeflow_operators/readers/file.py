@@ -69,7 +69,7 @@ class FileReader(Source):
             return Files(self.root or "", self.files, range(len(self.files)) if self.labels is None else self.labels)
         if self.file_list is not None:
             root = os.path.dirname(self.file_list) if self.root is None else self.root
-            return Files(root, *listing.read_list(self.file_list))
+            return Files(root, *listing.read_list(self.file_list, root))
         assert self.root is not None
         return Files(
             self.root, *listing.scan_folders(self.root, self.file_filters, self.dir_filters, self.case_sensitive)
@@ -104,7 +104,8 @@ def file(
     Args:
         file_root: A folder with one sub-folder per class; labels follow the sub-folders' sorted order. Hidden files
             and folders are left out. With `file_list` or `files`, the folder that their names are relative to.
-        file_list: A text file with a file name and an integer label on each line. Names are relative to its folder.
+        file_list: A text file with a file name and an integer label on each line, separated by white space, a
+            comma or a semicolon. Names are relative to its folder.
         files: Paths to read.
         labels: One for each of `files`. By default, their positions.
         file_filters: Glob patterns for the files in class folders.

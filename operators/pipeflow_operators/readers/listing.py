@@ -4,14 +4,18 @@ import codecs
 import fnmatch
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from pipeflow.errors import DatasetError
 
-_LINE = re.compile(r"(?P<name>.*?\S)[ \t]+(?P<label>[-+]?[0-9]+)")
+# Spreadsheets and data frames add quotes, and write a whole number as 1.0.
+_LINE = re.compile(
+    r'(?P<name>[^\t\0]*?[^\s\0])(?:[ \t]*[,;][ \t]*|[ \t]+)("?)(?P<sign>[-+]?)0*(?P<digits>[0-9]+)(?:\.0+)?\2'
+)
 _LABELS = range(-(2**31), 2**31)
-_SYSTEM_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
+_SYSTEM_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
 def scan_folders(
@@ -34,25 +38,37 @@ def scan_folders(
     return names, labels
 
 
-def read_list(path: str) -> tuple[list[str], list[int]]:
-    """The `name label` lines of a text file."""
+def read_list(path: str, root: str) -> tuple[list[str], list[int]]:
+    """The `name label` lines of a text file, whose names are relative to `root`."""
     names, labels = [], []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _text(Path(path).read_bytes())), 1):
         if not (line := line.strip()):
             continue
-        match = _LINE.fullmatch(line)
-        if not match or "\0" in line:
+        if not (match := _LINE.fullmatch(line)):
             raise DatasetError(
                 f"{path}, line {number}: expected a file name, a space and an integer label: {line!r:.200}"
             )
-        if (label := int(match["label"][:20])) not in _LABELS:
-            raise DatasetError(f"{path}, line {number}: the label {match['label']} does not fit in 32 bits")
+        if (label := int(match["sign"] + match["digits"][:20])) not in _LABELS:
+            raise DatasetError(f"{path}, line {number}: the label does not fit in 32 bits: {line!r:.200}")
         name = match["name"]
-        names.append(name[1:-1] if len(name) > 2 and name[0] == name[-1] == '"' else name)
+        names.append(_as_on_disk(name[1:-1] if len(name) > 2 and name[0] == name[-1] == '"' else name, root))
         labels.append(label)
     if not names:
         raise DatasetError(f"{path} lists no files")
+    if not any(os.path.lexists(os.path.join(root, name)) for name in names):
+        first = os.path.join(root, names[0])
+        raise DatasetError(f"none of the files in {path} exists; the first would be {first!r}. Is file_root right?")
     return names, labels
+
+
+def _as_on_disk(name: str, root: str) -> str:
+    """The spelling that exists, for a list made on Windows (backslashes, its code page) or macOS (split accents)."""
+    if (name.isascii() and "\\" not in name) or os.path.lexists(os.path.join(root, name)):
+        return name
+    slashed = name.replace("\\", "/")
+    decodings = slashed, slashed.encode(errors="surrogateescape").decode("cp1252", "replace")
+    spellings = (s for d in decodings for s in (d, unicodedata.normalize("NFC", d), unicodedata.normalize("NFD", d)))
+    return next((spelling for spelling in spellings if os.path.lexists(os.path.join(root, spelling))), name)
 
 
 def _text(data: bytes) -> str:

@@ -1,0 +1,114 @@
+"""Exit, fork, Ctrl-C, and counting cores. The slow operator sleeps far longer than any guard here waits."""
+
+import math
+import os
+import signal
+
+import pytest
+
+from pipeflow.runtime import workers
+from qa.support.files import finish, jpeg, run_python, start_python, write_tree
+
+SLOW = """
+import time
+from qa.support.engine import apply, numbers
+
+def slow(label, generator):
+    if label == 4:
+        print("sleeping", flush=True)
+        time.sleep(3600)
+    return label
+
+pipe = numbers(8, lambda labels: apply(slow, labels))
+pipe.run()
+"""
+
+
+def test_exit_while_decoding_is_clean(tmp_path):
+    write_tree(tmp_path, {"a/0.jpg": jpeg(size=(600, 800))})
+    code = f"""
+        from pipeflow import fn, pipeline_def
+
+        @pipeline_def(batch_size=16, num_threads=3, prefetch_queue_depth=8)
+        def define():
+            return fn.decoders.image(fn.readers.file(file_root={str(tmp_path)!r})[0])
+
+        pipe = define()
+        batch = pipe.run()
+    """
+    assert "Traceback" not in run_python(code)[1]
+
+
+def test_exit_does_not_wait_for_a_slow_operator():
+    assert "Traceback" not in run_python(SLOW)[1]
+
+
+def test_ctrl_c_interrupts_a_slow_operator_and_the_exit():
+    handler = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # background jobs ignore it
+    waiting = "try:\n    print('waiting', flush=True)\n    pipe.run()\nexcept KeyboardInterrupt:\n    print('stopped')"
+    process = start_python(f"{handler}\n{SLOW}\n{waiting}")
+    seen = ""
+    while not ("sleeping" in seen and "waiting" in seen) and (line := process.stdout.readline()):
+        seen += line
+    process.send_signal(signal.SIGINT)
+    assert "stopped" in finish(process, timeout=60)[0]
+
+
+@pytest.mark.parametrize("child", ["pass", "pipe.close()", "assert take() == [4, 5, 6, 7]"])
+def test_a_forked_child_exits_cleanly_and_may_use_the_pipeline(child):
+    code = f"""
+        import os, signal, sys
+        from qa.support.engine import numbers
+
+        pipe = numbers(100)
+        take = lambda: pipe.run()[0].as_array()[:, 0].tolist()
+        take()
+        if not os.fork():
+            signal.alarm(60)
+            {child}
+            sys.exit()
+        assert os.wait()[1] == 0
+        assert take() == [4, 5, 6, 7]
+    """
+    assert "Traceback" not in run_python(code)[1]
+
+
+@pytest.mark.parametrize(
+    ("allowed", "quota", "variables", "expected"),
+    [
+        (64, math.inf, {}, 64),
+        (8, math.inf, {}, 8),
+        (64, 6, {}, 6),
+        (32, math.inf, {"LOCAL_WORLD_SIZE": "4"}, 8),
+        (64, 16, {"LOCAL_WORLD_SIZE": "4"}, 4),
+        (2, math.inf, {"LOCAL_WORLD_SIZE": "8"}, 1),
+        (16, math.inf, {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 16),
+        (64, math.inf, {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 16),
+        (64, math.inf, {"SLURM_CPUS_PER_TASK": "10"}, 10),
+        (40, math.inf, {"SLURM_CPUS_PER_TASK": "40", "LOCAL_WORLD_SIZE": "4"}, 10),
+        (64, math.inf, {"LOCAL_WORLD_SIZE": ""}, 64),
+    ],
+)
+def test_usable_cores_on_a_machine_with_64(monkeypatch, allowed, quota, variables, expected):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", variables)
+        patch.setattr(os, "cpu_count", lambda: 64)
+        patch.setattr(os, "sched_getaffinity", lambda pid: set(range(allowed)), raising=False)
+        patch.setattr(workers, "_cpu_quota", lambda: quota)
+        cores = workers.usable_cores()
+    assert cores == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "max 100000\n"}, math.inf),
+        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, math.inf),
+        ({}, math.inf),
+    ],
+)
+def test_the_containers_quota(tmp_path, files, expected):
+    write_tree(tmp_path, files)
+    assert workers._cpu_quota(tmp_path) == expected
