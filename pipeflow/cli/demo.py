@@ -70,6 +70,9 @@ def _learn(root: Path) -> None:
     held_out = _hold_out(labels)
     classes = int(labels.max()) + 1
     print(f"{len(names)} files in {classes} classes, {held_out.sum()} of them held out", flush=True)
+    scored, measure = held_out, "Held-out accuracy"
+    if not held_out.any():
+        scored, measure = labels < _MOST_HELD_OUT, "Training accuracy (one image per class leaves none to hold out)"
 
     def loader(chosen: Array, *, training: bool) -> Loader:
         files = [names[index] for index in np.flatnonzero(chosen)]
@@ -79,12 +82,12 @@ def _learn(root: Path) -> None:
     with warnings.catch_warnings(action="ignore", category=SampleWarning):  # `_epoch` reports each file only once
         with loader(~held_out, training=True) as training:
             rate = _train(network, training, reported)
-        with loader(held_out, training=False) as evaluation:
+        with loader(scored, training=False) as evaluation:
             results = [(network.predict(images), truth) for images, truth in _epoch(evaluation, reported)]
     guesses, truths = map(np.concatenate, zip(*results, strict=True))
     chance = np.bincount(truths).max() / len(truths)
     print(f"Speed: {rate:,.0f} images/s, loading and training together")
-    print(f"Held-out accuracy: {np.mean(guesses == truths):.1%} on {len(truths)} images (guessing gives {chance:.1%})")
+    print(f"{measure}: {np.mean(guesses == truths):.1%} on {len(truths)} images (guessing gives {chance:.1%})")
 
 
 def _list(root: Path) -> tuple[list[str], Array]:
@@ -98,8 +101,6 @@ def _list(root: Path) -> tuple[list[str], Array]:
     labels = np.unique(folders, return_inverse=True)[1]
     if labels.max() == 0:
         raise DatasetError(f"{root} has only one sub-folder with images; the demo needs at least two classes")
-    if np.bincount(labels).max() < 2:
-        raise DatasetError(f"{root} has only one image per class, which leaves none to hold out")
     return names, labels
 
 

@@ -51,6 +51,12 @@ def test_each_bad_file_is_skipped_with_one_warning(tmp_path, capsys):
     assert held_out(out)[1] == 15
 
 
+def test_one_image_per_class_is_not_called_held_out(tmp_path, capsys):
+    demo.generate(tmp_path, per_class=1)
+    assert main(["demo", str(tmp_path)]) == 0
+    assert re.match(r"Training accuracy .* on 4 images", capsys.readouterr().out.splitlines()[-1])
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [
@@ -59,7 +65,6 @@ def test_each_bad_file_is_skipped_with_one_warning(tmp_path, capsys):
         (["a.jpg", "b.jpg"], "one sub-folder per class"),
         (["a/1.wav", "b/1.txt"], "no images"),
         (["a/1.jpg", "a/2.jpg"], "at least two classes"),
-        (["a/1.jpg", "b/1.jpg"], "none to hold out"),
         (["a/1.jpg", "a/2.jpg", "b/1.jpg", "b/2.jpg"], "the file is empty"),
     ],
 )

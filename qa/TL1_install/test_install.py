@@ -44,7 +44,7 @@ def home(request, repository, tmp_path_factory):
     """A folder with pipeflow installed in its `venv`."""
     home = tmp_path_factory.mktemp(request.param)
     run(sys.executable, "-m", "venv", "venv", cwd=home)
-    requirement = f"pipeflow @ git+{repository.as_uri()}"
+    requirement = f"git+{repository.as_uri()}"
     if request.param == "wheel":
         run("venv/bin/pip", "wheel", "--no-deps", "--wheel-dir", "dist", repository, cwd=home)
         (requirement,) = (home / "dist").glob("pipeflow-*-py3-none-any.whl")
