@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -25,7 +26,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., Any], compiler: Callable[..., Any], signature: Any, **options: Any):
         self.function = function
-        self._compile = lambda cache: compiler(signature, cache=cache, **_OPTIONS, **options)(function)
+        self._decorator = partial(compiler, signature, **_OPTIONS, **options)
         self._settings = (str(signature), options)
         self._compiled: Any = None
 
@@ -52,14 +53,14 @@ class Kernel:
         if directory is not None and Path(self.function.__code__.co_filename).exists():
             users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory)
             try:
-                return self._compile(True)
+                return self._decorator(cache=True)(self.function)
             except numba.errors.NumbaError:
                 raise
             except Exception:  # a full disk or a damaged cache file costs only time, and only once
                 shutil.rmtree(directory, ignore_errors=True)
             finally:
                 numba.config.CACHE_DIR = users_directory
-        return self._compile(False)
+        return self._decorator(cache=False)(self.function)
 
 
 def compiled(*parameters: Any, nogil: bool = False) -> Callable[[Callable[..., Any]], Kernel]:

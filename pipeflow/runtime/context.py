@@ -92,7 +92,7 @@ class Context:
     def require(self, ok: Array, complaint: Callable[[int], str]) -> None:
         """Fail the samples for which `ok`, of shape `[N, ...]`, is not all true. The code below never sees them."""
         if not ok.all():
-            for index in (~ok.reshape(self.size, -1).all(axis=1)).nonzero()[0].tolist():
+            for index in np.flatnonzero(~ok.reshape(self.size, -1).all(axis=1)).tolist():
                 self.fail(index, ValueError(complaint(index)))
             raise Rejected
 
