@@ -71,7 +71,7 @@ def evaluation(
 
 @dataclass(frozen=True)
 class CentreLikeTorchvision(Resample):
-    """torchvision truncates the longer side and rounds the crop's corner to even. DALI's rounding shifts the picture."""
+    """torchvision truncates the longer side and rounds the crop's corner to even. DALI's way shifts the picture."""
 
     shorter: int
     size: int

@@ -48,7 +48,7 @@ class Mapping:
 
     @property
     def taps(self) -> Array:
-        return (2 * self.radius + ONE - 1) >> 32
+        return np.asarray((2 * self.radius + ONE - 1) >> 32)
 
     def mirrored_source(self, where: Array, extent: Array) -> "Mapping":
         """The same output, read from a source that is stored mirrored."""

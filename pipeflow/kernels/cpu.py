@@ -139,7 +139,7 @@ _blend_any, _blend_2, _blend_3, _blend_4, _blend_5 = map(_column_blender, (0, 2,
 
 
 @helper
-def _blend_columns(wide: Array, lefts: Array, weights: Array, taps: int, channels: int, line: Array) -> None:
+def _blend_columns(wide: Array, lefts: Array, weights: Array, taps: int, channels: Any, line: Array) -> None:
     if taps == 2:
         _blend_2(wide, lefts, weights, taps, channels, line)
     elif taps == 3:
@@ -153,7 +153,7 @@ def _blend_columns(wide: Array, lefts: Array, weights: Array, taps: int, channel
 
 
 @helper
-def _split(line: Array, planes: Array, width: int, channels: int) -> None:
+def _split(line: Array, planes: Array, width: Any, channels: Any) -> None:
     if channels == 3:  # written out, this vectorises
         red, green, blue = planes[:width], planes[width:], planes[2 * width :]
         for x in range(width):

@@ -179,7 +179,7 @@ def _build(address: int, memory: int, is_ac: int) -> None:
             entry = symbols[u64(peeked << bits & (1 << _PEEK) - 1)]
             if entry.bits == 0 or bits + entry.length > _PEEK:
                 break
-            bits, total, limit = bits + np.int64(entry.bits), total + np.int64(entry.advance), 63 - total
+            bits, total, limit = bits + entry.bits, total + entry.advance, 63 - total
         leaps[peeked].bits, leaps[peeked].advance, leaps[peeked].limit = bits, total, limit
 
 

@@ -14,7 +14,7 @@ HEADER = record(
     channels=np.int32,
     orientation=np.int32,
     coding=np.int32,
-    block_height=np.int32,  # of a JPEG's smallest coded unit, in pixels
+    block_height=np.int32,  # a decoded window starts at a multiple of these: the smallest coded unit, in pixels
     block_width=np.int32,
 )
 # `coding`: the last two are whole, 8-bit, Huffman-coded JPEGs in grey or three colours.
@@ -54,6 +54,9 @@ def read_header(file: Row, scratch: int) -> bool:
             if coding != OTHER or marker > _PROGRESSIVE_FRAME or not _read_frame(segment, header):
                 break
             coding = PROGRESSIVE if marker == _PROGRESSIVE_FRAME else BASELINE
+            if coding == PROGRESSIVE:
+                # Where scans are missing, libjpeg smooths each block with its neighbours, but not those left of a crop.
+                header.block_width = header.width
         at = end
     return True
 
@@ -77,7 +80,7 @@ def _orientation(tiff: Array) -> Any:
     for n in range(_number(tiff, directory, 2, little)):
         entry = directory + 2 + 12 * n
         kind = _number(tiff, entry + 2, 2, little)
-        if _number(tiff, entry, 2, little) == _ORIENTATION_TAG and (kind == _SHORT or kind == _LONG):
+        if _number(tiff, entry, 2, little) == _ORIENTATION_TAG and _SHORT <= kind <= _LONG:
             value = _number(tiff, entry + 8, 2 if kind == _SHORT else 4, little)
             return value if 1 <= value <= 8 else 1
     return 1
@@ -95,7 +98,7 @@ def _has_end(scans: Array) -> bool:
 @helper
 def _number(data: Array, at: int, size: int, little_endian: bool) -> Any:
     """An unsigned integer, or 0 if it lies outside the data. Every field is read through here."""
-    value = 0
+    value = np.int64(0)
     if at + size <= len(data):
         for n in range(size):
             value = value << 8 | np.int64(data[at + (size - 1 - n if little_endian else n)])

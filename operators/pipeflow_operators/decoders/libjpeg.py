@@ -6,7 +6,7 @@ import io
 
 import numba
 import numpy as np
-from PIL import Image, features
+from PIL import Image, _imaging, features
 
 from pipeflow import types
 from pipeflow.families.image import Window
@@ -60,7 +60,7 @@ _longjmp = c_function("_longjmp", VOID, POINTER, INT)
 def obstacle() -> str | None:
     """Why JPEGs must go through Pillow instead, or None."""
     try:
-        abi.library.bind(ctypes.CDLL(Image.core.__file__))
+        abi.library.bind(ctypes.CDLL(_imaging.__file__))
     except (OSError, AttributeError) as error:
         return f"this Pillow does not expose libjpeg-turbo ({error})"
     return _try_out(fast=False)

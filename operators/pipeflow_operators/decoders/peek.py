@@ -30,7 +30,7 @@ class ReadHeaders(Operator):
     max_pixels: int | None
 
     def infer(self, *inputs: Spec) -> Spec:
-        if (inputs[0].dtype, inputs[0].ndim) != (np.uint8, 1):
+        if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:
             raise ValueError(f"the input must be an encoded file (uint8 1-d), not {inputs[0]}")
         return Spec(np.dtype(np.int32), 1)
 

@@ -81,6 +81,9 @@ def crop_mirror_normalize(
         pad_output: Add channels of zeros, up to a power of two.
         fill_values: The padding, which is not normalised.
     """
+    counts = [np.size(values) for values in (mean, std) if not isinstance(values, DataNode)]
+    if len(set(counts) - {1}) > 1:
+        raise ValueError(f"mean has {counts[0]} values, but std has {counts[1]}")
     images = emit(Normalize(as_dtype(dtype)), images, mean=mean, std=std, scale=scale, shift=shift, device=device)
     if any(extent is not None for extent in (crop, crop_h, crop_w)):
         images = crop_operator(

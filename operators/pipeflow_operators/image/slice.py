@@ -20,17 +20,23 @@ _STARTS, _ENDS = ("start", "rel_start"), ("end", "rel_end", "shape", "rel_shape"
 @dataclass(frozen=True)
 class Slice(Geometry):
     axes: tuple[int, ...]
+    positional: bool
     rules: ClassVar[dict[str, Argument]] = dict.fromkeys(_STARTS + _ENDS, between(-(2**31), 2**31, width=None))
 
     def plan(self, ctx: Context, sizes: Array, **bounds: Array) -> Window:
         extents = sizes[:, self.axes]
         for name, values in bounds.items():
             _check_count(name, values.shape[1], self.axes)
+        # DALI's fractions are float32, and so are the corners that named ones give. That decides near ties.
         pixels = {
-            name.removeprefix("rel_"): v * extents if name.startswith("rel_") else v for name, v in bounds.items()
+            name.removeprefix("rel_"): v.astype(np.float32) * extents if name.startswith("rel_") else v
+            for name, v in bounds.items()
         }
         first = pixels.get("start", extents * 0.0)
         last = first + pixels["shape"] if "shape" in pixels else pixels.get("end", extents)
+        if not self.positional:
+            first = first.astype(np.float32) if "rel_start" in bounds else first
+            last = last.astype(np.float32) if "rel_end" in bounds else last
         start, end = sizes * 0, sizes.copy()
         start[:, self.axes], end[:, self.axes] = (saturated(np, value, sizes.dtype) for value in (first, last))
         return Window(start, end - start)
@@ -46,7 +52,7 @@ def slice_image(
 ) -> DataNode:
     """Slice HWC images. `positional` holds bounds that are fractions if they are floats and their flag is set."""
     bounds = {key: value for key, value in named.items() if value is not None}
-    if any(value is not None for value, _ in positional.values()):
+    if by_position := any(value is not None for value, _ in positional.values()):
         if bounds or any(value is None for value, _ in positional.values()):
             raise ValueError("give both positional inputs, anchor and shape, or named bounds, but not a mixture")
         for key, (value, normalized) in positional.items():
@@ -64,7 +70,7 @@ def slice_image(
     for key, value in bounds.items():
         if not isinstance(value, DataNode):
             _check_count(key, np.size(value), chosen)
-    return emit(Slice(chosen), images, name=name, **bounds)
+    return emit(Slice(chosen, by_position), images, name=name, **bounds)
 
 
 def _check_count(name: str, count: int, axes: tuple[int, ...]) -> None:

@@ -1,6 +1,6 @@
 """Class ids as vectors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ class OneHot(ArrayOperator):
         (ids,) = inputs
         if not -1 <= self.axis <= ids.ndim:
             raise ValueError(f"axis must be from -1 to {ids.ndim}, not {self.axis}")
+        if self._takes_a_label(ids.ndim):
+            ids = Spec(ids.dtype, 0)
         if self.axis_name is None:
             return Spec(self.dtype, ids.ndim + 1)
         if len(self.axis_name) != 1 or len(ids.layout) != ids.ndim:
@@ -37,6 +39,10 @@ class OneHot(ArrayOperator):
         return Spec(self.dtype, ids.ndim + 1, ids.layout[:axis] + self.axis_name + ids.layout[axis:])
 
     def compute(self, xp: Any, ctx: Context, ids: Ragged) -> Ragged:
+        if self._takes_a_label(ids.shapes.shape[1]):
+            counts = ids.shapes[:, 0]
+            ctx.require(counts == 1, lambda i: f"expected one label, not {counts[i]}. For a list of ids, give axis=1")
+            ids = replace(ids, shapes=ids.shapes[:, :0])
         axis = self.axis % (ids.shapes.shape[1] + 1)
         output = ctx.allocate(np.insert(ids.shapes, axis, self.classes, axis=1), self.dtype)
         on, off = saturated(np, np.array([self.on_value, self.off_value], np.float64), self.dtype)
@@ -51,6 +57,10 @@ class OneHot(ArrayOperator):
                 hit = source.reshape(-1, 1, int(size)).astype(np.int64) == classes
                 target.reshape(hit.shape)[...] = xp.where(hit, on, off)
         return output
+
+    def _takes_a_label(self, ndim: int) -> bool:
+        """DALI treats a sample of one value as a scalar. Our ranks are fixed before any shape is known."""
+        return ndim == 1 and self.axis == -1
 
 
 @operator(gpu=True)
@@ -74,7 +84,8 @@ def one_hot(
 
     Args:
         num_classes: The new axis's length.
-        axis: Its place in the output; -1 is last.
+        axis: Its place in the output; -1 is last. With -1, a 1-d input is one label, as readers give, and the output
+            has the shape (num_classes,). For a list of ids, give 1.
         axis_name: Its letter in the layout. Without one, the output has no layout.
         dtype: The output's type.
     """
