@@ -1,0 +1,204 @@
+"""The decoder against Pillow: formats, orientation, options and bad files."""
+
+import struct
+import zlib
+from functools import partial
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pipeflow import SampleError, fn, types
+from pipeflow_operators.decoders import libjpeg, libjpeg_abi
+from qa.support import DATA, reference
+from qa.support.conformance import assert_same, picture
+from qa.support.imaging import (
+    encode,
+    exif,
+    pipeline_over,
+    random_window,
+    run_files,
+    survivors,
+    window_of,
+    with_pillow,
+    write_files,
+)
+
+RGB = picture(43, 58)
+GOOD = encode(RGB)
+# By EXIF orientation, from the standard's table of where the stored first row and first column lie.
+UPRIGHT = {
+    1: lambda a: a,
+    2: lambda a: a[:, ::-1],
+    3: lambda a: a[::-1, ::-1],
+    4: lambda a: a[::-1],
+    5: lambda a: a.swapaxes(0, 1),
+    6: lambda a: a.swapaxes(0, 1)[:, ::-1],
+    7: lambda a: a.swapaxes(0, 1)[::-1, ::-1],
+    8: lambda a: a.swapaxes(0, 1)[::-1],
+}
+
+
+def ycck():
+    data = bytearray(encode(Image.fromarray(RGB).convert("CMYK")))
+    data[data.index(b"Adobe") + 11] = 2  # the colour transform
+    return bytes(data)
+
+
+def palette():
+    return Image.fromarray(RGB).quantize(20)
+
+
+KINDS = {
+    "cmyk": lambda: encode(Image.fromarray(RGB).convert("CMYK")),
+    "ycck": ycck,
+    "rgb jpeg": lambda: encode(RGB, keep_rgb=True),
+    "progressive": lambda: encode(RGB, progressive=True),
+    "grey jpeg": lambda: encode(RGB[..., :1]),
+    "16-bit png": lambda: encode(RGB[..., 0].astype(np.uint16) * 256 + 9, "PNG"),
+    "16-bit tiff": lambda: encode(RGB[..., 0].astype(np.uint16) * 256 + 9, "TIFF"),
+    "16-bit pgm": lambda: b"P5 58 43 65535\n" + (RGB[..., 0].astype(np.uint16) * 256).astype(">u2").tobytes(),
+    "palette with alpha": lambda: encode(palette(), "PNG", transparency=bytes(range(20))),
+    "rgba": lambda: encode(picture(9, 7, 4), "PNG"),
+    "grey with alpha": lambda: encode(picture(9, 7, 2), "PNG"),
+    "bilevel": lambda: encode(Image.fromarray(RGB).convert("1"), "PNG"),
+    "animated gif": lambda: encode(palette(), "GIF", save_all=True, append_images=[palette().rotate(180)]),
+    "1x1": lambda: encode(RGB[:1, :1]),
+    "bytes after the end": lambda: GOOD + bytes(100),
+    **{kind: partial(encode, RGB, kind) for kind in ("PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "JPEG2000")},
+}
+
+
+@pytest.mark.skipif(not (DATA / "images").is_dir(), reason="needs the shared test images")
+def test_the_shared_images():
+    paths = sorted(path for path in (DATA / "images").rglob("*") if path.is_file())
+    files = [path.read_bytes() for path in paths]
+    (good, bad), (shapes, _) = survivors(files), survivors(files, fn.peek_image_shape)
+    assert len(good) > 150
+    for n, path in enumerate(paths):
+        try:
+            expected = with_pillow(files[n])
+        except (OSError, SyntaxError, ValueError):
+            assert n in bad and len(bad[n].reason) > 15, path
+        else:
+            assert n in good, (path, bad[n])
+            assert np.array_equal(good[n], expected) and tuple(shapes[n]) == expected.shape, path
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_generated_files_all_named_jpg(kind):
+    files = [GOOD, KINDS[kind](), GOOD]
+    expected = [with_pillow(data) for data in files]
+
+    def graph(encoded):
+        bgr = fn.decoders.image(encoded, output_type=types.BGR)
+        own = fn.decoders.image(encoded, output_type=types.ANY_DATA)
+        shapes = fn.peek_image_shape(encoded), fn.peek_image_shape(encoded, image_type=types.ANY_DATA)
+        return fn.decoders.image(encoded), bgr, own, *shapes, *random_window(encoded)
+
+    images, bgr, own, shapes, own_shapes, *windows = run_files(files, graph)
+    assert_same(images, expected)
+    assert_same(bgr, [image[..., ::-1] for image in expected])
+    assert_same(shapes, [np.array(image.shape) for image in expected])
+    assert_same(own_shapes, [np.array(image.shape) for image in own])
+    assert_same(windows[0], list(map(window_of, expected, *windows[1:])))
+
+
+def test_output_types():
+    png, deep = encode(RGB, "PNG"), RGB[..., :1].astype(np.uint16) * 256 + 9
+
+    def decoded(data, **options):
+        return run_files([data], partial(fn.decoders.image, **options))
+
+    assert_same(decoded(png, output_type=types.GRAY), [np.rint(RGB @ [[0.299], [0.587], [0.114]]).astype("u1")], 1)
+    assert_same(decoded(png, dtype=types.FLOAT), [RGB / np.float32(255)], 1e-6)
+    assert_same(decoded(png, dtype=types.UINT16), [RGB.astype(np.uint16) * 257])
+    assert_same(decoded(encode(deep, "PNG"), output_type=types.ANY_DATA, dtype=types.UINT16), [deep])
+    assert_same(decoded(encode(picture(5, 6, 4), "PNG"), output_type=types.ANY_DATA), [picture(5, 6, 4)])
+    primaries = np.array([[[0, 0, 0], [255, 255, 255], [255, 0, 0]]], np.uint8)
+    studio = np.array([[[16, 128, 128], [235, 128, 128], [81, 90, 240]]], np.uint8)
+    assert_same(decoded(encode(primaries, "PNG"), output_type=types.YCbCr), [studio])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_orientation(kind):
+    stored = with_pillow(encode(RGB, kind))
+    files = [encode(RGB, kind, exif=exif(n)) for n in UPRIGHT]
+    upright = [turn(stored) for turn in UPRIGHT.values()]
+
+    def graph(encoded):
+        def part():
+            return fn.decoders.image_crop(encoded, crop=(20, 31), crop_pos_y=0, crop_pos_x=1)
+
+        padded = fn.crop(part(), crop=(23, 35), crop_pos_y=0, crop_pos_x=1, out_of_bounds_policy="pad")
+        nearest = fn.resize(part(), size=(10, 40), interp_type=types.INTERP_NN)
+        resized = fn.resize(fn.flip(part()), size=(33, 12), dtype=types.FLOAT)
+        raw = (operator(encoded, adjust_orientation=False) for operator in (fn.decoders.image, fn.peek_image_shape))
+        return fn.decoders.image(encoded), fn.peek_image_shape(encoded), part(), padded, nearest, resized, *raw
+
+    images, shapes, crops, padded, nearest, resized, raw, raw_shapes = run_files(files, graph)
+    parts = [image[:20, -31:] for image in upright]
+    assert_same(images, upright)
+    assert_same(shapes, [np.array(image.shape) for image in upright])
+    assert_same(crops, parts)
+    assert_same(padded, [np.pad(part, [(0, 3), (4, 0), (0, 0)]) for part in parts])
+    assert_same(nearest, [reference.resize(part, (10, 40), "nearest").astype(np.uint8) for part in parts])
+    assert_same(resized, [reference.resize(part[:, ::-1], (33, 12)).astype(np.float32) for part in parts], 1e-3)
+    assert_same(raw, [stored] * 8)
+    assert_same(raw_shapes, [np.array(stored.shape)] * 8)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_max_pixels(kind):
+    files = [encode(picture(10, 10), kind), encode(picture(10, 11), kind)]
+    good, bad = survivors(files, partial(fn.decoders.image, max_pixels=100))
+    assert list(good) == [0] and "11x10" in bad[1].reason and "max_pixels=100" in bad[1].reason
+
+
+def test_a_huge_header_is_refused_but_can_be_peeked_at():
+    png, jpeg = bytearray(encode(RGB, "PNG")), bytearray(GOOD)
+    png[16:24] = struct.pack(">II", 60000, 60000)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 60000, 60000)
+    for data in map(bytes, (png, jpeg)):
+        with pytest.raises(SampleError, match=r"60000x60000.*max_pixels"):
+            run_files([data])
+        assert run_files([data], fn.peek_image_shape)[0].tolist() == [60000, 60000, 3]
+
+
+def test_palette_indices():
+    files = [encode(palette(), "PNG"), encode(palette(), "PNG", transparency=3, exif=exif(6)), GOOD]
+    good, bad = survivors(files, partial(fn.decoders.image, palette_indices=True, dtype=types.INT64))
+    ids = np.asarray(palette()).astype(np.int64)[..., None]
+    assert_same(list(good.values()), [ids, UPRIGHT[6](ids)])
+    assert "palette_indices" in bad[2].reason
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [(b"", "empty"), (b"<html>", "not a JPEG"), (GOOD[:900], "truncated"), (encode(RGB, "PNG")[:900], "truncated")],
+    ids=["empty", "html", "half a jpeg", "half a png"],
+)
+def test_a_bad_file_is_named_and_costs_only_itself(data, reason):
+    good, bad = survivors([GOOD, data, GOOD])
+    assert_same(list(good.values()), [with_pillow(GOOD)] * 2)
+    assert bad[1].source.endswith("1.jpg") and bad[1].operator == "decoders.image" and reason in bad[1].reason
+
+
+@pytest.mark.parametrize("trouble", ["missing", "another build"])
+def test_pillow_stands_in_for_an_unusable_libjpeg(monkeypatch, tmp_path, trouble):
+    paths = write_files(tmp_path, [GOOD])
+    assert "without the GIL" in pipeline_over(paths, fn.decoders.image).explain()
+    if trouble == "missing":
+        monkeypatch.setitem(libjpeg_abi.library.prototypes, "jpeg_no_such_function", ())
+    else:
+        monkeypatch.setattr(libjpeg_abi, "JCS_RGB", libjpeg_abi.JCS_EXT_BGR)
+    try:
+        libjpeg.obstacle.cache_clear()
+        libjpeg.fast_huffman.cache_clear()
+        assert "Pillow, one Python call per image, because" in pipeline_over(paths, fn.decoders.image).explain()
+        windows, *corners = run_files([GOOD] * 5, random_window)
+        assert_same(windows, list(map(partial(window_of, with_pillow(GOOD)), *corners)))
+    finally:
+        libjpeg.obstacle.cache_clear()
+        libjpeg.fast_huffman.cache_clear()
