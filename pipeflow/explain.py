@@ -13,6 +13,10 @@ def explain(program: Program) -> str:
         names = " + ".join(origin.operator for origin in dict.fromkeys(member.origin for member in members))
         reads = ", ".join(f"#{n}" for n in dict.fromkeys(numbers[value.node] for value in node.dependencies))
         lines.append(f"#{number} {node.device}  {names}({reads}) -> {', '.join(map(str, node.specs))}")
-        remark = f"{len(program.datasets[node])} samples" if node in program.datasets else node.operator.describe(node)
+        remark = (
+            f"{len(program.datasets[node])} samples"
+            if node in program.datasets
+            else node.operator.describe(node, program.device)
+        )
         lines += [f"        {line}" for line in remark.splitlines()]
     return "\n".join(lines)

@@ -62,8 +62,8 @@ class Fused(Operator):
             for task in cpu.kernels(source, target, renders=self.computes, copies=copies):
                 task.load()
 
-    def describe(self, node: Node) -> str:
-        remarks = [member.operator.describe(member) for member in self.members]
+    def describe(self, node: Node, device: "Device | None") -> str:
+        remarks = [member.operator.describe(member, device) for member in self.members]
         if self.decoder and any(isinstance(member.operator, Geometry) for member in self.members):
             remarks.append("the decoder is asked for only the region that the stage reads")
         return "\n".join(filter(None, remarks))
@@ -72,7 +72,6 @@ class Fused(Operator):
         plan = plan_stage(ctx, self.members, inputs, arguments)
         if self.decoder:
             pixels = self.decoder.decode_cpu(ctx.at(self.members[0]), plan.region, *inputs, **plan.decoder_arguments)
-            ctx.stop_at_failures()
             view = dense_view(plan.region.size, plan.channels, pixels.pitches)
             source = cpu.Memory(pixels.addresses, pixels.in_scratch, plan.source_dtype)
             tasks, scratch = [*pixels.tasks], pixels.scratch

@@ -7,9 +7,11 @@ import numpy as np
 
 from pipeflow.graph.node import Spec
 from pipeflow.graph.operator import Operator
+from pipeflow.kernels import cpu
 from pipeflow.kernels.filters import Filter
+from pipeflow.kernels.tables import View, dense_view
 from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.runtime.tasks import Task
 from pipeflow.types import Array
 
@@ -113,6 +115,28 @@ class HostPixels:
     tasks: tuple[Task, ...]
     scratch: int  # bytes that the tasks use
     owner: object  # keeps the addresses valid
+
+    @staticmethod
+    def prepare(dtype: np.dtype[Any]) -> None:
+        """Compile what `upload` needs."""
+        cpu.kernels(dtype, dtype, renders=False, copies=True)[0].load()
+
+    def upload(self, ctx: Context, target: Ragged, wanted: Array) -> None:
+        """Decode some samples into pinned memory, and copy them to their places in a packed batch on the GPU."""
+        dtype = target.data.dtype
+        staged = ctx.allocate(target.shapes * wanted[:, None], dtype, on_gpu=False)
+        view = View.of(staged, "HWC")
+        table = view.table(dense_view(view.size, view.channels, self.pitches))
+        source = cpu.Memory(self.addresses, self.in_scratch, dtype)
+        copy = cpu.copy(table, source, cpu.Memory(address(staged.data), False, dtype))
+        ctx.run(*self.tasks, copy, scratch=self.scratch)
+        # One copy for each run of consecutive samples.
+        first, end = np.diff(wanted, prepend=False, append=False).nonzero()[0].reshape(-1, 2).T
+        sizes = (staged.offsets + staged.sizes)[end - 1] - staged.offsets[first]
+        for to, at, size in zip(
+            target.offsets[first].tolist(), staged.offsets[first].tolist(), sizes.tolist(), strict=True
+        ):
+            ctx.gpu.upload_into(target.data[to : to + size], staged.data[at : at + size])
 
 
 @dataclass(frozen=True)

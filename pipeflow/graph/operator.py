@@ -65,7 +65,7 @@ class Operator:
     def prepare(self, node: Node, device: "Device | None") -> None:
         """Compile what the node needs. Called by `Pipeline.build`."""
 
-    def describe(self, node: Node) -> str:
+    def describe(self, node: Node, device: "Device | None") -> str:
         """A remark for `Pipeline.explain`."""
         return ""
 

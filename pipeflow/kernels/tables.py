@@ -124,8 +124,8 @@ def saturated(xp: Any, values: Any, dtype: np.dtype[Any]) -> Any:
         if dtype.kind == "b":
             return values != 0
         have, want = np.iinfo(values.dtype), np.iinfo(dtype)
-        limits = (values.dtype.type(limit) for limit in (max(have.min, want.min), min(have.max, want.max)))
-        return xp.clip(values, *limits).astype(dtype)
+        low, high = max(have.min, want.min), min(have.max, want.max)
+        return xp.clip(values, values.dtype.type(low), values.dtype.type(high)).astype(dtype)
     values = values.astype(np.float64)
     values = xp.trunc(values + xp.copysign(np.nextafter(0.5, 0), values))
     if dtype.kind == "b":

@@ -107,6 +107,18 @@ def from_half(typing: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def aligned_quad(typing: Any, values: Any, index: Any) -> Any:
+    """The four float32 from `values[index]` on, which must lie on a 16-byte boundary, in one load."""
+    result = types.UniTuple(types.float32, 4)
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        quad = builder.load(_pointer(context, builder, values, given[0], given[1], _QUAD, 4), align=16)
+        return context.make_tuple(builder, result, [builder.extract_element(quad, _INT32(n)) for n in range(4)])
+
+    return result(values, types.int64), generate
+
+
+@intrinsic
 def weighted_quads(
     typing: Any, target: Any, at: Any, source: Any, first: Any, stride: Any, weights: Any, offset: Any, count: Any
 ) -> Any:

@@ -35,6 +35,7 @@ class Result:
 class Program:
     def __init__(self, graph: Graph, device: "Device | None") -> None:
         self.graph = graph
+        self.device = device
         self.sources = {node: node.operator for node in graph.nodes if isinstance(node.operator, Source)}
         self.datasets: dict[Node, Dataset] = {node: _open(node, source) for node, source in self.sources.items()}
         self._check_readers_agree()

@@ -8,7 +8,7 @@ MEAN = [0.485 * 255, 0.456 * 255, 0.406 * 255]
 STD = [0.229 * 255, 0.224 * 255, 0.225 * 255]
 
 
-def dali_style(library, root, recipe, threads, batch_size, device="cpu", **decoder_options):
+def dali_style(library, root, recipe, threads, batch_size, device="cpu", settings=(), **decoder_options):
     """One script for both libraries: only the import differs."""
     if library == "dali":
         from nvidia.dali import fn, pipeline_def
@@ -25,8 +25,19 @@ def dali_style(library, root, recipe, threads, batch_size, device="cpu", **decod
         images = fn.resize(fn.decoders.image(jpegs, device=device, **decoder_options), resize_shorter=256)
         return fn.crop_mirror_normalize(images, crop=(224, 224), mean=MEAN, std=STD), labels
 
-    pipe = define()
-    return lambda: len(pipe.run()[0])
+    pipe = define(**dict(settings))
+    if device == "cpu":
+        return lambda: len(pipe.run()[0])
+    import torch
+
+    return _on_gpu(lambda: len(torch.from_dlpack(pipe.run()[0].as_tensor())))
+
+
+def _on_gpu(step):
+    import torch
+
+    step.finish, step.prefetched = torch.cuda.synchronize, 8  # a turn ends when its last batch is complete
+    return step
 
 
 def beside_python(**job):
@@ -62,3 +73,31 @@ def torchvision_loader(root, recipe, threads, batch_size):
     options = {"num_workers": threads, "multiprocessing_context": "fork"}
     batches = iter(torch.utils.data.DataLoader(data, batch_size, sampler=endless, **options))
     return lambda: len(next(batches)[0])
+
+
+def torchvision_on_gpu(root, recipe, threads, batch_size):
+    """Worker processes read, nvJPEG decodes whole batches, and only the geometry is done image by image."""
+    import torch
+    from torchvision import datasets, io
+    from torchvision.transforms import v2
+
+    data = datasets.ImageFolder(root, loader=io.read_file)
+    endless = itertools.cycle(torch.randperm(len(data)).tolist())
+
+    def collate(samples):  # one tensor crosses between processes much faster than hundreds
+        return torch.cat([encoded for encoded, _ in samples]), [len(encoded) for encoded, _ in samples]
+
+    options = {"num_workers": min(threads, 4), "multiprocessing_context": "fork", "collate_fn": collate}
+    batches = iter(torch.utils.data.DataLoader(data, batch_size, sampler=endless, **options))
+    geometry = v2.RandomResizedCrop(224) if recipe == "training" else v2.Compose([v2.Resize(256), v2.CenterCrop(224)])
+    normalize = v2.Normalize(MEAN, STD, inplace=True)
+
+    def step():
+        encoded, sizes = next(batches)
+        decoded = io.decode_jpeg(list(encoded.split(sizes)), mode="RGB", device="cuda")
+        images = torch.stack([geometry(image) for image in decoded])
+        if recipe == "training":
+            images = torch.where(torch.rand(len(images), 1, 1, 1, device="cuda") < 0.5, images.flip(-1), images)
+        return len(normalize(images.float()))
+
+    return _on_gpu(step)

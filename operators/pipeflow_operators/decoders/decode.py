@@ -11,8 +11,8 @@ from pipeflow.graph.node import Node, Spec
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.types import Array, DALIImageType
-from pipeflow_operators.decoders import libjpeg, pillow
-from pipeflow_operators.decoders.jpeg_header import OTHER
+from pipeflow_operators.decoders import libjpeg, nvjpeg, pillow
+from pipeflow_operators.decoders.jpeg_header import BASELINE, OTHER
 from pipeflow_operators.decoders.peek import as_headers
 
 if TYPE_CHECKING:
@@ -27,6 +27,9 @@ class DecodeImage(Decoder):
     dtype: np.dtype[Any]
     palette_indices: bool
     fast_idct: bool
+    hardware_share: float
+    huffman_threshold: int
+    workers_use_nvjpeg: bool
 
     def infer(self, *inputs: Spec) -> Spec:
         if self.dtype.kind == "b" or (self.dtype.itemsize == 8 and not self.palette_indices):
@@ -35,37 +38,80 @@ class DecodeImage(Decoder):
 
     def prepare(self, node: Node, device: "Device | None") -> None:
         libjpeg.fast_huffman()
+        if device and node.device == "gpu":
+            HostPixels.prepare(self.dtype)
+            if self._uses_nvjpeg:
+                nvjpeg.prepare(device)
 
-    def describe(self, node: Node) -> str:
+    def describe(self, node: Node, device: "Device | None") -> str:
+        on_gpu = device is not None and node.device == "gpu"
+        where = "on the CPU, then uploaded" if on_gpu else "on the CPU"
         if not self._plain:
-            return (
-                "decodes with Pillow, one Python call per image, because of its output_type, dtype or palette_indices"
-            )
-        return f"JPEG: {libjpeg.description()}; other formats: Pillow"
+            return f"decodes with Pillow {where}, because of its output_type, dtype or palette_indices"
+        lines = [f"JPEG {where}: {libjpeg.description()}", f"other formats {where}: Pillow"]
+        if device and on_gpu:
+            engines = nvjpeg.hardware_engines(device) if self._uses_nvjpeg else 0
+            hardware = f"{self.hardware_share:.0%} of JPEGs: nvJPEG {{}} on {engines} hardware engines"
+            if nvjpeg.obstacle():
+                lines.insert(0, f"{nvjpeg.obstacle()}")
+            else:
+                gpu = [hardware.format(nvjpeg.version())] if engines and self.hardware_share else []
+                gpu += [f"JPEG: nvJPEG {nvjpeg.version()} on the workers"] if self.workers_use_nvjpeg else []
+                lines = [*gpu, *(f"else {line}" if gpu else line for line in lines)]
+        return "\n".join(lines)
 
     def inspect(self, ctx: Context, encoded: Ragged, batch: Ragged) -> tuple[Array, Array]:
         headers = as_headers(ctx, batch)
         return self._shapes(headers), headers["orientation"]
 
     def decode_cpu(self, ctx: Context, region: Window, encoded: Ragged, batch: Ragged) -> HostPixels:
+        return self._on_host(ctx, region, encoded, as_headers(ctx, batch), np.ones(ctx.size, bool))
+
+    def decode_gpu(self, ctx: Context, region: Window, encoded: Ragged, batch: Ragged) -> tuple[Ragged, Array]:
+        """Each decoder in turn takes what it can of what is left."""
         headers = as_headers(ctx, batch)
+        window, shapes = _widened(region, headers, axes=(0, 1)), self._shapes(headers)
+        shapes[:, :2] = window.size
+        output, left = ctx.allocate(shapes, self.dtype), np.ones(ctx.size, bool)
+        if self._uses_nvjpeg:
+            ctx.gpu.hold(encoded)
+            jobs = nvjpeg.describe_jobs(encoded, headers, window, output, self.output_type, self.huffman_threshold)
+            # The decoders differ in the last bits, so the choice must not depend on timing or on the batch.
+            share = self.hardware_share if self.hardware_share and nvjpeg.hardware_engines(ctx.gpu.device) else 0
+            for decode, eligible in (
+                (nvjpeg.decode_on_hardware, (headers["coding"] == BASELINE) & (ctx.uniform(1)[:, 0] < share)),
+                (nvjpeg.decode_on_workers, (headers["coding"] != OTHER) & self.workers_use_nvjpeg),
+            ):
+                if (chosen := eligible & left).any():
+                    left[chosen] = ~decode(ctx, jobs[chosen])
+        if left.any():
+            self._on_host(ctx, window, encoded, headers, left).upload(ctx, output, left)
+        return output, region.start - window.start
+
+    def _on_host(self, ctx: Context, region: Window, encoded: Ragged, headers: Array, wanted: Array) -> HostPixels:
         shapes = self._shapes(headers)
         channels = shapes[:, 2]
-        native = (headers["coding"] != OTHER) & (self._plain and libjpeg.obstacle() is None)
+        native = wanted & (headers["coding"] != OTHER) & (self._plain and libjpeg.obstacle() is None)
         window = _widened(region, headers, axes=(1,))
         pitches = np.where(native, window.size[:, 1], region.size[:, 1]) * channels
         addresses = libjpeg.PIXELS_OFFSET + (region.start[:, 1] - window.start[:, 1]) * channels
 
-        others = (~native).nonzero()[0].tolist()
+        others = (wanted & ~native).nonzero()[0].tolist()
         decoded = ctx.map(lambda index: self._with_pillow(encoded[index], shapes[index], region, index), others)
         ctx.stop_at_failures()
         addresses[others] = [address(decoded[index]) for index in others]
         if not native.any():
             return HostPixels(addresses, native, pitches, (), 0, decoded)
         files = encoded.addresses, encoded.shapes[:, 0] * native
-        speed = {"fast_idct": self.fast_idct, "fast": libjpeg.fast_huffman()}
-        task, scratch = libjpeg.decoding(files, headers, window, channels, self.output_type, **speed)
+        fast = libjpeg.fast_huffman()
+        task, scratch = libjpeg.decoding(
+            files, headers, window, channels, self.output_type, fast_idct=self.fast_idct, fast=fast
+        )
         return HostPixels(addresses, native, pitches, (task,), scratch, decoded)
+
+    @property
+    def _uses_nvjpeg(self) -> bool:
+        return self._plain and nvjpeg.obstacle() is None
 
     @property
     def _plain(self) -> bool:

@@ -1,5 +1,6 @@
 """The image decoders. Those that crop are a decoder and a crop, which fusion turns into decoding only the crop."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +16,10 @@ from pipeflow_operators.image.random_crop import RandomCrop
 from pipeflow_operators.image.slice import slice_image
 
 MAX_PIXELS = 250_000_000
+HARDWARE_SHARE = 0.0
 
 _HINTS = (
-    *("affine", "hybrid_huffman_threshold", "hw_decoder_load", "jpeg_fancy_upsampling"),
+    *("affine", "jpeg_fancy_upsampling"),
     *("device_memory_padding", "device_memory_padding_jpeg2k", "host_memory_padding", "host_memory_padding_jpeg2k"),
     *("preallocate_height_hint", "preallocate_width_hint", "memory_stats", "split_stages", "use_chunk_allocator"),
 )
@@ -34,6 +36,9 @@ def image(
     palette_indices: bool = False,
     use_fast_idct: bool = False,
     max_pixels: int = MAX_PIXELS,
+    hw_decoder_load: float = HARDWARE_SHARE,
+    hybrid_huffman_threshold: int = 1_000_000,
+    nvjpeg_on_workers: bool = True,
     device: Device | None = None,
     name: str | None = None,
 ) -> DataNode:
@@ -58,7 +63,17 @@ def image(
         raise ValueError('encoded data must stay on the host; use device="mixed" instead of .gpu()')
     if max_pixels < 1:
         raise ValueError(f"max_pixels must be positive, not {max_pixels}")
-    decoder = DecodeImage(DALIImageType(output_type), as_dtype(dtype), palette_indices, use_fast_idct)
+    if not 0 <= hw_decoder_load <= 1:
+        raise ValueError(f"hw_decoder_load must be from 0 to 1, not {hw_decoder_load}")
+    decoder = DecodeImage(
+        DALIImageType(output_type),
+        as_dtype(dtype),
+        palette_indices,
+        use_fast_idct,
+        hw_decoder_load,
+        hybrid_huffman_threshold,
+        nvjpeg_on_workers,
+    )
     headers = emit(ReadHeaders(adjust_orientation, max_pixels), encoded)
     return add_node(decoder, (encoded, headers), resolve_device(device or "cpu"), name=name)[0]
 
@@ -80,6 +95,9 @@ def image_crop(
     palette_indices: bool = False,
     use_fast_idct: bool = False,
     max_pixels: int = MAX_PIXELS,
+    hw_decoder_load: float = HARDWARE_SHARE,
+    hybrid_huffman_threshold: int = 1_000_000,
+    nvjpeg_on_workers: bool = True,
     device: Device | None = None,
     name: str | None = None,
 ) -> DataNode:
@@ -107,6 +125,9 @@ def image_random_crop(
     palette_indices: bool = False,
     use_fast_idct: bool = False,
     max_pixels: int = MAX_PIXELS,
+    hw_decoder_load: float = HARDWARE_SHARE,
+    hybrid_huffman_threshold: int = 1_000_000,
+    nvjpeg_on_workers: bool = True,
     device: Device | None = None,
     name: str | None = None,
 ) -> DataNode:
@@ -141,6 +162,9 @@ def image_slice(
     palette_indices: bool = False,
     use_fast_idct: bool = False,
     max_pixels: int = MAX_PIXELS,
+    hw_decoder_load: float = HARDWARE_SHARE,
+    hybrid_huffman_threshold: int = 1_000_000,
+    nvjpeg_on_workers: bool = True,
     device: Device | None = None,
     name: str | None = None,
 ) -> DataNode:
@@ -165,5 +189,4 @@ def image_slice(
 
 
 def _decoder_arguments(given: dict[str, Any]) -> dict[str, Any]:
-    names = ("output_type", "dtype", "adjust_orientation", "palette_indices", "use_fast_idct", "max_pixels", "device")
-    return {name: given[name] for name in names}
+    return {name: given[name] for name in inspect.signature(image).parameters.keys() - {"encoded", "name"}}

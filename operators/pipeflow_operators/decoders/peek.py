@@ -37,7 +37,7 @@ class ReadHeaders(Operator):
     def prepare(self, node: Node, device: "Gpu | None") -> None:
         read_header.load()
 
-    def describe(self, node: Node) -> str:
+    def describe(self, node: Node, device: "Gpu | None") -> str:
         return "reads the headers"
 
     def run_cpu(self, ctx: Context, encoded: Ragged) -> Ragged:

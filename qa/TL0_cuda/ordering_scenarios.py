@@ -1,0 +1,90 @@
+"""Pipelines whose results are right only if every event wait is in place. Run as a script, one wait is left out."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from pipeflow import fn, pipeline_def
+from qa.support.conformance import picture
+from qa.support.emulator.device import EmulatedDevice
+from qa.support.emulator.nvjpeg import emulating
+from qa.support.gpu_checks import encode
+
+STEPS, CONSUMER = 10, 7
+
+
+@pipeline_def(batch_size=3, num_threads=2, seed=0, prefetch_queue_depth=1)
+def decoding(files, device, variant):
+    encoded = fn.readers.file(files=files, random_shuffle=True)[0]
+    if variant == "engine twice":
+        crops = (
+            fn.decoders.image_crop(encoded, crop=40, crop_pos_x=x, device=device, hw_decoder_load=1) for x in (0, 1)
+        )
+        return tuple(crops)
+    if variant == "host output":
+        images = fn.decoders.image(encoded)
+        return images if device == "cpu" else images.gpu(), images
+    images = fn.decoders.image(encoded, device=device, hw_decoder_load=0)
+    return images.cpu() if variant == "download" else images
+
+
+def read_on_a_stream(device, batch):
+    """As a framework does: enqueue a read, and drop the tensor long before it runs."""
+    array = batch.as_tensor().__dlpack__(stream=CONSUMER).host
+    result = np.empty_like(array)
+    device.enqueue(CONSUMER, lambda: np.copyto(result, array))
+    return result
+
+
+def read_unordered(device, batch):
+    return batch.as_tensor().__dlpack__(stream=-1).host.copy()
+
+
+def read_by_address(device, batch):
+    tensor = batch.as_tensor()
+    return device.array(tensor.data_ptr(), int(np.prod(tensor.shape())), None).host.reshape(tensor.shape()).copy()
+
+
+def read_a_download(device, batch):
+    KEPT.append(array := batch.as_cpu().as_array())
+    return array.copy()
+
+
+KEPT = []  # a copy that was not waited for lands later
+SCENARIOS = [
+    *(("plain", read) for read in (read_on_a_stream, read_unordered, read_by_address, read_a_download)),
+    ("download", read_a_download),
+    ("engine twice", read_on_a_stream),
+    ("host output", read_on_a_stream),
+]
+
+
+def wrong_scenarios(skipped_wait=None):
+    with tempfile.TemporaryDirectory() as root:
+        files = [Path(root, f"{n}.jpg") for n in range(9)]
+        for n, path in enumerate(files):
+            path.write_bytes(encode(picture(48, 64, seed=n), subsampling=0))
+        for variant, read in SCENARIOS:
+            reference = decoding(files, "cpu", variant)
+            expected = [reference.run()[0].as_array() for _ in range(STEPS)]
+            with emulating(EmulatedDevice(patience=0.05, skipped_wait=skipped_wait)) as device:
+                pipe, results = decoding(files, "mixed", variant), []
+                for _ in range(STEPS):
+                    outputs = pipe.run()
+                    if variant == "host output":
+                        outputs[1].as_array()[:] = 0
+                    results.append(read(device, outputs[0]))
+                    del outputs
+                device.drain(CONSUMER)
+                pipe.close()
+                if device.faults or not all(map(np.array_equal, results, expected)):
+                    yield f"{variant}, {read.__name__}"
+
+
+if __name__ == "__main__":
+    name, _, line = sys.argv[1].partition(":")
+    print(next(wrong_scenarios((name, int(line)) if line else name), "nothing"), "went wrong", flush=True)
+    os._exit(0)

@@ -1,0 +1,3 @@
+"""Whole pipelines through the production executor, on the test device."""
+
+from qa.support.gpu_checks import *  # noqa: F403

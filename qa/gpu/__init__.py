@@ -1,0 +1,1 @@
+"""Everything that needs a real GPU. Run it with `qa/run gpu`."""

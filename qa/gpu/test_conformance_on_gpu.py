@@ -1,0 +1,3 @@
+"""The GPU against the CPU, and nvJPEG against libjpeg."""
+
+from qa.support.gpu_checks import *  # noqa: F403

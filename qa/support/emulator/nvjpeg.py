@@ -1,0 +1,61 @@
+"""Building the nvJPEG double, and putting an emulated device behind pipeflow."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pipeflow.cuda
+from pipeflow_operators.decoders import nvjpeg, nvjpeg_abi
+
+_WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_ENQUEUE = ctypes.CFUNCTYPE(None, ctypes.c_int64, _WORK, ctypes.c_void_p)
+_SETTINGS = {"status": 0, "batch_status": 0, "has_engine": 1, "misuses": 0, "single_images": 0, "batched_images": 0}
+
+
+def include_flags():
+    """For the headers in NVIDIA's wheels."""
+    return [f"-I{path}" for path in sorted(Path(sysconfig.get_path("purelib"), "nvidia").glob("*/include"))]
+
+
+@functools.cache
+def _build():
+    directory = tempfile.TemporaryDirectory()
+    source, target = Path(__file__).with_name("nvjpeg_double.c"), f"{directory.name}/double.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-Werror", *include_flags(), source, "-ljpeg", "-o", target], check=True)
+    with mock.patch.dict(os.environ, {nvjpeg_abi.PATH_VARIABLE: target}):
+        nvjpeg_abi.load.cache_clear()
+        return nvjpeg_abi.load(), directory
+
+
+class Double:
+    """The double's settings and counters, as attributes."""
+
+    def __getattr__(self, name):
+        return ctypes.c_int.in_dll(_build()[0], f"double_{name}").value
+
+    def __setattr__(self, name, value):
+        ctypes.c_int.in_dll(_build()[0], f"double_{name}").value = value
+
+
+@contextlib.contextmanager
+def emulating(device):
+    """Pipelines built inside use `device` and the double, through the production executor."""
+    double = device.nvjpeg = Double()
+    for name, value in _SETTINGS.items():
+        setattr(double, name, value)
+    enqueue = _ENQUEUE(lambda stream, run, work: device.enqueue(stream, lambda: run(work)))
+    ctypes.c_void_p.in_dll(_build()[0], "double_enqueue").value = ctypes.cast(enqueue, ctypes.c_void_p).value
+    with (
+        mock.patch.object(pipeflow.cuda, "obstacle", lambda: None),
+        mock.patch.object(pipeflow.cuda, "open_device", lambda device_id: device),
+        mock.patch.dict(nvjpeg._engines, clear=True),
+    ):
+        yield device
+    assert not device.faults, device.faults
+    assert not double.misuses, "nvJPEG was called out of order or with a bad window"
