@@ -31,7 +31,7 @@ def cubin_file(kernel: GpuKernel, capability: Capability) -> Iterator[Path]:
     if cached := [path for path in directory.glob("*.cubin") if _is_intact(path)] if directory else []:
         yield cached[0]
         return
-    announce_compilation(cached=directory is not None)
+    announce_compilation(directory is not None)
     cubin, _ = link(to_ptx(kernel, capability), capability)
     name = _file_name(cubin)  # CuPy remembers modules by path
     if directory:

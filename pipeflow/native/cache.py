@@ -37,7 +37,7 @@ def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | 
 
 
 @functools.cache
-def announce_compilation(cached: bool = True) -> None:
+def announce_compilation(cached: bool, /) -> None:
     """Explain the pause, once per process."""
     root = cache_root()
     fate = f"they are cached in {root}" if cached else f"{root} is not writable; set PIPEFLOW_CACHE_DIR to keep them"

@@ -47,9 +47,9 @@ class Kernel:
     def _build(self) -> Any:
         directory = kernel_directory(self.function, self._settings)
         if directory is None:
-            announce_compilation(cached=False)
+            announce_compilation(False)
         elif not any(directory.glob("*")):
-            announce_compilation()
+            announce_compilation(True)
         if directory is not None and Path(self.function.__code__.co_filename).exists():
             users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory)
             try:

@@ -78,11 +78,12 @@ class DecodeImage(Decoder):
             jobs = nvjpeg.describe_jobs(encoded, headers, window, output, self.output_type, self.huffman_threshold)
             # The decoders differ in the last bits, so the choice must not depend on timing or on the batch.
             share = self.hardware_share if self.hardware_share and nvjpeg.hardware_engines(ctx.gpu.device) else 0
+            usable = (headers["coding"] >= BASELINE) & (np.minimum(headers["height"], headers["width"]) >= 16)
             for decode, eligible in (
                 (nvjpeg.decode_on_hardware, (headers["coding"] == BASELINE) & (ctx.uniform(1)[:, 0] < share)),
-                (nvjpeg.decode_on_workers, (headers["coding"] != OTHER) & self.workers_use_nvjpeg),
+                (nvjpeg.decode_on_workers, self.workers_use_nvjpeg),
             ):
-                if (chosen := eligible & left).any():
+                if (chosen := usable & eligible & left).any():
                     left[chosen] = ~decode(ctx, jobs[chosen])
         if left.any():
             self._on_host(ctx, window, encoded, headers, left).upload(ctx, output, left)

@@ -17,14 +17,16 @@ HEADER = record(
     block_height=np.int32,  # a decoded window starts at a multiple of these: the smallest coded unit, in pixels
     block_width=np.int32,
 )
-# `coding`: the last two are whole, 8-bit, Huffman-coded JPEGs in grey or three colours.
-OTHER, BASELINE, PROGRESSIVE = range(3)
+# `coding`: all but the first are whole, 8-bit, Huffman-coded JPEGs in grey or three colours. An UNUSUAL one is stored as
+# RGB, which nvJPEG takes for YCbCr, or has a subsampling other than 4:4:4, 4:2:2 and 4:2:0.
+OTHER, UNUSUAL, BASELINE, PROGRESSIVE = range(4)
 
 FILE = record(data=np.int64, size=np.int64, header=HEADER)
 
-_START, _END, _SCAN, _APP1, _HUFFMAN_TABLE = 0xD8, 0xD9, 0xDA, 0xE1, 0xC4
+_START, _END, _SCAN, _APP1, _APP14, _HUFFMAN_TABLE = 0xD8, 0xD9, 0xDA, 0xE1, 0xEE, 0xC4
 _BASELINE_FRAME, _PROGRESSIVE_FRAME, _LAST_FRAME = 0xC0, 0xC2, 0xCF
 _EXIF = 0x457869660000  # "Exif" and two zeros
+_ADOBE, _NAMED_R = 0x41646F6265, ord("R")
 _ORIENTATION_TAG, _SHORT, _LONG = 0x0112, 3, 4
 
 
@@ -34,7 +36,7 @@ def read_header(file: Row, scratch: int) -> bool:
     header.coding, header.orientation = OTHER, 0
     if len(data) < 2 or data[0] != 0xFF or data[1] != _START:
         return True
-    at, coding = 2, OTHER
+    at, coding, usual = 2, OTHER, True
     while at + 4 <= len(data) and data[at] == 0xFF:
         marker = data[at + 1]
         if marker == 0xFF:  # a fill byte
@@ -46,14 +48,18 @@ def read_header(file: Row, scratch: int) -> bool:
         segment = data[at + 4 : end]
         if marker == _SCAN:
             header.orientation = max(header.orientation, 1)
-            header.coding = coding if _has_end(data[end:]) else OTHER
+            if coding != OTHER and _has_end(data[end:]):
+                header.coding = coding if usual or header.channels == 1 else UNUSUAL
             break
         if marker == _APP1 and header.orientation == 0 and _number(segment, 0, 6, False) == _EXIF:
             header.orientation = _orientation(segment[6:])
+        elif marker == _APP14 and _number(segment, 0, 5, False) == _ADOBE:
+            usual &= _number(segment, 11, 1, False) != 0  # the colour transform
         elif marker <= _LAST_FRAME and marker != _HUFFMAN_TABLE:
             if coding != OTHER or marker > _PROGRESSIVE_FRAME or not _read_frame(segment, header):
                 break
             coding = PROGRESSIVE if marker == _PROGRESSIVE_FRAME else BASELINE
+            usual &= _is_usual(segment)
             if coding == PROGRESSIVE:
                 # Where scans are missing, libjpeg smooths each block with its neighbours, but not those left of a crop.
                 header.block_width = header.width
@@ -71,6 +77,12 @@ def _read_frame(frame: Array, header: Row) -> bool:
         header.block_height = max(header.block_height, 8 * (sampling & 15))
         header.block_width = max(header.block_width, 8 * (sampling >> 4))
     return bool(precision == 8 and (channels == 1 or channels == 3) and header.height > 0 and header.width > 0)
+
+
+@helper
+def _is_usual(frame: Array) -> bool:
+    luma, blue, red = _number(frame, 7, 1, False), _number(frame, 10, 1, False), _number(frame, 13, 1, False)
+    return bool(_number(frame, 6, 1, False) != _NAMED_R and luma in (0x11, 0x21, 0x22) and blue == red == 0x11)
 
 
 @helper
