@@ -48,8 +48,9 @@ def _report_gpu() -> dict[str, tuple[Device, dict[str, Any]]]:
     device = cuda.open_device(None)
     _say("GPU", "{} (device {}, compute capability {}.{})".format(device.name, device.id, *device.capability))
     _say("nvJPEG", nvjpeg.obstacle() or nvjpeg.version())
-    backends: dict[str, tuple[Device, dict[str, Any]]] = {"GPU": ("mixed", {"hw_decoder_load": 0})}
+    backends: dict[str, tuple[Device, dict[str, Any]]] = {"GPU": ("mixed", {})}
     if not nvjpeg.obstacle():
+        backends["nvJPEG"] = "mixed", {"jpeg_backend": "nvjpeg"}
         engines = nvjpeg.hardware_engines(device)
         _say("JPEG engines", engines or "none on this GPU")
         if engines:

@@ -90,7 +90,7 @@ class Queue:
         target = self._host_pool.host_array(array.nbytes)
         self.device.copy(self.stream, address(target), address(array), array.nbytes)
         self.synchronize()
-        return target.view(array.dtype)
+        return np.asarray(target.view(array.dtype))
 
     def borrow(self, tensor: Any) -> Any:
         """Any framework's CUDA tensor as an array for this stream, without a copy. It lives until the batch has run."""

@@ -25,6 +25,7 @@ Quad: TypeAlias = tuple[Any, Any, Any, Any]  # one value for each of a thread's 
 u64 = np.uint64  # a signed index costs a wrap-around check
 i32, u32 = np.int32, np.uint32  # Numba widens all arithmetic to 64 bits, which a GPU has to emulate; casts undo that
 import os
+
 PREFETCH, DENORMAL = int(os.environ.get("X_PREFETCH", 1)), int(os.environ.get("X_DENORMAL", 1))
 PAIR = int(os.environ.get("X_PAIR", 0))
 
@@ -90,7 +91,10 @@ def _tabulate(sample: int, axis: int, j: int, rows: Array, firsts: Array, weight
         write_weights(image.x, view.width, j, left, image.x.taps, weights, row.x_weights + j, width)
     elif axis == 1 and j >> 2 < (height + 3) >> 2:
         group = j >> 2
-        ends = first_tap(image.y, view.height, 4 * group), first_tap(image.y, view.height, min(4 * group + 3, height - 1))
+        ends = (
+            first_tap(image.y, view.height, 4 * group),
+            first_tap(image.y, view.height, min(4 * group + 3, height - 1)),
+        )
         top = min(ends[0], ends[1], view.height - row.source_rows)
         if j & 3 == 0:
             firsts[u64(row.firsts + width + group)] = view.offset + top * view.stride_y
@@ -207,7 +211,15 @@ def _renderer(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any], rgb: boo
 
     @gpu_kernel(_ROW, f32, np.int64, f32, storage_type(source_dtype), storage_type(target_dtype), block=(2, 32))
     def render(
-        sample: int, group: int, x: int, rows: Array, steps: Array, firsts: Array, weights: Array, source: Array, target: Array
+        sample: int,
+        group: int,
+        x: int,
+        rows: Array,
+        steps: Array,
+        firsts: Array,
+        weights: Array,
+        source: Array,
+        target: Array,
     ) -> None:
         row = rows[u32(sample)]
         view, channels = row.image.target, 3 if rgb else row.image.channels

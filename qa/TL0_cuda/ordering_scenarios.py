@@ -27,7 +27,7 @@ def decoding(files, device, variant):
     if variant == "host output":
         images = fn.decoders.image(encoded)
         return images if device == "cpu" else images.gpu(), images
-    images = fn.decoders.image(encoded, device=device, hw_decoder_load=0)
+    images = fn.decoders.image(encoded, device=device, jpeg_backend="nvjpeg")
     return images.cpu() if variant == "download" else images
 
 

@@ -61,12 +61,27 @@ def test_the_real_library_has_every_symbol():
 
 
 @pipeline_def(batch_size=6, num_threads=2, seed=0)
-def decoding(files, device="mixed", **options):
-    return (fn.decoders.image(fn.readers.file(files=files)[0], device=device, **options),)
+def decoding(files, device="mixed", jpeg_backend="nvjpeg", **options):
+    return (fn.decoders.image(fn.readers.file(files=files)[0], device=device, jpeg_backend=jpeg_backend, **options),)
 
 
 def decodes_correctly(files, **options):
     assert_decoded_alike(one_epoch(decoding(files, **options))[0], one_epoch(decoding(files, "cpu"))[0], files)
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "to_nvjpeg"),
+    [
+        (["subsampling0", "subsampling2", "progressive"], {}, True),
+        (["rgb", "cmyk", "png", "tiny"], {"hw_decoder_load": 1}, False),  # real nvJPEG gets RGB-coded files wrong
+        (["subsampling0", "subsampling2"], {"jpeg_backend": "auto"}, False),
+        (["subsampling0", "subsampling2"], {"jpeg_backend": "auto", "hybrid_huffman_threshold": 10_000}, True),
+        (["subsampling0"], {"jpeg_backend": "libjpeg", "hybrid_huffman_threshold": 0, "hw_decoder_load": 1}, False),
+    ],
+)
+def test_which_files_reach_nvjpeg(gpu, jpegs, names, options, to_nvjpeg):  # noqa: F811
+    decodes_correctly([path for path in jpegs if path.name in names], **options)
+    assert bool(gpu.nvjpeg.single_images + gpu.nvjpeg.batched_images) == to_nvjpeg
 
 
 def test_a_gpu_without_an_engine_decodes_without_one(gpu, jpegs):  # noqa: F811

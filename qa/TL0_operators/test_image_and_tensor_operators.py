@@ -109,14 +109,20 @@ def test_one_hot_of_ragged_masks(axis):
 
 @pytest.mark.parametrize(
     ("ids", "axis", "expected"),
-    [(2, -1, [0, 0, 1]), ([2], -1, [0, 0, 1]), ([2], 0, [[0], [0], [1]]), ([2, 0], 1, [[0, 0, 1], [1, 0, 0]])],
+    [
+        (2, -1, [0, 0, 1]),
+        ([2], None, [0, 0, 1]),
+        ([2], -1, [[0, 0, 1]]),
+        ([2], 0, [[0], [0], [1]]),
+        ([2, 0], 1, [[0, 0, 1], [1, 0, 0]]),
+    ],
 )
 def test_one_hot_of_labels(ids, axis, expected):
     assert_same([run_array(np.int32(ids), partial(fn.one_hot, num_classes=3, axis=axis), "")], [np.float32(expected)])
 
 
 def test_one_hot_of_a_list_names_the_axis_to_give():
-    with pytest.raises(SampleError, match="give axis=1"):
+    with pytest.raises(SampleError, match="give axis=-1"):
         run_array(np.int32([2, 0]), partial(fn.one_hot, num_classes=3), "")
 
 

@@ -65,6 +65,7 @@ CASES = {
     "fn.one_hot(labels, num_classes=5, on_value=0.9, off_value=0.025)": 0,
     "fn.one_hot(labels, num_classes=5, axis_name='K')": 0,
     "fn.one_hot(labels, num_classes=5, axis=0)": 0,
+    "fn.one_hot(labels, num_classes=5, axis=-1)": 0,
     "fn.one_hot(images, num_classes=4, axis=0, axis_name='K', dtype=types.UINT8)": 0,
 }
 DRAWS = [

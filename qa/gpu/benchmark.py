@@ -20,6 +20,7 @@ from qa.support.conformance import picture
 from qa.support.race import race
 
 BATCH_SIZE = 256
+VARIANTS = {'jpeg_backend="nvjpeg"': {"jpeg_backend": "nvjpeg"}, "hw_decoder_load=1": {"hw_decoder_load": 1}}
 
 
 def generate(root):
@@ -87,14 +88,17 @@ def main(root):
     for recipe, threads in (("training", usable_cores()), ("training", 4), ("evaluation", usable_cores())):
         job = {"root": root, "recipe": recipe, "threads": threads, "batch_size": BATCH_SIZE}
         mixed = job | {"device": "mixed"}
-        entrants = {"pipeflow": (contenders.dali_style, mixed | {"library": "pipeflow"})}
+        variants = {"pipeflow": {}} | (VARIANTS if recipe == "training" else {})
+        entrants = {name: (contenders.dali_style, mixed | {"library": "pipeflow"} | v) for name, v in variants.items()}
         if has_dali:
             entrants["DALI"] = contenders.dali_style, mixed | {"library": "dali"}
         else:
             entrants["torchvision"] = contenders.torchvision_on_gpu, job
-        (_, (ours, _)), (peer, (theirs, _)) = race(entrants, rounds=3, seconds=1.5).items()
+        rates = {name: rate for name, (rate, _) in race(entrants, rounds=3, seconds=1.2).items()}
+        ours, (peer, theirs) = rates.pop("pipeflow"), rates.popitem()
         line = f"{recipe}, {threads} threads: {ours:.0f} images/s; {peer} {theirs:.0f} ({ours / theirs:.2f}x"
-        goals.append((ours >= 1.2 * theirs, f"{line}, goal 1.2x)" if has_dali else f"{line}; DALI is not installed)"))
+        line += ", goal 1.2x)" if has_dali else "; DALI is not installed)"
+        goals.append((ours >= 1.2 * theirs, line + "".join(f"\n       {name}: {r:.0f}" for name, r in rates.items())))
     time, ours, copy = kernel_bandwidth(root)
     line = f"fused stage: {1000 * time:.0f} us a batch, {ours:.0f} GB/s; a copy {copy:.0f} GB/s ({ours / copy:.0%}, goal 50%)"
     goals.append((ours >= copy / 2, line))

@@ -33,8 +33,18 @@ def photos(tmp_path_factory):
     return root
 
 
+@pipeline_def(batch_size=16, seed=3)
+def every_decoder_at_once(root):
+    encoded, labels = fn.readers.file(file_root=root, random_shuffle=True)
+    images = fn.decoders.image_random_crop(
+        encoded, device="mixed", hw_decoder_load=0.3, hybrid_huffman_threshold=140_000
+    )
+    images = fn.crop_mirror_normalize(fn.resize(images, size=224), mirror=fn.random.coin_flip())
+    return {"image": images, "label": labels.gpu()}
+
+
 def training(root, **settings):
-    return Loader(recipes.training(root, batch_size=16, seed=3, **settings))
+    return Loader(every_decoder_at_once(root, **settings))
 
 
 @pytest.mark.parametrize("depth", [1, 4])

@@ -24,11 +24,12 @@ CHAINS = [
     "fn.cast(fn.random.normal(images, stddev=1e10), dtype=types.INT32)",
     "fn.flip(fn.resize(images, size=8).cpu())",
 ]
-# How nvJPEG is asked to work: on the workers, with its Huffman stage on the GPU, and on the hardware engines.
+# nvJPEG on the workers, with its Huffman stage on the GPU, on the hardware engines, beside libjpeg, and not at all.
 DECODERS = {
-    "workers": {"hw_decoder_load": 0},
-    "huffman": {"hw_decoder_load": 0, "hybrid_huffman_threshold": 0},
+    "workers": {"jpeg_backend": "nvjpeg"},
+    "huffman": {"hybrid_huffman_threshold": 0},
     "hardware": {"hw_decoder_load": 1},
+    "mixture": {"hw_decoder_load": 0.5, "hybrid_huffman_threshold": 12_800},
     "default": {},
 }
 

@@ -12,8 +12,9 @@ from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.types import Array, DALIImageType
 from pipeflow_operators.decoders import libjpeg, nvjpeg, pillow
-from pipeflow_operators.decoders.jpeg_header import BASELINE, OTHER
+from pipeflow_operators.decoders.jpeg_header import OTHER
 from pipeflow_operators.decoders.peek import as_headers
+from pipeflow_operators.decoders.routing import Routing
 
 if TYPE_CHECKING:
     from pipeflow.cuda.device import Device
@@ -27,9 +28,7 @@ class DecodeImage(Decoder):
     dtype: np.dtype[Any]
     palette_indices: bool
     fast_idct: bool
-    hardware_share: float
-    huffman_threshold: int
-    workers_use_nvjpeg: bool
+    routing: Routing
 
     def infer(self, *inputs: Spec) -> Spec:
         if self.dtype.kind == "b" or (self.dtype.itemsize == 8 and not self.palette_indices):
@@ -40,25 +39,16 @@ class DecodeImage(Decoder):
         libjpeg.fast_huffman()
         if device and node.device == "gpu":
             HostPixels.prepare(self.dtype)
-            if self._uses_nvjpeg:
+            if self._plain and self.routing.uses_nvjpeg:
                 nvjpeg.prepare(device)
 
     def describe(self, node: Node, device: "Device | None") -> str:
-        on_gpu = device is not None and node.device == "gpu"
-        where = "on the CPU, then uploaded" if on_gpu else "on the CPU"
+        on_gpu = node.device == "gpu"
+        host = "on the CPU, then uploaded" if on_gpu else "on the CPU"
         if not self._plain:
-            return f"decodes with Pillow {where}, because of its output_type, dtype or palette_indices"
-        lines = [f"JPEG {where}: {libjpeg.description()}", f"other formats {where}: Pillow"]
-        if device and on_gpu:
-            engines = nvjpeg.hardware_engines(device) if self._uses_nvjpeg else 0
-            hardware = f"{self.hardware_share:.0%} of JPEGs: nvJPEG {{}} on {engines} hardware engines"
-            if nvjpeg.obstacle():
-                lines.insert(0, f"{nvjpeg.obstacle()}")
-            else:
-                gpu = [hardware.format(nvjpeg.version())] if engines and self.hardware_share else []
-                gpu += [f"JPEG: nvJPEG {nvjpeg.version()} on the workers"] if self.workers_use_nvjpeg else []
-                lines = [*gpu, *(f"else {line}" if gpu else line for line in lines)]
-        return "\n".join(lines)
+            return f"decodes with Pillow {host}, because of its output_type, dtype or palette_indices"
+        lines = self.routing.describe(device) if device and on_gpu else []
+        return "\n".join([*lines, f"JPEG {host}: {libjpeg.description()}", f"other formats {host}: Pillow"])
 
     def inspect(self, ctx: Context, encoded: Ragged, batch: Ragged) -> tuple[Array, Array]:
         headers = as_headers(ctx, batch)
@@ -70,20 +60,18 @@ class DecodeImage(Decoder):
     def decode_gpu(self, ctx: Context, region: Window, encoded: Ragged, batch: Ragged) -> tuple[Ragged, Array]:
         """Each decoder in turn takes what it can of what is left."""
         headers = as_headers(ctx, batch)
+        on_hardware, on_workers = self.routing.choose(ctx, headers) & self._plain
         window, shapes = _widened(region, headers, axes=(0, 1)), self._shapes(headers)
+        # The engines can get chroma wrong inside a window of a subsampled image, but not in the whole of it.
+        whole = on_hardware & (headers["block_width"] > 8)
+        window.start[whole], window.size[whole] = 0, shapes[whole, :2]
         shapes[:, :2] = window.size
         output, left = ctx.allocate(shapes, self.dtype), np.ones(ctx.size, bool)
-        if self._uses_nvjpeg:
+        if (on_hardware | on_workers).any():
             ctx.gpu.hold(encoded)
-            jobs = nvjpeg.describe_jobs(encoded, headers, window, output, self.output_type, self.huffman_threshold)
-            # The decoders differ in the last bits, so the choice must not depend on timing or on the batch.
-            share = self.hardware_share if self.hardware_share and nvjpeg.hardware_engines(ctx.gpu.device) else 0
-            usable = (headers["coding"] >= BASELINE) & (np.minimum(headers["height"], headers["width"]) >= 16)
-            for decode, eligible in (
-                (nvjpeg.decode_on_hardware, (headers["coding"] == BASELINE) & (ctx.uniform(1)[:, 0] < share)),
-                (nvjpeg.decode_on_workers, self.workers_use_nvjpeg),
-            ):
-                if (chosen := usable & eligible & left).any():
+            jobs = nvjpeg.describe_jobs(encoded, headers, window, output, self.output_type, self.routing.large(headers))
+            for decode, eligible in ((nvjpeg.decode_on_hardware, on_hardware), (nvjpeg.decode_on_workers, on_workers)):
+                if (chosen := eligible & left).any():
                     left[chosen] = ~decode(ctx, jobs[chosen])
         if left.any():
             self._on_host(ctx, window, encoded, headers, left).upload(ctx, output, left)
@@ -109,10 +97,6 @@ class DecodeImage(Decoder):
             files, headers, window, channels, self.output_type, fast_idct=self.fast_idct, fast=fast
         )
         return HostPixels(addresses, native, pitches, (task,), scratch, decoded)
-
-    @property
-    def _uses_nvjpeg(self) -> bool:
-        return self._plain and nvjpeg.obstacle() is None
 
     @property
     def _plain(self) -> bool:

@@ -11,12 +11,13 @@ from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, emit, req
 from pipeflow.types import DALIImageType, DataType, as_dtype
 from pipeflow_operators.decoders.decode import DecodeImage
 from pipeflow_operators.decoders.peek import ReadHeaders
+from pipeflow_operators.decoders.routing import JpegBackend, Routing
 from pipeflow_operators.image.crop import crop as crop_operator
 from pipeflow_operators.image.random_crop import RandomCrop
 from pipeflow_operators.image.slice import slice_image
 
 MAX_PIXELS = 250_000_000
-HARDWARE_SHARE = 0.0
+HUFFMAN_THRESHOLD = 1_000_000
 
 _HINTS = (
     *("affine", "jpeg_fancy_upsampling"),
@@ -36,9 +37,9 @@ def image(
     palette_indices: bool = False,
     use_fast_idct: bool = False,
     max_pixels: int = MAX_PIXELS,
-    hw_decoder_load: float = HARDWARE_SHARE,
-    hybrid_huffman_threshold: int = 1_000_000,
-    nvjpeg_on_workers: bool = True,
+    hw_decoder_load: float = 0.0,
+    hybrid_huffman_threshold: int = HUFFMAN_THRESHOLD,
+    jpeg_backend: JpegBackend = "auto",
     device: Device | None = None,
     name: str | None = None,
 ) -> DataNode:
@@ -46,7 +47,7 @@ def image(
 
     >>> fn.decoders.image(encoded, device=device)
     >>> fn.decoders.image(encoded, output_type=types.GRAY, device=device)
-    >>> fn.decoders.image(encoded, output_type=types.BGR, device=device)
+    >>> fn.decoders.image(encoded, output_type=types.BGR, jpeg_backend="nvjpeg", device=device)
     >>> fn.decoders.image(encoded, output_type=types.ANY_DATA, dtype=types.FLOAT, device=device)
 
     Args:
@@ -56,6 +57,10 @@ def image(
         palette_indices: Give a palette or grey image's stored numbers in one channel: a mask's class ids.
         use_fast_idct: Use libjpeg's faster, less exact transform on the CPU.
         max_pixels: An image whose header claims more is a bad sample, before anything is allocated for it.
+        hw_decoder_load: For the GPU, the share of baseline JPEGs to give to its hardware engines, if it has any.
+        hybrid_huffman_threshold: For the GPU, the pixels above which nvJPEG does all of a baseline JPEG's work there.
+        jpeg_backend: For the GPU, what decodes the other JPEGs. With "auto" libjpeg does, on the workers, and the
+            region is uploaded. "nvjpeg" uses nvJPEG for them too, and "libjpeg" never uses nvJPEG.
         device: "cpu", "mixed" (or "gpu") to decode into GPU memory, or "auto" for the GPU if one is usable.
     """
     require_nodes(encoded)
@@ -63,17 +68,8 @@ def image(
         raise ValueError('encoded data must stay on the host; use device="mixed" instead of .gpu()')
     if max_pixels < 1:
         raise ValueError(f"max_pixels must be positive, not {max_pixels}")
-    if not 0 <= hw_decoder_load <= 1:
-        raise ValueError(f"hw_decoder_load must be from 0 to 1, not {hw_decoder_load}")
-    decoder = DecodeImage(
-        DALIImageType(output_type),
-        as_dtype(dtype),
-        palette_indices,
-        use_fast_idct,
-        hw_decoder_load,
-        hybrid_huffman_threshold,
-        nvjpeg_on_workers,
-    )
+    routing = Routing(jpeg_backend, hw_decoder_load, hybrid_huffman_threshold)
+    decoder = DecodeImage(DALIImageType(output_type), as_dtype(dtype), palette_indices, use_fast_idct, routing)
     headers = emit(ReadHeaders(adjust_orientation, max_pixels), encoded)
     return add_node(decoder, (encoded, headers), resolve_device(device or "cpu"), name=name)[0]
 
@@ -95,9 +91,9 @@ def image_crop(
     palette_indices: bool = False,
     use_fast_idct: bool = False,
     max_pixels: int = MAX_PIXELS,
-    hw_decoder_load: float = HARDWARE_SHARE,
-    hybrid_huffman_threshold: int = 1_000_000,
-    nvjpeg_on_workers: bool = True,
+    hw_decoder_load: float = 0.0,
+    hybrid_huffman_threshold: int = HUFFMAN_THRESHOLD,
+    jpeg_backend: JpegBackend = "auto",
     device: Device | None = None,
     name: str | None = None,
 ) -> DataNode:
@@ -125,9 +121,9 @@ def image_random_crop(
     palette_indices: bool = False,
     use_fast_idct: bool = False,
     max_pixels: int = MAX_PIXELS,
-    hw_decoder_load: float = HARDWARE_SHARE,
-    hybrid_huffman_threshold: int = 1_000_000,
-    nvjpeg_on_workers: bool = True,
+    hw_decoder_load: float = 0.0,
+    hybrid_huffman_threshold: int = HUFFMAN_THRESHOLD,
+    jpeg_backend: JpegBackend = "auto",
     device: Device | None = None,
     name: str | None = None,
 ) -> DataNode:
@@ -162,9 +158,9 @@ def image_slice(
     palette_indices: bool = False,
     use_fast_idct: bool = False,
     max_pixels: int = MAX_PIXELS,
-    hw_decoder_load: float = HARDWARE_SHARE,
-    hybrid_huffman_threshold: int = 1_000_000,
-    nvjpeg_on_workers: bool = True,
+    hw_decoder_load: float = 0.0,
+    hybrid_huffman_threshold: int = HUFFMAN_THRESHOLD,
+    jpeg_backend: JpegBackend = "auto",
     device: Device | None = None,
     name: str | None = None,
 ) -> DataNode:

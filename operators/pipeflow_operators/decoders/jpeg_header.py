@@ -17,8 +17,8 @@ HEADER = record(
     block_height=np.int32,  # a decoded window starts at a multiple of these: the smallest coded unit, in pixels
     block_width=np.int32,
 )
-# `coding`: all but the first are whole, 8-bit, Huffman-coded JPEGs in grey or three colours. An UNUSUAL one is stored as
-# RGB, which nvJPEG takes for YCbCr, or has a subsampling other than 4:4:4, 4:2:2 and 4:2:0.
+# `coding`: all but the first are whole, 8-bit, Huffman-coded JPEGs in grey or three colours. An UNUSUAL one is stored
+# as RGB, which nvJPEG takes for YCbCr, or has a subsampling other than 4:4:4, 4:2:2 and 4:2:0.
 OTHER, UNUSUAL, BASELINE, PROGRESSIVE = range(4)
 
 FILE = record(data=np.int64, size=np.int64, header=HEADER)

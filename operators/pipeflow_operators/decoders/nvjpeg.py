@@ -18,7 +18,7 @@ from pipeflow.runtime.workers import thread_resource
 from pipeflow.types import Array, DALIImageType
 from pipeflow_operators.decoders import nvjpeg_abi as abi
 from pipeflow_operators.decoders import nvjpeg_objects as objects
-from pipeflow_operators.decoders.jpeg_header import BASELINE, HEADER
+from pipeflow_operators.decoders.jpeg_header import HEADER
 
 if TYPE_CHECKING:
     from pipeflow.cuda.device import Device
@@ -84,7 +84,7 @@ def prepare(device: "Device") -> None:
 
 
 def describe_jobs(
-    encoded: Ragged, headers: Array, window: Window, output: Ragged, output_type: DALIImageType, huffman_threshold: int
+    encoded: Ragged, headers: Array, window: Window, output: Ragged, output_type: DALIImageType, huffman_on_gpu: Array
 ) -> Array:
     """One job per sample, to decode `window` into `output`."""
     jobs = np.empty(len(headers), _JOB)
@@ -92,8 +92,7 @@ def describe_jobs(
     (jobs["top"], jobs["left"]), (jobs["height"], jobs["width"]) = window.start.T, window.size.T
     colour = abi.NVJPEG_OUTPUT_BGRI if output_type == types.BGR else abi.NVJPEG_OUTPUT_RGBI
     jobs["format"] = np.where(output.shapes[:, 2] == 1, abi.NVJPEG_OUTPUT_Y, colour)
-    large = headers["height"].astype(np.int64) * headers["width"] > huffman_threshold
-    jobs["huffman_on_gpu"] = large & (headers["coding"] == BASELINE)
+    jobs["huffman_on_gpu"] = huffman_on_gpu
     jobs["target"] = np.zeros(1, abi.IMAGE)
     jobs["target"]["channel"][:, 0] = output.addresses
     jobs["target"]["pitch"][:, 0] = output.shapes[:, 1] * output.shapes[:, 2]

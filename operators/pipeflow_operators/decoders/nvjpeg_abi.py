@@ -72,7 +72,7 @@ await_event = driver.function("cuEventSynchronize", INT, POINTER)
 
 @functools.cache
 def load() -> ctypes.CDLL:
-    """The library, from `$PIPEFLOW_NVJPEG` or wherever NVIDIA's path finder sees it. Raises OSError if it is missing."""
+    """The library, from `$PIPEFLOW_NVJPEG` or wherever NVIDIA's path finder sees it. Raises OSError without one."""
     if not (path := os.environ.get(PATH_VARIABLE)):
         from cuda import pathfinder
 

@@ -20,6 +20,7 @@ from pipeflow.types import DataType, as_dtype
 class OneHot(ArrayOperator):
     classes: int
     axis: int
+    axis_given: bool
     axis_name: str | None
     dtype: np.dtype[Any]
     on_value: float
@@ -41,7 +42,7 @@ class OneHot(ArrayOperator):
     def compute(self, xp: Any, ctx: Context, ids: Ragged) -> Ragged:
         if self._takes_a_label(ids.shapes.shape[1]):
             counts = ids.shapes[:, 0]
-            ctx.require(counts == 1, lambda i: f"expected one label, not {counts[i]}. For a list of ids, give axis=1")
+            ctx.require(counts == 1, lambda i: f"expected one label, not {counts[i]}. For a list of ids, give axis=-1")
             ids = replace(ids, shapes=ids.shapes[:, :0])
         axis = self.axis % (ids.shapes.shape[1] + 1)
         output = ctx.allocate(np.insert(ids.shapes, axis, self.classes, axis=1), self.dtype)
@@ -59,8 +60,8 @@ class OneHot(ArrayOperator):
         return output
 
     def _takes_a_label(self, ndim: int) -> bool:
-        """DALI treats a sample of one value as a scalar. Our ranks are fixed before any shape is known."""
-        return ndim == 1 and self.axis == -1
+        """Without an axis, DALI treats a sample of one value as a scalar. Our ranks are fixed before shapes are."""
+        return ndim == 1 and not self.axis_given
 
 
 @operator(gpu=True)
@@ -69,7 +70,7 @@ def one_hot(
     /,
     *,
     num_classes: int,
-    axis: int = -1,
+    axis: int | None = None,
     axis_name: str | None = None,
     dtype: DataType = types.FLOAT,
     on_value: float = 1.0,
@@ -84,12 +85,15 @@ def one_hot(
 
     Args:
         num_classes: The new axis's length.
-        axis: Its place in the output; -1 is last. With -1, a 1-d input is one label, as readers give, and the output
-            has the shape (num_classes,). For a list of ids, give 1.
+        axis: Its place in the output, by default the last. Without it, a 1-d input is one label, as readers give, and
+            the output has the shape (num_classes,). For a list of ids, give -1.
         axis_name: Its letter in the layout. Without one, the output has no layout.
         dtype: The output's type.
     """
     if not isinstance(num_classes, int | np.integer) or num_classes < 1:
         raise ValueError(f"num_classes must be an integer of at least 1, not {num_classes!r}")
-    primitive = OneHot(num_classes, axis, axis_name, as_dtype(dtype), float(on_value), float(off_value))
+    place = -1 if axis is None else axis
+    primitive = OneHot(
+        num_classes, place, axis is not None, axis_name, as_dtype(dtype), float(on_value), float(off_value)
+    )
     return emit(primitive, ids, device=device, name=name)
