@@ -12,8 +12,8 @@ import numpy as np
 
 from pipeflow.cuda.kernel import GpuKernel, gpu_kernel
 from pipeflow.kernels.filters import ONE, f32, first_tap, write_weights
-from pipeflow.kernels.tables import IMAGE, converters, rounded, storage_type
-from pipeflow.native.intrinsics import aligned_quad, bits_as_float, prefetch
+from pipeflow.kernels.tables import IMAGE, STEP, converters, stepped, storage_type
+from pipeflow.native.intrinsics import aligned_quad
 from pipeflow.native.jit import Row, helper, record
 from pipeflow.runtime.ragged import starts
 from pipeflow.types import Array
@@ -23,28 +23,22 @@ if TYPE_CHECKING:
 
 Quad: TypeAlias = tuple[Any, Any, Any, Any]  # one value for each of a thread's rows
 u64 = np.uint64  # a signed index costs a wrap-around check
-i32, u32 = np.int32, np.uint32  # Numba widens all arithmetic to 64 bits, which a GPU has to emulate; casts undo that
-import os
-
-PREFETCH, DENORMAL = int(os.environ.get("X_PREFETCH", 1)), int(os.environ.get("X_DENORMAL", 1))
-PAIR = int(os.environ.get("X_PAIR", 0))
 
 _ROW = record(
     image=IMAGE,
-    firsts=i32,  # an index: where each column's source pixels start, then each group of four rows'
-    x_weights=i32,  # [tap][column], so that a warp reads them together
-    y_weights=i32,  # [group][source row][4]
-    source_rows=i32,  # that a group reads
-    unrolled=i32,  # how many horizontal taps to take at once
-    steps=i32,
-    step_count=i32,
-    step_stride=i32,
+    firsts=np.int64,  # an offset: each column's first source pixel, then each group of four rows'
+    x_weights=np.int64,  # [tap][column], so that a warp reads them together
+    y_weights=np.int64,  # [group][source row][4]
+    steps=np.int64,
+    step_count=np.int32,
+    step_stride=np.int32,
+    source_rows=np.int32,  # that a group reads
+    unrolled=np.int32,  # how many horizontal taps to take at once
 )
 
 
 def kernels(source: np.dtype[Any], target: np.dtype[Any], *, renders: bool, copies: bool) -> list[GpuKernel]:
-    rendering = [_tabulate, *(_renderer(source, target, rgb) for rgb in {False, source == np.uint8})]
-    return (rendering if renders else []) + ([_copier(target.itemsize)] if copies else [])
+    return ([_tabulate, _renderer(source, target)] if renders else []) + ([_copier(target.itemsize)] if copies else [])
 
 
 def copy(queue: "Queue", images: Array, source: Any, target: Any) -> None:
@@ -53,114 +47,86 @@ def copy(queue: "Queue", images: Array, source: Any, target: Any) -> None:
 
 
 def render(queue: "Queue", images: Array, steps: Array, source: Any, target: Any) -> None:
-    view, width, groups = images["source"], images["target"]["width"], (images["target"]["height"] + 3) // 4
-    rgb = source.dtype == np.uint8 and bool(((images["channels"] == 3) & (view["stride_x"] == 3)).all())
-    taps = images["x"]["taps"].astype(np.int64)
-    unrolled = np.where(taps <= 2, 2, np.where(-taps % 3 < -taps % 4, 3, 4))
-    unrolled = np.where(rgb & (taps > 1) & (taps + -taps % unrolled <= view["width"]), unrolled, 1)
-    taps += -taps % unrolled  # the extra taps get zero weights
-    source_rows = np.minimum(images["y"]["taps"] + ((3 * abs(images["y"]["step"]) + ONE - 1) >> 32), view["height"])
-    first_counts, y_counts, x_counts = width + groups, 4 * source_rows * groups, taps * width
-    weight_count = int((y_counts + x_counts).sum())
-    if weight_count >= 1 << 31:
-        raise ValueError("the batch's images are too large to be resampled together on the GPU")
-
     rows = np.empty(len(images), _ROW)
-    rows["image"], rows["unrolled"], rows["source_rows"] = images, unrolled, source_rows
-    rows["image"]["x"]["taps"] = taps
+    rows["image"] = images
+    view, width, groups = images["source"], images["target"]["width"], (images["target"]["height"] + 3) // 4
+    # Unrolling pads the taps with zero weights, which would spread a float image's NaNs.
+    taps = images["x"]["taps"].astype(np.int64)
+    unrolled = np.where(taps <= 2, taps, np.where(-taps % 3 < -taps % 4, 3, 4))
+    packed_rgb = (images["channels"] == 3) & (view["stride_x"] == 3) & (view["stride_c"] == 1)
+    fits = packed_rgb & (source.dtype.kind != "f") & (taps + -taps % np.maximum(unrolled, 1) <= view["width"])
+    rows["unrolled"] = unrolled = np.where(fits & (unrolled > 0), unrolled, 1)
+    rows["image"]["x"]["taps"] = taps = taps + -taps % unrolled
+    spread = (3 * abs(images["y"]["step"]) + ONE - 1) >> 32
+    rows["source_rows"] = source_rows = np.minimum(images["y"]["taps"] + spread, view["height"])
+
+    first_counts, y_counts, x_counts = width + groups, 4 * groups * source_rows, taps * width
     rows["firsts"], rows["y_weights"] = starts(first_counts), starts(y_counts)
     rows["x_weights"] = y_counts.sum() + starts(x_counts)
     rows["steps"] = np.arange(len(steps)) * steps[0].size
     rows["step_count"], rows["step_stride"] = steps.shape[1:]
 
     table, step_table = queue.upload_tables(rows, steps)
-    firsts, weights = queue.allocate(8 * int(first_counts.sum())), queue.allocate(4 * weight_count)
+    firsts, weights = queue.allocate(4 * int(first_counts.sum())), queue.allocate(4 * int((y_counts + x_counts).sum()))
     most_groups, widest = int(groups.max()), int(width.max())
     queue.launch(_tabulate, (len(rows), 2, max(4 * most_groups, widest)), table, firsts, weights)
     arrays = table, step_table, firsts, weights, source, target
-    queue.launch(_renderer(source.dtype, target.dtype, rgb), (len(rows), most_groups, widest), *arrays)
+    queue.launch(_renderer(source.dtype, target.dtype), (len(rows), most_groups, widest), *arrays)
 
 
-@gpu_kernel(_ROW, np.int64, f32, block=(2, 32))
+@gpu_kernel(_ROW, np.int32, f32, block=(2, 64))
 def _tabulate(sample: int, axis: int, j: int, rows: Array, firsts: Array, weights: Array) -> None:
     row = rows[u64(sample)]
-    image, view, height, width = row.image, row.image.source, row.image.target.height, row.image.target.width
+    image, height, width = row.image, row.image.target.height, row.image.target.width
     if axis == 0 and j < width:
-        left = first_tap(image.x, view.width, j)
-        firsts[u64(row.firsts + j)] = left * view.stride_x
-        write_weights(image.x, view.width, j, left, image.x.taps, weights, row.x_weights + j, width)
+        left = first_tap(image.x, image.source.width, j)
+        firsts[u64(row.firsts + j)] = left
+        write_weights(image.x, image.source.width, j, left, image.x.taps, weights, row.x_weights + j, width)
     elif axis == 1 and j >> 2 < (height + 3) >> 2:
-        group = j >> 2
-        ends = (
-            first_tap(image.y, view.height, 4 * group),
-            first_tap(image.y, view.height, min(4 * group + 3, height - 1)),
-        )
-        top = min(ends[0], ends[1], view.height - row.source_rows)
+        extent, group = image.source.height, j >> 2
+        ends = first_tap(image.y, extent, 4 * group), first_tap(image.y, extent, min(4 * group + 3, height - 1))
+        top = min(ends[0], ends[1], extent - row.source_rows)
         if j & 3 == 0:
-            firsts[u64(row.firsts + width + group)] = view.offset + top * view.stride_y
+            firsts[u64(row.firsts + width + group)] = top
         at = row.y_weights + 4 * group * row.source_rows + (j & 3)
-        write_weights(image.y, view.height, min(j, height - 1), top, row.source_rows, weights, at, 4)
+        write_weights(image.y, extent, min(j, height - 1), top, row.source_rows, weights, at, 4)
 
 
-def _filter(dtype: np.dtype[Any], rgb: bool, unrolled: int) -> Any:
-    """A helper that gives channels c to c + 2 of a thread's four rows."""
+def _filter(dtype: np.dtype[Any], unrolled: int) -> Any:
+    """A helper that gives channels c to c + 2 of a thread's four rows. Above 1, `unrolled` means packed RGB."""
     load, accumulate = converters(dtype)[0], _accumulate_nonzero if dtype.kind == "f" else _accumulate
-    # A byte's bits, read as a float, are its value times 2**-149, and a GPU multiplies such numbers at full speed.
-    # That saves a conversion per load; two exact scalings make up for it.
-    before = after = f32(1)
-    if dtype == np.uint8 and DENORMAL:
-        load, before, after = bits_as_float, f32(2.0**120), f32(2.0**29)
-
-    @helper
-    def blend(source: Array, at: int, across: Quad, stride_x: int, second: int, third: int) -> Any:
-        red, green, blue = load(source[u64(at)]), load(source[u64(at + second)]), load(source[u64(at + third)])
-        red, green, blue = across[0] * red, across[0] * green, across[0] * blue
-        for k in range(1, unrolled):
-            red += across[k] * load(source[u64(at + k * stride_x)])
-            green += across[k] * load(source[u64(at + k * stride_x + second)])
-            blue += across[k] * load(source[u64(at + k * stride_x + third)])
-        return red, green, blue
 
     @helper
     def filtered(row: Row, corner: int, group: int, x: int, c: int, weights: Array, source: Array) -> Any:
         image, view, width = row.image, row.image.source, row.image.target.width
         # As constants, these become immediate offsets from one address per source row.
-        stride_x = 3 if rgb else view.stride_x
-        second = 1 if rgb else min(1, image.channels - 1 - c) * view.stride_c
-        third = 2 if rgb else min(2, image.channels - 1 - c) * view.stride_c
-        stride_y, span = view.stride_y, i32(4 * row.source_rows)
-        first = i32(row.y_weights + group * span)
+        stride_x = 3 if unrolled > 1 else view.stride_x
+        second = 1 if unrolled > 1 else min(1, image.channels - 1 - c) * view.stride_c
+        third = 2 if unrolled > 1 else min(2, image.channels - 1 - c) * view.stride_c
+        stride_y, source_rows = view.stride_y, row.source_rows
         reds = greens = blues = (f32(0), f32(0), f32(0), f32(0))
-        column, taps_left = i32(row.x_weights + x), image.x.taps
-        while True:
+        tap = 0
+        while tap < image.x.taps:
+            column = row.x_weights + tap * width + x
             across = (
-                before * weights[u32(column)],
-                before * weights[u32(column + width)] if unrolled > 1 else f32(0),
-                before * weights[u32(column + 2 * width)] if unrolled > 2 else f32(0),
-                before * weights[u32(column + 3 * width)] if unrolled > 3 else f32(0),
+                weights[u64(column)],
+                weights[u64(column + width)] if unrolled > 1 else f32(0),
+                weights[u64(column + 2 * width)] if unrolled > 2 else f32(0),
+                weights[u64(column + 3 * width)] if unrolled > 3 else f32(0),
             )
-            at, down, end = corner, first, i32(first + span)
-            while PAIR and i32(down + 4) < end:
-                red, green, blue = blend(source, at, across, stride_x, second, third)
-                red2, green2, blue2 = blend(source, at + stride_y, across, stride_x, second, third)
-                shares, shares2 = aligned_quad(weights, u32(down)), aligned_quad(weights, u32(down) + 4)
+            at, down = corner + tap * stride_x + c * view.stride_c, row.y_weights + 4 * group * source_rows
+            for _ in range(source_rows):
+                red = green = blue = f32(0)
+                for k in range(unrolled):
+                    red += across[k] * load(source[u64(at + k * stride_x)])
+                    green += across[k] * load(source[u64(at + k * stride_x + second)])
+                    blue += across[k] * load(source[u64(at + k * stride_x + third)])
+                shares = aligned_quad(weights, down)
                 reds, greens = accumulate(reds, shares, red), accumulate(greens, shares, green)
                 blues = accumulate(blues, shares, blue)
-                reds, greens = accumulate(reds, shares2, red2), accumulate(greens, shares2, green2)
-                blues = accumulate(blues, shares2, blue2)
-                at, down = at + 2 * stride_y, i32(down + 8)
-            while down < end:
-                red, green, blue = blend(source, at, across, stride_x, second, third)
-                shares = aligned_quad(weights, u32(down))
-                reds, greens = accumulate(reds, shares, red), accumulate(greens, shares, green)
-                blues = accumulate(blues, shares, blue)
-                at, down = at + stride_y, i32(down + 4)
-                if PAIR:
-                    break
-            column, taps_left = i32(column + unrolled * width), i32(taps_left - unrolled)
-            corner += unrolled * stride_x
-            if taps_left <= 0:
-                return _scaled(reds, after, f32(0)), _scaled(greens, after, f32(0)), _scaled(blues, after, f32(0))
+                at, down = at + stride_y, down + 4
+            tap += unrolled
+        return reds, greens, blues
 
     return filtered
 
@@ -174,42 +140,41 @@ def _accumulate(total: Quad, share: Quad, value: Any) -> Quad:
 @helper
 def _accumulate_nonzero(total: Quad, share: Quad, value: Any) -> Quad:
     """A NaN must not reach the rows of the group that do not use it."""
-    (a, b, c, d), (e, f, g, h) = _accumulate(total, share, value), total
-    return a if share[0] else e, b if share[1] else f, c if share[2] else g, d if share[3] else h
-
-
-@helper
-def _scaled(values: Quad, gain: Any, bias: Any) -> Quad:
-    a, b, c, d = values
-    return a * gain + bias, b * gain + bias, c * gain + bias, d * gain + bias
-
-
-@helper
-def _stepped(values: Quad, steps: Array, index: int) -> Quad:
-    low, high, gain, bias = aligned_quad(steps, u32(4 * index))  # a STEP
-    if low < high:
-        a, b, c, d = values
-        values = rounded(a, low, high), rounded(b, low, high), rounded(c, low, high), rounded(d, low, high)
-    return _scaled(values, gain, bias)
+    a, b, c, d = _accumulate(total, share, value)
+    return (
+        a if share[0] else total[0],
+        b if share[1] else total[1],
+        c if share[2] else total[2],
+        d if share[3] else total[3],
+    )
 
 
 @functools.cache
-def _renderer(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any], rgb: bool) -> GpuKernel:
-    """`rgb` is for batches of packed RGB bytes. Other images are taken three channels at a time, tap by tap."""
-    filter_1, filter_2, filter_3, filter_4 = (_filter(source_dtype, rgb, unrolled) for unrolled in (1, 2, 3, 4))
+def _renderer(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any]) -> GpuKernel:
+    filter_1, filter_2, filter_3, filter_4 = (_filter(source_dtype, unrolled) for unrolled in (1, 2, 3, 4))
     convert = converters(target_dtype)[1]
 
     @helper
-    def store(values: Quad, target: Array, at: int, stride: int, count: int) -> None:
-        target[u64(at)] = convert(values[0])
-        if count > 1:
-            target[u64(at + stride)] = convert(values[1])
-        if count > 2:
-            target[u64(at + 2 * stride)] = convert(values[2])
-        if count > 3:
-            target[u64(at + 3 * stride)] = convert(values[3])
+    def finish(row: Row, y: int, x: int, c: int, values: Quad, steps: Array, target: Array) -> None:
+        a, b, d, e = values
+        for n in range(row.step_count):
+            step = steps[u64(row.steps + n * row.step_stride + c)]
+            a, b, d, e = stepped(a, step), stepped(b, step), stepped(d, step), stepped(e, step)
+        view = row.image.target
+        at, stride, left = (
+            view.offset + y * view.stride_y + x * view.stride_x + c * view.stride_c,
+            view.stride_y,
+            view.height - y,
+        )
+        target[u64(at)] = convert(a)
+        if left > 1:
+            target[u64(at + stride)] = convert(b)
+        if left > 2:
+            target[u64(at + 2 * stride)] = convert(d)
+        if left > 3:
+            target[u64(at + 3 * stride)] = convert(e)
 
-    @gpu_kernel(_ROW, f32, np.int64, f32, storage_type(source_dtype), storage_type(target_dtype), block=(2, 32))
+    @gpu_kernel(_ROW, STEP, np.int32, f32, storage_type(source_dtype), storage_type(target_dtype))
     def render(
         sample: int,
         group: int,
@@ -221,42 +186,27 @@ def _renderer(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any], rgb: boo
         source: Array,
         target: Array,
     ) -> None:
-        row = rows[u32(sample)]
-        view, channels = row.image.target, 3 if rgb else row.image.channels
-        x, group, width, rows_left = i32(x), i32(group), view.width, i32(view.height - 4 * group)
-        if (x >= width) | (rows_left <= 0):
+        row = rows[u64(sample)]
+        view, width, channels = row.image.source, row.image.target.width, row.image.channels
+        if x >= width or 4 * group >= row.image.target.height:
             return
-        corner = firsts[u32(row.firsts + x)] + firsts[u32(row.firsts + width + group)]
-        if PREFETCH:
-            # Without this, each source row would wait for memory in turn.
-            ahead, stride_y, count = corner, row.image.source.stride_y, row.source_rows
-            while count > 1:
-                ahead, count = ahead + stride_y, i32(count - 1)
-                prefetch(source, ahead)
-        for c in range(0, channels, 3):
-            start = corner + c * row.image.source.stride_c
-            if rgb and row.unrolled == 4:
-                reds, greens, blues = filter_4(row, start, group, x, c, weights, source)
-            elif rgb and row.unrolled == 3:
-                reds, greens, blues = filter_3(row, start, group, x, c, weights, source)
-            elif rgb and row.unrolled == 2:
-                reds, greens, blues = filter_2(row, start, group, x, c, weights, source)
+        left, top = firsts[u64(row.firsts + x)], firsts[u64(row.firsts + width + group)]
+        corner, c = view.offset + top * view.stride_y + left * view.stride_x, 0
+        while c < channels:
+            if row.unrolled == 4:
+                reds, greens, blues = filter_4(row, corner, group, x, c, weights, source)
+            elif row.unrolled == 3:
+                reds, greens, blues = filter_3(row, corner, group, x, c, weights, source)
+            elif row.unrolled == 2:
+                reds, greens, blues = filter_2(row, corner, group, x, c, weights, source)
             else:
-                reds, greens, blues = filter_1(row, start, group, x, c, weights, source)
-            step, steps_left = i32(row.steps + c), row.step_count
-            while steps_left > 0:
-                reds = _stepped(reds, steps, step)
-                greens = _stepped(greens, steps, step + min(1, channels - 1 - c))
-                blues = _stepped(blues, steps, step + min(2, channels - 1 - c))
-                step, steps_left = i32(step + row.step_stride), i32(steps_left - 1)
-            # Read before the first store, which might alias them for all that the compiler knows.
-            stride_y, stride_c = view.stride_y, view.stride_c
-            at = view.offset + u32(4 * group) * stride_y + u32(x) * view.stride_x + c * stride_c
-            store(reds, target, at, stride_y, rows_left)
+                reds, greens, blues = filter_1(row, corner, group, x, c, weights, source)
+            finish(row, 4 * group, x, c, reds, steps, target)
             if c + 1 < channels:
-                store(greens, target, at + stride_c, stride_y, rows_left)
+                finish(row, 4 * group, x, c + 1, greens, steps, target)
             if c + 2 < channels:
-                store(blues, target, at + 2 * stride_c, stride_y, rows_left)
+                finish(row, 4 * group, x, c + 2, blues, steps, target)
+            c += 3
 
     return render
 

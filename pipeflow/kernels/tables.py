@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeflow.native.intrinsics import from_half, to_half
-from pipeflow.native.jit import helper, record
+from pipeflow.native.jit import Row, helper, record
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
 
@@ -107,6 +107,11 @@ def rounded(value: Any, low: Any, high: Any) -> Any:
     """Clamp, and round halves away from zero as DALI does. NaN gives `low`."""
     value = min(high, max(low, value))
     return np.float32(np.int32(value + math.copysign(_ALMOST_HALF, value)))
+
+
+@helper
+def stepped(value: Any, step: Row) -> Any:
+    return (rounded(value, step.low, step.high) if step.low < step.high else value) * step.gain + step.bias
 
 
 def saturated(xp: Any, values: Any, dtype: np.dtype[Any]) -> Any:

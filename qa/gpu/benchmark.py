@@ -100,7 +100,8 @@ def main(root):
         line += ", goal 1.2x)" if has_dali else "; DALI is not installed)"
         goals.append((ours >= 1.2 * theirs, line + "".join(f"\n       {name}: {r:.0f}" for name, r in rates.items())))
     time, ours, copy = kernel_bandwidth(root)
-    line = f"fused stage: {1000 * time:.0f} us a batch, {ours:.0f} GB/s; a copy {copy:.0f} GB/s ({ours / copy:.0%}, goal 50%)"
+    line = f"fused stage: {1000 * time:.0f} us a batch, {ours:.0f} GB/s; a copy {copy:.0f} GB/s"
+    line += f" ({ours / copy:.0%}, goal 50%)"
     goals.append((ours >= copy / 2, line))
     for met, line in goals:
         print("ok  " if met else "MISS", line)
