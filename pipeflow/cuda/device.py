@@ -38,16 +38,21 @@ class Device:
 
     def selected(self) -> contextlib.AbstractContextManager[Any]:
         """Make this the calling thread's device for a while."""
+        runtime.getDevice()  # loads the driver, or says why it cannot
+        context = ctypes.c_void_p()
+        self.driver.cuCtxGetCurrent(ctypes.byref(context))
+        if not context:
+            runtime.setDevice(self.id)  # and stay: going "back" to device 0 would give every rank a context there
         selection: contextlib.AbstractContextManager[Any] = cupy.cuda.Device(self.id)
         return selection
 
     @contextlib.contextmanager
     def new_stream(self) -> Iterator[int]:
         """Select the device, and make a new stream the calling thread's, which CuPy's own functions then use."""
-        # Never left for the thread's earlier device: in a new thread that is device 0, which would get a context.
         runtime.setDevice(self.id)
         with cupy.cuda.Stream(non_blocking=True) as stream:
             yield stream.ptr
+        cupy.get_default_memory_pool().free_all_blocks(stream)  # the temporaries of those functions
 
     def queue(self, host_pool: Pool) -> contextlib.AbstractContextManager[Queue]:
         return Queue.open(self, host_pool)

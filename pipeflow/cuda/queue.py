@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pipeflow.cuda.device import Device
 
 _ALIGNMENT = 16
+_LARGEST_GRID = 65_535  # along y and z
 
 
 @dataclass(eq=False)
@@ -45,9 +46,9 @@ class Queue:
         with device.new_stream() as stream:
             yield cls(device, stream, host_pool)
 
-    def allocate(self, size: int) -> Any:
-        """`size` bytes, for use on this stream."""
-        block = self._pool.take(size)
+    def allocate(self, size: int, *, unshared: bool = False) -> Any:
+        """`size` bytes, for use on this stream. `unshared` ones never make it wait for the consumer's."""
+        block = self._pool.take(size, unshared=unshared)
         while block.streams:  # that a framework has dropped its tensor does not mean that its kernels have run
             self.device.wait(self.stream, self.device.record(block.streams.pop()))
         self._blocks[block.memory.ptr] = block
@@ -103,8 +104,12 @@ class Queue:
 
     def launch(self, kernel: GpuKernel, extent: tuple[int, int, int], *arrays: Any) -> None:
         """Run a kernel's body for at least every (sample, y, x) below `extent`."""
-        if min(extent) > 0:  # CuPy would turn a grid of 0 into 1
-            self.device.launch(kernel, kernel.grid(*extent), kernel.pack(arrays))
+        grid = kernel.grid(*extent)
+        if max(grid[1:]) > _LARGEST_GRID:
+            limits = f"{_LARGEST_GRID:,} samples of {_LARGEST_GRID * kernel.block[0]:,} rows"
+            raise ValueError(f"the GPU takes batches of up to {limits}, not {extent[0]:,} of {extent[1]:,}")
+        if min(grid) > 0:  # CuPy would turn a grid of 0 into 1
+            self.device.launch(kernel, grid, kernel.pack(arrays))
 
     def synchronize(self) -> None:
         self.device.record(self.stream).synchronize()

@@ -38,13 +38,14 @@ class Pool:
         self._returned: deque[Block] = deque()
         self._batches = 0
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int, *, unshared: bool = False) -> Block:
+        """`unshared` rules out blocks that other streams may still be working on. Otherwise those are used first."""
         size = max(size, _SMALLEST_BLOCK)
         with self._lock:
             self._collect()
             # Taking a much larger block would keep it from ever going idle.
-            if fitting := [block for block in self._idle if size <= block.size <= 2 * size]:
-                block = max(fitting, key=lambda block: block.last_used)
+            if fitting := [b for b in self._idle if size <= b.size <= 2 * size and not (unshared and b.streams)]:
+                block = max(fitting, key=lambda block: (bool(block.streams), block.last_used))
                 self._idle.remove(block)
                 return block
         size += size // 4  # ragged batches vary

@@ -19,11 +19,11 @@ STEPS, CONSUMER = 10, 7
 @pipeline_def(batch_size=3, num_threads=2, seed=0, prefetch_queue_depth=1)
 def decoding(files, device, variant):
     encoded = fn.readers.file(files=files, random_shuffle=True)[0]
-    if variant == "engine twice":
-        crops = (
-            fn.decoders.image_crop(encoded, crop=40, crop_pos_x=x, device=device, hw_decoder_load=1) for x in (0, 1)
-        )
-        return tuple(crops)
+    if variant.endswith("twice"):  # the second decoding reuses the first one's memory and objects
+        route = {"hw_decoder_load": 1} if variant == "engine twice" else {"jpeg_backend": "nvjpeg"}
+        return tuple(fn.decoders.image_crop(encoded, crop=40, crop_pos_x=x, device=device, **route) for x in (0, 1))
+    if variant == "encoded output":
+        return fn.decoders.image(encoded, device=device, hw_decoder_load=1), encoded
     if variant == "host output":
         images = fn.decoders.image(encoded)
         return images if device == "cpu" else images.gpu(), images
@@ -58,7 +58,9 @@ SCENARIOS = [
     *(("plain", read) for read in (read_on_a_stream, read_unordered, read_by_address, read_a_download)),
     ("download", read_a_download),
     ("engine twice", read_on_a_stream),
+    ("workers twice", read_on_a_stream),
     ("host output", read_on_a_stream),
+    ("encoded output", read_on_a_stream),
 ]
 
 
@@ -74,8 +76,8 @@ def wrong_scenarios(skipped_wait=None):
                 pipe, results = decoding(files, "mixed", variant), []
                 for _ in range(STEPS):
                     outputs = pipe.run()
-                    if variant == "host output":
-                        outputs[1].as_array()[:] = 0
+                    if variant.endswith("output"):
+                        outputs[1].at(0)[:] = 0
                     results.append(read(device, outputs[0]))
                     del outputs
                 device.drain(CONSUMER)

@@ -109,3 +109,28 @@ def test_kept_batches_never_change(gpu, folder):  # noqa: F811
         return np.concatenate([np.asarray(tensor.as_cpu()) for tensor in kept])
 
     np.testing.assert_allclose(epochs("mixed"), epochs("cpu"), atol=1)
+
+
+def test_decoding_never_takes_a_block_that_the_consumer_has_used(gpu, jpegs, monkeypatch):  # noqa: F811
+    @pipeline_def(batch_size=2, prefetch_queue_depth=1)
+    def define():  # the decoded images and the output have one size, so each would fit the other's block
+        return fn.decoders.image(fn.readers.file(files=jpegs[-2:-1])[0], device="mixed")
+
+    copy, uploaded_to, exported = gpu.copy, set(), set()
+    monkeypatch.setattr(gpu, "copy", lambda stream, to, *rest: (uploaded_to.add(to), copy(stream, to, *rest)))
+    pipe = define()
+    for _ in range(12):
+        batch = pipe.run()[0]
+        exported.add(batch.as_tensor().__dlpack__(stream=7).data.ptr)
+        del batch
+    pipe.close()
+    assert len(exported) < 6 and not exported & uploaded_to
+
+
+def test_a_batch_beyond_the_grid_limit_is_refused_by_name(gpu):
+    @pipeline_def(batch_size=1)
+    def define():
+        return fn.flip(types.Constant(np.zeros((270_000, 1, 1), np.uint8), device="gpu"))
+
+    with pytest.raises(ValueError, match="262,140 rows, not 1 of 270,000"):
+        define().run()

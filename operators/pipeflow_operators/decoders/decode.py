@@ -62,13 +62,16 @@ class DecodeImage(Decoder):
         headers = as_headers(ctx, batch)
         on_hardware, on_workers = self.routing.choose(ctx, headers) & self._plain
         window, shapes = _widened(region, headers, axes=(0, 1)), self._shapes(headers)
+        on_hardware &= shapes[:, 2] == pillow.output_channels(self.output_type, 3)  # they take one format a batch
         # The engines can get chroma wrong inside a window of a subsampled image, but not in the whole of it.
         whole = on_hardware & (headers["block_width"] > 8)
         window.start[whole], window.size[whole] = 0, shapes[whole, :2]
         shapes[:, :2] = window.size
-        output, left = ctx.allocate(shapes, self.dtype), np.ones(ctx.size, bool)
+        # In a block that the consumer has just dropped, decoding would have to wait for its training step.
+        memory = ctx.gpu.allocate(int(shapes.prod(axis=1).sum()) * self.dtype.itemsize, unshared=True)
+        output, left = Ragged.packed(memory.view(self.dtype), shapes), np.ones(ctx.size, bool)
         if (on_hardware | on_workers).any():
-            ctx.gpu.hold(encoded)
+            ctx.gpu.hold(encoded.data)
             jobs = nvjpeg.describe_jobs(encoded, headers, window, output, self.output_type, self.routing.large(headers))
             for decode, eligible in ((nvjpeg.decode_on_hardware, on_hardware), (nvjpeg.decode_on_workers, on_workers)):
                 if (chosen := eligible & left).any():

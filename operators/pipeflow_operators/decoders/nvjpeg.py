@@ -100,21 +100,20 @@ def describe_jobs(
 
 
 def decode_on_hardware(ctx: Context, jobs: Array) -> Array:
-    """Enqueue what the engines can take on the lane's stream. Returns which jobs those are."""
+    """Enqueue what the engines can take, of jobs with one format, on the lane's stream. Returns which those are."""
     device, taken = ctx.gpu.device, np.zeros(len(jobs), bool)
     engine = thread_resource("nvjpeg engine", lambda: objects.engine(device))
     if engine.idle:  # only a second decoding within one batch has to wait
         engine.idle.synchronize()
     params = engine.params(len(jobs))
     _screen(jobs, params, engine.handle, engine.bitstream)
-    # A batch has one output format. The odd grey image among colour ones is left for the next decoder.
-    chosen = (_succeeded(jobs["status"]) & (jobs["format"] == jobs["format"].max())).nonzero()[0]
+    chosen = _succeeded(jobs["status"]).nonzero()[0]
     if len(chosen):
         arrays = [array[chosen] for array in (jobs["data"], jobs["size"], jobs["target"], params)]
         ctx.gpu.hold(arrays)
         start = engine.handle, engine.state
-        abi.check(abi.invoke("DecodeBatchedInitialize", *start, len(chosen), 1, int(jobs["format"].max())), "a batch")
-        # A batch has one status too, so after a refusal each of its images is tried again by itself.
+        abi.check(abi.invoke("DecodeBatchedInitialize", *start, len(chosen), 1, int(jobs["format"][0])), "a batch")
+        # A batch has one status, so after a refusal each of its images is tried again by itself.
         taken[chosen] = _succeeded(
             np.array([abi.invoke("DecodeBatchedEx", *start, *map(address, arrays), ctx.gpu.stream)])
         )
