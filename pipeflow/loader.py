@@ -18,7 +18,7 @@ class Loader:
     """An iterable that gives one epoch per `for` loop, as NumPy arrays.
 
     It yields what the pipeline's function returned: an array, a tuple or a dict. An output whose samples differ in
-    shape is a list.
+    shape is a list, from the first batch in which they do.
 
     Args:
         pipe: The pipeline.
@@ -40,6 +40,7 @@ class Loader:
                 f'last_batch="drop" leaves nothing: a step takes {sampler.span} of {sampler.length} samples'
             )
         self.pipe = pipe
+        self._ragged: set[int] = set()  # outputs that stay lists, even in a last batch of one sample
         self.info: BatchInfo | None = None  # describes the batch just yielded
         self._step = sampler.step(0)  # the next one to yield
         self._begun = False  # whether a loop has asked for a batch of this epoch, so that a new one abandons it
@@ -106,13 +107,15 @@ class Loader:
     def _next_batch(self) -> Any:
         self._begun, self._restored = True, None
         batches, self.info = self.pipe.fetch(self._step)
-        outputs = self.pipe.structured([self._converted(batch) for batch in batches])
+        outputs = self.pipe.structured([self._converted(n, batch) for n, batch in enumerate(batches)])
         self._step = self._step.next
         self._begun = self._step.position > 0
         return outputs
 
-    def _converted(self, batch: Batch) -> Any:
-        return self.convert(batch.as_tensor()) if batch.is_dense_tensor() else [self.convert(item) for item in batch]
+    def _converted(self, output: int, batch: Batch) -> Any:
+        if not batch.is_dense_tensor():
+            self._ragged.add(output)
+        return [self.convert(item) for item in batch] if output in self._ragged else self.convert(batch.as_tensor())
 
 
 class _Epoch:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # DALI's settings for its own executor, which are accepted and have no effect.
 _HINTS = (
-    *("exec_pipelined", "exec_async", "exec_dynamic", "experimental_exec_dynamic", "concurrency", "stream_policy"),
+    *("exec_async", "exec_dynamic", "experimental_exec_dynamic", "concurrency", "stream_policy"),
     *("bytes_per_sample", "set_affinity", "max_streams", "default_cuda_stream_priority", "enable_memory_stats"),
     *("py_num_workers", "py_start_method"),
 )
@@ -60,8 +60,9 @@ class Pipeline:
         num_threads: int | None = None,
         device_id: int | None = None,
         seed: int | None = None,
-        *,
+        exec_pipelined: bool = True,  # a hint, named here to keep DALI's positions
         prefetch_queue_depth: int | Mapping[str, int] = 2,
+        *,
         enable_conditionals: bool = False,
         on_error: OnError = "raise",
         error_budget: int | None = None,
@@ -77,13 +78,13 @@ class Pipeline:
             if isinstance(prefetch_queue_depth, Mapping):  # DALI's separate CPU and GPU queues
                 prefetch_queue_depth = max(prefetch_queue_depth.values())
             self.batch_size = self.max_batch_size = _integer("batch_size", batch_size)
-            self.num_threads = usable_cores() if num_threads is None else _integer("num_threads", num_threads)
+            self.num_threads = usable_cores() if num_threads in (None, -1) else _integer("num_threads", num_threads)
             self.prefetch_queue_depth = _integer("prefetch_queue_depth", prefetch_queue_depth)
             budget = None if error_budget is None else _integer("error_budget", error_budget, least=0)
             seed = as_seed(seed)
             if device_id is not None and not hasattr(device_id, "__index__"):
                 raise TypeError(f"device_id must be an integer or None, not {device_id!r}")
-        self.device_id = device_id
+        self.device_id = None if device_id == -1 else device_id
         self.seeded = seed is not None
         self.seed = secrets.randbits(52) if seed is None else seed  # small enough for any JSON reader
         self.optimize = optimize
@@ -157,7 +158,10 @@ class Pipeline:
         return self._program
 
     def run(self) -> Any:
-        """The next batch of an endless stream: a tuple of `Batch`, or a dict if the outputs were one."""
+        """The next batch of an endless stream: a tuple of `Batch`, or a dict if the outputs were one.
+
+        Batches are full, except where a bad sample is left out. `on_error="replace"` keeps those full too.
+        """
         if self._next_run is None:
             padded = any(source.pad_last_batch for source in self.program.sources.values())
             self._next_run = self.program.sampler(self.batch_size, self.seed, "pad" if padded else "wrap").step(0)

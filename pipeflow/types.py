@@ -1,5 +1,6 @@
 """Enumerations and constants, under DALI's names and with its values."""
 
+import contextlib
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -58,10 +59,11 @@ _NUMPY_TYPES = [np.dtype(code) for code in ("u1", "u2", "u4", "u8", "i1", "i2", 
 
 def as_dtype(dtype: DataType) -> np.dtype[Any]:
     """The NumPy dtype for one of the constants above, or for anything that NumPy accepts as a dtype."""
-    result = _NUMPY_TYPES[dtype] if isinstance(dtype, DALIDataType) else np.dtype(dtype)
-    if dtype is None or result not in _NUMPY_TYPES:
-        raise TypeError(f"{dtype!r} is not a supported data type")
-    return result
+    with contextlib.suppress(TypeError):
+        result = _NUMPY_TYPES[dtype] if isinstance(dtype, DALIDataType) else np.dtype(dtype)
+        if dtype is not None and result in _NUMPY_TYPES:
+            return result
+    raise TypeError(f"{dtype!r} is not a supported data type; use one such as types.FLOAT16 or numpy.float16")
 
 
 def to_numpy_type(dtype: DALIDataType) -> type[Any]:

@@ -63,8 +63,8 @@ def evaluation(
     encoded, labels = file(file_root=root, shard_id=shard_id, num_shards=num_shards, name="Reader")
     images = image(encoded, device=device)
     with calling("recipes.evaluation"):
-        if not 0 < size <= resize_shorter:
-            raise ValueError(f"size must be from 1 to resize_shorter={resize_shorter}, not {size}")
+        if not (isinstance(size, int | np.integer) and 0 < size <= resize_shorter):
+            raise ValueError(f"size must be an integer from 1 to resize_shorter={resize_shorter}, not {size}")
         images = emit(CentreLikeTorchvision(True, None, resize_shorter, size), images)
     return _outputs(crop_mirror_normalize(images, mean=mean, std=std, dtype=dtype), labels)
 

@@ -13,7 +13,7 @@ from pipeflow.graph.trace import calling
 F = TypeVar("F", bound=Callable[..., Any])
 
 ENTRY_POINT_GROUP = "pipeflow.operators"
-COMMON_HINTS = ("bytes_per_sample_hint", "preserve")
+COMMON_HINTS = ("bytes_per_sample_hint", "preserve", "seed")  # a seed means nothing where nothing is drawn
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
+import pipeflow
 from pipeflow import Loader, fn, types
 from qa.support.engine import apply, numbers
 
@@ -81,3 +82,11 @@ def test_the_torch_loader_only_converts(dtype):
     assert torch.equal(torch.cat([first["cast"], last["cast"]])[:, 0], torch.arange(6).to(getattr(torch, dtype)))
     assert first["cast"].dtype == getattr(torch, dtype)
     assert torch.cat(first["ragged"]).tolist() == [0, 0, 1, 0, 1, 2]
+
+
+def test_a_ragged_output_stays_a_list_in_a_last_batch_of_one(tmp_path):
+    for n in range(3):
+        (tmp_path / str(n)).write_bytes(b"x" * (n + 1))
+    with pipeflow.Pipeline(2, -1, -1, 0, True, 1) as pipe:  # DALI's positions, and its ways of saying "default"
+        pipe.set_outputs(*pipeflow.fn.readers.file(files=sorted(tmp_path.iterdir())))
+    assert [tuple(map(type, batch)) for batch in pipeflow.Loader(pipe)] == [(list, np.ndarray)] * 2

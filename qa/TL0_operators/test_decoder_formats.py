@@ -202,3 +202,23 @@ def test_pillow_stands_in_for_an_unusable_libjpeg(monkeypatch, tmp_path, trouble
     finally:
         libjpeg.obstacle.cache_clear()
         libjpeg.fast_huffman.cache_clear()
+
+
+def test_a_float_tiff_runs_from_0_to_1():
+    ramp = np.linspace(0, 1, 4096, dtype=np.float32).reshape(64, 64, 1)
+    files, decode = [encode(ramp, "TIFF")], partial(fn.decoders.image, output_type=types.ANY_DATA)
+    assert_same(run_files(files, partial(decode, dtype=types.FLOAT)), [ramp])
+    assert_same(run_files(files, decode), [np.round(ramp * 255).astype(np.uint8)], tolerance=1)
+
+
+def test_integers_that_cannot_be_scaled_are_refused_instead_of_clipped():
+    files = [encode(np.full((4, 4, 1), 70_000, np.int32), "TIFF")]
+    with pytest.raises(SampleError, match="beyond 16 bits"):
+        run_files(files, fn.decoders.image)
+    assert run_files(files, partial(fn.decoders.image, palette_indices=True, dtype=types.INT32))[0].min() == 70_000
+
+
+def test_channels_that_would_be_lost_are_refused(data):
+    files = [(data / "images/tiff/cat-1245673_640_multichannel.tif").read_bytes()]
+    with pytest.raises(SampleError, match="has 6 channels"):
+        run_files(files, partial(fn.decoders.image, output_type=types.ANY_DATA))

@@ -23,7 +23,7 @@ _FORMATS = {
     "Gif": (b"GIF87a", b"GIF89a"),
     "Jpeg2K": (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"),
 }
-_ORIENTATION = 0x0112
+_ORIENTATION, _SAMPLES_PER_PIXEL = 0x0112, 0x0115
 _UNDO_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -55,14 +55,21 @@ def decode(encoded: Array, output_type: DALIImageType, dtype: np.dtype[Any], pal
     """The HWC image as stored."""
     image: Image.Image = _open(encoded.tobytes())
     channels = output_channels(output_type, _channels(image))
+    stored = getattr(image, "tag_v2", {}).get(_SAMPLES_PER_PIXEL, 0)
+    if output_type == types.ANY_DATA and stored > len(image.getbands()):
+        raise ValueError(f"the TIFF file has {stored} channels, of which only {len(image.getbands())} can be read")
     if image.format == "TIFF" and (undo := _UNDO_ORIENTATION.get(_orientation(image))) is not None:
         image = image.transpose(undo)  # Pillow turns this one format upright by itself
     if palette_indices:
         if len(image.getbands()) != 1:
             raise ValueError(f"palette_indices needs a palette or grey image, but this one is {image.mode}")
         return np.asarray(saturated(np, np.asarray(image), dtype))[..., None]
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
-        pixels = np.asarray(image).clip(0, 65535).astype(np.uint16)[..., None].repeat(channels, axis=2)
+    if image.mode.startswith(("I", "F")):  # 16-bit or float grey, which Pillow would clip
+        pixels = np.asarray(image)[..., None].repeat(channels, axis=2)
+        if image.mode != "F":
+            if pixels.min() < 0 or pixels.max() > 65535:
+                raise ValueError("the image has integers beyond 16 bits; palette_indices=True gives them unscaled")
+            pixels = pixels.astype(np.uint16)
     else:
         if image.mode == "P" and image.has_transparency_data:
             image = image.convert("RGBA")
@@ -71,7 +78,7 @@ def decode(encoded: Array, output_type: DALIImageType, dtype: np.dtype[Any], pal
         pixels = pixels[..., ::-1]
     if pixels.dtype == dtype and output_type != types.YCbCr:
         return pixels
-    unit = pixels / np.iinfo(pixels.dtype).max
+    unit = pixels if pixels.dtype.kind == "f" else pixels / np.iinfo(pixels.dtype).max
     if output_type == types.YCbCr:
         unit = unit @ _TO_YCBCR + _YCBCR_BLACK
     return np.asarray(saturated(np, unit if dtype.kind == "f" else unit * np.iinfo(dtype).max, dtype))

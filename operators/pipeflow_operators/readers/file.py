@@ -102,8 +102,9 @@ def file(
     >>> fn.readers.file(file_root=root, random_shuffle=True)
 
     Args:
-        file_root: A folder with one sub-folder per class; labels follow the sub-folders' sorted order. Hidden files
-            and folders are left out. With `file_list` or `files`, the folder that their names are relative to.
+        file_root: A folder with one sub-folder per class, each searched at any depth; labels follow their sorted
+            order. Hidden files and folders are left out. With `file_list` or `files`, the folder that their names
+            are relative to.
         file_list: A text file with a file name and an integer label on each line, separated by white space, a
             comma or a semicolon. Names are relative to its folder.
         files: Paths to read.
