@@ -13,7 +13,7 @@ from pipeflow.graph.trace import calling
 F = TypeVar("F", bound=Callable[..., Any])
 
 ENTRY_POINT_GROUP = "pipeflow.operators"
-COMMON_HINTS = ("bytes_per_sample_hint", "preserve", "seed")  # a seed means nothing where nothing is drawn
+COMMON_HINTS = ("bytes_per_sample_hint", "preserve")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ def operator(
         full_name = name or function.__name__
         parameters = inspect.signature(function).parameters
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        ignored = {*COMMON_HINTS, *hints} - set(parameters)
+        # A seed means nothing to an operator that takes none, but `**arguments` may be taking it.
+        ignored = {*COMMON_HINTS, *hints, *([] if open_ended else ["seed"])} - set(parameters)
 
         @functools.wraps(function)
         def traced(*inputs: Any, **arguments: Any) -> Any:
