@@ -13,9 +13,7 @@ from cupy.cuda import runtime
 
 from pipeflow.cuda import compiler
 from pipeflow.cuda.kernel import GpuKernel
-from pipeflow.cuda.queue import Queue
 from pipeflow.errors import DeviceError
-from pipeflow.runtime.pool import Pool
 
 _HOST_MEMORY = 1  # cudaMemoryTypeHost
 
@@ -53,9 +51,6 @@ class Device:
         with cupy.cuda.Stream(non_blocking=True) as stream:
             yield stream.ptr
         cupy.get_default_memory_pool().free_all_blocks(stream)  # the temporaries of those functions
-
-    def queue(self, host_pool: Pool) -> contextlib.AbstractContextManager[Queue]:
-        return Queue.open(self, host_pool)
 
     @cached_property
     def driver(self) -> Any:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pipeflow.cuda.queue import Queue
 from pipeflow.runtime.context import Cancelled, Resources
 from pipeflow.runtime.delivery import Delivery, OnError, produce
 from pipeflow.runtime.pool import Pool, map_pages
@@ -107,7 +108,7 @@ class Executor:
             if request.cancelled[0]:
                 raise Cancelled
             if device := self._device:
-                gpu = thread_resource("queue", lambda: device.queue(self._pool))
+                gpu = thread_resource("queue", lambda: Queue.open(device, self._pool))
             resources = Resources(self._workers, self._pool, gpu, request.cancelled)
             request.future.set_result(produce(self._program, request.step, self._on_error, resources))
         except Cancelled:  # not kept: its traceback would hold the batch's buffers in a reference cycle
