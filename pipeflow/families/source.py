@@ -2,11 +2,13 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypedDict
 
+from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Operator
+from pipeflow.graph.trace import Device, emit_all
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
 
@@ -31,7 +33,16 @@ class Dataset(ABC):
         """What errors and `loader.info` call a sample."""
 
     @abstractmethod
-    def fetch(self, ctx: "Context", indices: Array) -> Ragged | tuple[Ragged, ...]: ...
+    def fetch(self, ctx: "Context", indices: Array, /, *unnamed: Any, **arguments: Any) -> Ragged | tuple[Ragged, ...]:
+        """The samples' outputs. `arguments` are the node's, one row per sample."""
+
+    def anticipate(self, indices: Array) -> None:  # noqa: B027
+        """These samples will probably be fetched soon. Slow storage can start on them, but must not block or raise."""
+
+    @property
+    def labels(self) -> Array | None:
+        """Every sample's class, if that is known without reading the samples."""
+        return None
 
     @abstractmethod
     def identity(self) -> bytes:
@@ -59,3 +70,58 @@ class Source(Operator):
     def open(self) -> Dataset:
         """List the samples. Called by `Pipeline.build`; raise `DatasetError` if there are none."""
         raise NotImplementedError
+
+
+class ReaderOptions(TypedDict, total=False):
+    """The keywords of `emit_reader`, for a reader's `**options: Unpack[ReaderOptions]`."""
+
+    random_shuffle: bool
+    shuffle_after_epoch: bool
+    shuffle_after_epoch_seed: int | None
+    shard_id: int
+    num_shards: int
+    stick_to_shard: bool
+    pad_last_batch: bool
+    seed: int | None
+    device: Device | None
+    name: str | None
+
+
+def emit_reader(
+    source: Source,
+    /,
+    *,
+    random_shuffle: bool = False,
+    shuffle_after_epoch: bool = False,
+    shuffle_after_epoch_seed: int | None = None,
+    shard_id: int = 0,
+    num_shards: int = 1,
+    stick_to_shard: bool = False,
+    pad_last_batch: bool = False,
+    seed: int | None = None,
+    device: Device | None = None,
+    name: str | None = None,
+    **arguments: Any,
+) -> tuple[DataNode, ...]:
+    """Add a reader's node, with the settings that all readers take.
+
+    Args:
+        random_shuffle: Permute the whole data set anew each epoch.
+        shuffle_after_epoch: The same as `random_shuffle`.
+        shuffle_after_epoch_seed: The same as `seed`.
+        shard_id: This rank.
+        num_shards: The number of ranks.
+        stick_to_shard: Shown by `reader_meta`. A rank always takes the same positions of each epoch's order.
+        pad_last_batch: Make `Pipeline.run` pad each epoch to whole batches instead of running on into the next.
+        seed: Keys the shuffle. It must be the same on all ranks.
+    """
+    source = replace(
+        source,
+        shuffle=bool(random_shuffle or shuffle_after_epoch),
+        shard_id=shard_id,
+        num_shards=num_shards,
+        stick_to_shard=stick_to_shard,
+        pad_last_batch=pad_last_batch,
+    )
+    seed = seed if shuffle_after_epoch_seed is None else shuffle_after_epoch_seed
+    return emit_all(source, device=device, name=name, seed=seed, **arguments)

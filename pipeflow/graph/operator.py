@@ -57,6 +57,7 @@ class Operator:
     """
 
     rules: ClassVar[Mapping[str, Argument]] = {}
+    ragged_arguments: ClassVar[tuple[str, ...]] = ()  # those that may differ in shape, and so arrive as a `Ragged`
 
     def infer(self, *inputs: Spec) -> Spec | tuple[Spec, ...]:
         """The outputs' type, rank and layout. Raise ValueError for inputs that can never work."""

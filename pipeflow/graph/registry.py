@@ -3,6 +3,7 @@
 import difflib
 import functools
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Entry:
     name: str
     function: Callable[..., Any]
     backends: tuple[str, ...]
+    mixes: bool = False
 
     @property
     def summary(self) -> str:
@@ -34,22 +36,43 @@ class Entry:
 
 
 entries: dict[str, Entry] = {}
+aliases: dict[str, Callable[..., Any]] = {}
 
 
 @overload
 def operator(function: F, /) -> F: ...
 @overload
-def operator(*, name: str | None = None, gpu: bool = False, hints: Collection[str] = ()) -> Callable[[F], F]: ...
 def operator(
-    function: Any = None, /, *, name: str | None = None, gpu: bool = False, hints: Collection[str] = ()
+    *,
+    name: str | None = None,
+    gpu: bool = False,
+    hints: Collection[str] = (),
+    forwards: Collection[Callable[..., Any]] = (),
+    mixes: bool = False,
+) -> Callable[[F], F]: ...
+def operator(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    gpu: bool = False,
+    hints: Collection[str] = (),
+    forwards: Collection[Callable[..., Any]] = (),
+    mixes: bool = False,
 ) -> Any:
     """Register a function as `fn.<name>`; a dot in the name makes a namespace.
 
-    `gpu` says that it has a GPU form. `hints` are DALI's tuning arguments, which are accepted and have no effect.
+    Args:
+        gpu: It has a GPU form.
+        hints: DALI's tuning arguments, which are accepted and have no effect.
+        forwards: The functions that it passes its `**options` to. Their keywords join its signature and docstring.
+        mixes: A sample's result depends on the others in its batch.
     """
 
     def register(function: F) -> F:
         full_name = name or function.__name__
+        if forwards:
+            _adopt_keywords(function, forwards)
         parameters = inspect.signature(function).parameters
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         # A seed means nothing to an operator that takes none, but `**arguments` may be taking it.
@@ -66,10 +89,29 @@ def operator(
         owner = entries[full_name].function.__module__ if full_name in entries else function.__module__
         if owner != function.__module__:
             raise ValueError(f"{function.__module__} cannot register the operator {full_name}: {owner} already has")
-        entries[full_name] = Entry(full_name, traced, ("cpu", "gpu") if gpu else ("cpu",))
+        entries[full_name] = Entry(full_name, traced, ("cpu", "gpu") if gpu else ("cpu",), mixes)
         return cast(F, traced)
 
     return register if function is None else register(function)
+
+
+def alias(function: Callable[..., Any], *names: str) -> None:
+    """Let `fn` find an operator under other names too, such as DALI's `experimental.` ones."""
+    aliases.update(dict.fromkeys(names, function))
+
+
+def _adopt_keywords(function: Any, others: Collection[Callable[..., Any]]) -> None:
+    signature = inspect.signature(function)
+    parameters = {key: p for key, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
+    text = inspect.getdoc(function) or ""
+    for other in others:
+        keywords = inspect.signature(other).parameters.items()
+        added = {key: p for key, p in keywords if p.kind is p.KEYWORD_ONLY and key not in parameters}
+        parameters |= added
+        for entry, key in re.findall(r"^(    (\w+): .*(?:\n        .*)*)", inspect.getdoc(other) or "", re.MULTILINE):
+            if key in added:
+                text += f"\n{entry}" if "\nArgs:\n" in text else f"\n\nArgs:\n{entry}"
+    function.__signature__, function.__doc__ = signature.replace(parameters=list(parameters.values())), text
 
 
 def refuse_unknown(given: Collection[str], known: Collection[str]) -> None:
@@ -108,10 +150,12 @@ class Namespace:
         if attribute.startswith("_"):
             raise AttributeError(attribute)
         name = self._prefix + attribute
+        if name in aliases:
+            return aliases[name]
         broken = {} if name in entries else load_plugins()
         if name in entries:
             return entries[name].function
-        if any(other.startswith(f"{name}.") for other in entries):
+        if any(other.startswith(f"{name}.") for other in (*entries, *aliases)):
             return Namespace(f"{name}.")
         notes = "".join(f" (the plugin {plugin!r} failed to load: {why})" for plugin, why in broken.items())
         raise AttributeError(f"pipeflow has no operator {name!r}{notes}{suggestion(name, entries)}")

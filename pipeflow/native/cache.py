@@ -4,6 +4,7 @@ Numba's own cache notices an edit only in the kernel's file, not in its helpers'
 named by a hash of everything that it reaches.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -15,6 +16,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core import caching
 
 
 def cache_root() -> Path:
@@ -26,7 +28,7 @@ def cache_root() -> Path:
 def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | None:
     """The cache directory for this version of a kernel, or None if nothing can be written."""
     digest = hashlib.sha256(repr((sys.version, numba.__version__, numba.config.BOUNDSCHECK, settings)).encode())
-    for ingredient in _ingredients(function, set()):
+    for ingredient in _ingredients(function, {}):
         digest.update(ingredient)
     directory = cache_root() / "kernels" / f"{function.__name__}-{digest.hexdigest()[:24]}"
     try:
@@ -34,6 +36,19 @@ def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | 
     except OSError:
         return None
     return directory if os.access(directory, os.W_OK) else None
+
+
+@contextlib.contextmanager
+def caching_in(directory: Path) -> Iterator[None]:
+    """Point Numba's cache at a kernel's directory. Hold the compiler's lock."""
+    users_directory, index_key = numba.config.CACHE_DIR, caching.Cache._index_key
+    # Numba would also key on a pickle of the closure. That differs between runs, and the directory's name covers it.
+    caching.Cache._index_key = lambda cache, signature, codegen: index_key(cache, signature, codegen)[:2]
+    numba.config.CACHE_DIR = str(directory)
+    try:
+        yield
+    finally:
+        numba.config.CACHE_DIR, caching.Cache._index_key = users_directory, index_key
 
 
 @functools.cache
@@ -44,26 +59,39 @@ def announce_compilation(cached: bool, /) -> None:
     print(f"pipeflow: compiling kernels for first use; {fate}", file=sys.stderr, flush=True)
 
 
-def _ingredients(value: object, seen: set[int]) -> Iterator[bytes]:
+def _ingredients(value: object, seen: dict[int, int]) -> Iterator[bytes]:
     """The source files of the functions that `value` reaches, and the constants that they read."""
-    if isinstance(value, int | float | str | tuple | np.dtype | np.generic | type | numba.types.Type):
+    if isinstance(value, int | float | str | np.dtype | np.generic | type | numba.types.Type):
         yield repr(value).encode()
         return
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _ingredients(item if isinstance(_definition(item), FunctionType) else repr(item), seen)
     if isinstance(value, np.ndarray):
-        yield value.tobytes()
-    function = getattr(value, "_defn", getattr(value, "py_func", value))  # intrinsics and `njit` wrap the definition
-    if not isinstance(function, FunctionType) or id(function) in seen:
+        yield repr((value.dtype, value.shape)).encode() + value.tobytes()
+    function = _definition(value)
+    if not isinstance(function, FunctionType):
         return
-    seen.add(id(function))
+    if id(function) in seen:
+        yield str(seen[id(function)]).encode()
+        return
+    seen[id(function)] = len(seen)
     code = function.__code__
     yield function.__qualname__.encode() + _source(code.co_filename)
     for part in _code_objects(code):  # the file may have been edited since it was imported, or may not exist
         yield part.co_code + repr([c for c in part.co_consts if not isinstance(c, CodeType | frozenset)]).encode()
     for cell in function.__closure__ or ():
-        yield from _ingredients(cell.cell_contents, seen)
+        held = cell.cell_contents
+        known = isinstance(_definition(held), FunctionType | np.ndarray | tuple)
+        yield from _ingredients(held if known else repr(held), seen)
     names = [name for part in _code_objects(code) for name in part.co_names]
     for used in _named(function.__globals__, names, ""):
         yield from _ingredients(used, seen)
+
+
+def _definition(value: object) -> object:
+    """Intrinsics and `njit` wrap the function that defines them."""
+    return getattr(value, "_defn", getattr(value, "py_func", value))
 
 
 def _named(namespace: dict[str, Any], names: list[str], package: str) -> Iterator[object]:

@@ -21,13 +21,36 @@ def array_at(typing: Any, address: Any, length: Any, dtype: Any) -> Any:
     result = types.Array(dtype.instance_type, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array = context.make_array(result)(context, builder)
-        itemsize = _INT64(context.get_abi_sizeof(context.get_data_type(result.dtype)))
-        data = builder.inttoptr(values[0], array.data.type)
-        context.populate_array(array, data=data, shape=[values[1]], strides=[itemsize], itemsize=itemsize, meminfo=None)
-        return array._getvalue()
+        return _array(context, builder, result, values[0], values[1])
 
     return result(types.int64, types.int64, dtype), generate
+
+
+@intrinsic
+def arrays_at(typing: Any, spans: Any, array_types: Any) -> Any:
+    """A tuple of flat arrays, from the address of their (address, length) pairs."""
+    result = array_types.instance_type
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        table = builder.inttoptr(values[0], _INT64.as_pointer())
+        words = [builder.load(builder.gep(table, [_INT64(n)])) for n in range(2 * len(result))]
+        arrays = [_array(context, builder, kind, *words[2 * n : 2 * n + 2]) for n, kind in enumerate(result)]
+        return context.make_tuple(builder, result, arrays)
+
+    return result(types.int64, array_types), generate
+
+
+@intrinsic
+def private_copy(typing: Any, row: Any) -> Any:
+    """A record's copy on the stack. No store to an array can change it, so its fields stay in registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        copy = cgutils.alloca_once(builder, context.get_data_type(row))
+        copy.align = 16
+        cgutils.raw_memcpy(builder, copy, values[0], _INT64(row.size), 1)
+        return copy
+
+    return row(row), generate
 
 
 @intrinsic
@@ -148,6 +171,14 @@ def weighted_quads(
 
     index = types.int64
     return types.void(target, index, source, index, index, weights, index, index), generate
+
+
+def _array(context: Any, builder: Any, array_type: Any, address: Any, length: Any) -> Any:
+    array = context.make_array(array_type)(context, builder)
+    itemsize = _INT64(context.get_abi_sizeof(context.get_data_type(array_type.dtype)))
+    data = builder.inttoptr(address, array.data.type)
+    context.populate_array(array, data=data, shape=[length], strides=[itemsize], itemsize=itemsize, meminfo=None)
+    return array._getvalue()
 
 
 def _pointer(context: Any, builder: Any, array_type: Any, value: Any, index: Any, pointee: Any, elements: int) -> Any:

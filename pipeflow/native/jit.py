@@ -12,7 +12,7 @@ from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
-from pipeflow.native.cache import announce_compilation, kernel_directory
+from pipeflow.native.cache import announce_compilation, caching_in, kernel_directory
 
 Row: TypeAlias = Any  # one record of a descriptor table, whose fields are attributes in compiled code
 F = TypeVar("F", bound=Callable[..., Any])
@@ -51,15 +51,13 @@ class Kernel:
         elif not any(directory.glob("*")):
             announce_compilation(True)
         if directory is not None and Path(self.function.__code__.co_filename).exists():
-            users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory)
             try:
-                return self._decorator(cache=True)(self.function)
+                with caching_in(directory):
+                    return self._decorator(cache=True)(self.function)
             except numba.errors.NumbaError:
                 raise
             except Exception:  # a full disk or a damaged cache file costs only time, and only once
                 shutil.rmtree(directory, ignore_errors=True)
-            finally:
-                numba.config.CACHE_DIR = users_directory
         return self._decorator(cache=False)(self.function)
 
 

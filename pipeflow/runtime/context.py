@@ -74,6 +74,10 @@ class Context:
         """`counts[i]` draws for each sample i, end to end."""
         return random.uniform(self._key, self.samples.epochs, self.samples.positions, counts)
 
+    def streams(self) -> Array:
+        """Each sample's key for `random.draw`, with which a kernel takes as many draws as it likes."""
+        return random.streams(random.derive_key(self._key, "kernel"), self.samples.epochs, self.samples.positions)
+
     def generator(self, index: int) -> np.random.Generator:
         """A generator of one sample's own, for per-sample Python code."""
         return np.random.default_rng([self._key, self.samples.epochs[index], self.samples.positions[index]])

@@ -9,7 +9,8 @@ import numpy as np
 
 from pipeflow.errors import SampleError
 from pipeflow.runtime.context import Context, Resources
-from pipeflow.runtime.program import Program, Result
+from pipeflow.runtime.evaluation import Result, evaluate
+from pipeflow.runtime.program import Program
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.runtime.sampler import Step
 from pipeflow.types import Array
@@ -47,7 +48,7 @@ class Delivery:
 
 def produce(program: Program, step: Step, on_error: OnError, resources: Resources) -> Delivery:
     sampler, samples = step.sampler, step.samples()
-    result = program.run(sampler, samples, resources)
+    result = evaluate(program, sampler, samples, resources)
     picks, valid, rows, outputs = samples.picks, samples.valid, result.rows, result.outputs
     # Padding repeats a sample whose failure is reported at its own turn.
     failures = [error for row, error in sorted(result.failures.items()) if valid[row]]
@@ -81,7 +82,7 @@ def _run_stand_ins(program: Program, step: Step, rows: Array, picks: Array, reso
             break
         stand_ins = step.sampler.stand_ins(samples.take(rows), attempt)
         picks[rows] = stand_ins.picks
-        part = program.run(step.sampler, stand_ins, resources)
+        part = evaluate(program, step.sampler, stand_ins, resources)
         part.rows, rows = rows[part.rows], np.delete(rows, part.rows)
         parts.append(part)
     return parts

@@ -34,6 +34,17 @@ def permute(key: int, epochs: Array, positions: Array, length: int) -> Array:
     return indices
 
 
+def streams(key: int, epochs: Array, positions: Array) -> Array:
+    """A uint64 for each sample, which kernels pass to `draw`."""
+    return (uniform(key, epochs, positions, np.ones(len(epochs), np.int64)) * 2.0**53).astype(np.uint64)
+
+
+@helper
+def draw(stream: np.uint64, number: int) -> np.float32:
+    """A sample's draw `number` from [0, 1), on either device."""
+    return np.float32(np.int32(_hash(stream, number) >> np.uint64(40))) * np.float32(2.0**-24)
+
+
 def prepare() -> None:
     _fill_uniform.load()
     _fill_permuted.load()

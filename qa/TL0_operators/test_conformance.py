@@ -6,12 +6,13 @@ import inspect
 import numpy as np
 import pytest
 
-from pipeflow import fn, types
+from pipeflow import DataNode, fn, types
 from pipeflow.graph.registry import entries
 from qa.support.conformance import FILES, assert_same, make_folder, run_example
 
 BUILT_IN = {name: entry for name, entry in entries.items() if entry.function.__module__.startswith("pipeflow")}
 EXAMPLES = [example for entry in BUILT_IN.values() for example in entry.examples]
+MIXING = [example for entry in BUILT_IN.values() if entry.mixes for example in entry.examples]
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +23,8 @@ def root(tmp_path_factory):
 def per_sample_arguments(example):
     """The names of the arguments in an example that may be nodes."""
     call = ast.parse(example, mode="eval").body
+    if not example.startswith("fn.") or not isinstance(call, ast.Call):
+        return []
     parameters = inspect.signature(eval(ast.unparse(call.func), {"fn": fn})).parameters
     return [word.arg for word in call.keywords if "DataNode" in str(parameters[word.arg].annotation)]
 
@@ -37,7 +40,12 @@ def test_every_entry_has_an_example_of_itself(name):
     assert any(f"fn.{name}(" in example for example in entries[name].examples)
 
 
-@pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.parametrize("example", MIXING)
+def test_a_mixed_batch_does_not_depend_on_the_threads(root, example):
+    assert_outputs(run_example(example, root, num_threads=4), run_example(example, root, num_threads=1))
+
+
+@pytest.mark.parametrize("example", [example for example in EXAMPLES if example not in MIXING])
 def test_a_sample_depends_on_neither_its_ragged_batch_nor_the_threads(root, example):
     alone = run_example(example, root, batch_size=1, num_threads=1)
     assert alone and all(len(output) == len(FILES) for output in alone)
@@ -60,6 +68,8 @@ def test_constant_equals_per_sample(root, example):
             word.value = ast.Call(ast.Name("as_node"), [word.value], [])
 
     def as_node(value):  # the cast keeps it from being folded back into a constant
+        if isinstance(value, DataNode):
+            return value
         array = np.array(value)
         return fn.cast(types.Constant(array), dtype=array.dtype)
 

@@ -1,6 +1,7 @@
 """Tests that hold for any GPU. The emulated and the real suite both import them, and supply the `gpu` fixture."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from pipeflow.graph.registry import entries
 from qa.support.conformance import assert_same, make_folder, one_epoch, picture, run_example
 
 GPU_EXAMPLES = [example for entry in entries.values() if "gpu" in entry.backends for example in entry.examples]
+# These only move or convert values, so nothing excuses a difference.
+EXACT = {"cast", "crop", "flip", "one_hot", "random.coin_flip", "random.normal", "random.uniform"}
+EXACT |= {"decoders.image", "decoders.image_crop", "decoders.image_random_crop", "decoders.image_slice"}
 CHAINS = [
     "fn.crop_mirror_normalize(fn.resize(images, size=(9, 35)), mirror=fn.random.coin_flip(), mean=120, std=60)",
     "fn.crop_mirror_normalize(fn.random_resized_crop(images, size=33), std=64, dtype=types.FLOAT16)",
@@ -79,8 +83,11 @@ def test_the_gpu_agrees_with_the_cpu(gpu, folder, example, optimize):
             assert (
                 np.mean(np.concatenate([abs(a.astype(int) - b).ravel() for a, b in zip(ours, theirs, strict=True)])) < 1
             )
-        elif "resize" not in example and "normalize" not in example:
+        elif set(re.findall(r"fn\.([\w.]+)\(", example)) <= EXACT or theirs[0].dtype.kind == "b":
             assert_same(ours, theirs)
+        elif theirs[0].dtype.kind == "f" and "resize" not in example and "normalize" not in example:
+            largest = max(1, *(abs(sample).max(initial=0) for sample in theirs))
+            assert_same(ours, theirs, tolerance=largest * (1e-3 if theirs[0].dtype == np.float16 else 1e-4))
         else:  # fused multiply-add may tip the rounding to one uint8 level, which normalising scales down
             assert_same(ours, theirs, tolerance=1 / 55 if "std=6" in example else 1)
             differing = sum((abs(a.astype(float) - b) > 0.01).sum() for a, b in zip(ours, theirs, strict=True))

@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TypeAlias, Unpack
 
 import numpy as np
 
-from pipeflow.families.source import READER_HINTS, Dataset, Source
+from pipeflow.families.source import READER_HINTS, Dataset, ReaderOptions, Source, emit_reader
 from pipeflow.graph.node import DataNode, Spec
 from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit_all
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.types import Array
@@ -42,6 +41,10 @@ class Files(Dataset):
 
     def name(self, index: int) -> str:
         return os.fsdecode(self._paths[self._starts[index] : self._starts[index + 1] - 1].tobytes())
+
+    @property
+    def labels(self) -> Array:
+        return self._labels
 
     def identity(self) -> bytes:
         return (b"\0" + self._paths.tobytes()).replace(b"\0" + self._folder, b"\0") + self._labels.tobytes()
@@ -76,7 +79,7 @@ class FileReader(Source):
         )
 
 
-@operator(name="readers.file", hints=READER_HINTS)
+@operator(name="readers.file", hints=READER_HINTS, forwards=[emit_reader])
 def file(
     *,
     file_root: PathLike | None = None,
@@ -86,16 +89,7 @@ def file(
     file_filters: str | Sequence[str] = DEFAULT_FILTERS,
     dir_filters: str | Sequence[str] | None = None,
     case_sensitive_filter: bool = False,
-    random_shuffle: bool = False,
-    shuffle_after_epoch: bool = False,
-    shuffle_after_epoch_seed: int | None = None,
-    shard_id: int = 0,
-    num_shards: int = 1,
-    stick_to_shard: bool = False,
-    pad_last_batch: bool = False,
-    seed: int | None = None,
-    device: Device | None = None,
-    name: str | None = None,
+    **options: Unpack[ReaderOptions],
 ) -> tuple[DataNode, DataNode]:
     """Read files, and give each one's bytes and its int32 label of shape (1,).
 
@@ -112,14 +106,6 @@ def file(
         file_filters: Glob patterns for the files in class folders.
         dir_filters: Glob patterns for the class folders.
         case_sensitive_filter: Whether the patterns mind case.
-        random_shuffle: Permute the whole data set anew each epoch.
-        shuffle_after_epoch: The same as `random_shuffle`.
-        shuffle_after_epoch_seed: The same as `seed`.
-        shard_id: This rank.
-        num_shards: The number of ranks.
-        stick_to_shard: Shown by `reader_meta`. A rank always takes the same positions of each epoch's order.
-        pad_last_batch: Make `Pipeline.run` pad each epoch to whole batches instead of running on into the next.
-        seed: Keys the shuffle. It must be the same on all ranks.
     """
     if file_list is not None and files is not None:
         raise ValueError("give file_list or files, not both")
@@ -136,14 +122,8 @@ def file(
         file_filters=_strings("file_filters", file_filters),
         dir_filters=_strings("dir_filters", dir_filters or "*"),
         case_sensitive=case_sensitive_filter,
-        shuffle=bool(random_shuffle or shuffle_after_epoch),
-        shard_id=shard_id,
-        num_shards=num_shards,
-        stick_to_shard=stick_to_shard,
-        pad_last_batch=pad_last_batch,
     )
-    seed = seed if shuffle_after_epoch_seed is None else shuffle_after_epoch_seed
-    contents, label = emit_all(reader, device=device, name=name, seed=seed)
+    contents, label = emit_reader(reader, **options)
     return contents, label
 
 

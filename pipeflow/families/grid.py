@@ -1,0 +1,128 @@
+"""Kernels that are written once, as a function of one cell of a grid, and run on either device."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numba
+import numpy as np
+
+from pipeflow.cuda.kernel import GpuKernel, gpu_kernel
+from pipeflow.graph.node import Node
+from pipeflow.graph.operator import Operator
+from pipeflow.native.intrinsics import arrays_at, private_copy
+from pipeflow.native.jit import Kernel, Row, helper, record, task
+from pipeflow.native.rgb import as_rgb
+from pipeflow.runtime.context import Context
+from pipeflow.runtime.ragged import address
+from pipeflow.runtime.tasks import Task
+from pipeflow.types import Array
+
+if TYPE_CHECKING:
+    from pipeflow.cuda.device import Device
+
+
+@dataclass(frozen=True, eq=False)
+class GridKernel:
+    """`body(row, y, x, *arrays)` runs for each row of a table and each y and x below its `height` and `width`."""
+
+    row: np.dtype[Any]
+    on_cpu: Kernel
+    on_gpu: GpuKernel
+
+    def prepare(self, node: Node, device: "Device | None") -> None:
+        if device and node.device == "gpu":
+            device.load(self.on_gpu)
+        else:
+            self.on_cpu.load()
+
+    def run(self, ctx: Context, rows: Array, *arrays: Any) -> None:
+        """Run on the node's device. Arrays are contiguous; on the GPU, host ones are uploaded and cannot be written."""
+        if not len(rows):
+            return
+        if ctx.node.device == "gpu":
+            uploaded = iter(ctx.gpu.upload_tables(rows, *(a for a in arrays if isinstance(a, np.ndarray))))
+            passed = [next(uploaded) if isinstance(a, np.ndarray) else a for a in (rows, *arrays)]
+            ctx.gpu.launch(self.on_gpu, (len(rows), int(rows["height"].max()), int(rows["width"].max())), *passed)
+            return
+        spans = np.empty((len(arrays), 2), np.int64)
+        for span, array, dtype in zip(spans, arrays, self.on_gpu.dtypes[1:], strict=True):
+            assert array.flags.c_contiguous and array.itemsize == dtype.itemsize, f"expected contiguous {dtype}"
+            span[:] = address(array), array.size
+        table = np.empty(len(rows), _job(self.row))
+        table["row"], table["arrays"] = rows, address(spans)
+        ctx.run(Task(self.on_cpu, table))
+
+
+def grid_kernel(
+    row: np.dtype[Any], *dtypes: Any, block: tuple[int, int] = (4, 32)
+) -> Callable[[Callable[..., None]], GridKernel]:
+    """Declare a kernel over flat arrays of these dtypes. Cells run in any order, so none may read what another writes.
+
+    `block` is the GPU's threads along y and x: use (1, 128) where `height` is always 1. If rows have a field named
+    `channels`, the CPU gets a second copy of the body in which it is the constant 3, so that loops over it unroll.
+    """
+
+    def declare(function: Callable[..., None]) -> GridKernel:
+        body = helper(function)
+
+        @gpu_kernel(row, *dtypes, block=block)
+        def cell(sample: int, y: int, x: int, rows: Array, *arrays: Array) -> None:
+            own = rows[np.uint64(sample)]
+            if y < own.height and x < own.width:
+                body(own, y, x, *arrays)
+
+        return GridKernel(row, _sweep(body, row, dtypes), cell)
+
+    return declare
+
+
+def _job(row: np.dtype[Any]) -> np.dtype[Any]:
+    return record(row=row, arrays=np.int64)
+
+
+def _sweep(body: Callable[..., None], row_type: np.dtype[Any], dtypes: Iterable[Any]) -> Kernel:
+    array_types = numba.types.Tuple([numba.from_dtype(np.dtype(dtype))[::1] for dtype in dtypes])
+
+    @helper
+    def cells(row: Row, arrays: Any) -> None:
+        for y in range(np.int64(row.height)):
+            for x in range(np.int64(row.width)):
+                body(row, y, x, *arrays)
+
+    @helper
+    def rgb_apart(row: Row, arrays: Any) -> None:
+        if row.channels == 3:
+            cells(as_rgb(row), arrays)
+        else:
+            cells(row, arrays)
+
+    run = rgb_apart if "channels" in (row_type.names or ()) else cells
+
+    @task(_job(row_type))
+    def sweep(job: Row, scratch: int) -> bool:
+        run(private_copy(job.row), arrays_at(job.arrays, array_types))
+        return True
+
+    return sweep
+
+
+@dataclass(frozen=True)
+class GridOperator(Operator):
+    """An operator whose work, on either device, is done by grid kernels."""
+
+    def kernels(self, node: Node) -> Iterable[GridKernel]:
+        """Those that `compute` will run for this node."""
+        raise NotImplementedError
+
+    def compute(self, ctx: Context, /, *inputs: Any, **arguments: Any) -> Any:
+        raise NotImplementedError
+
+    def prepare(self, node: Node, device: "Device | None") -> None:
+        for kernel in self.kernels(node):
+            kernel.prepare(node, device)
+
+    def run_cpu(self, ctx: Context, *inputs: Any, **arguments: Any) -> Any:
+        return self.compute(ctx, *inputs, **arguments)
+
+    run_gpu = run_cpu
