@@ -96,7 +96,7 @@ class Pipeline:
         self._program: Program | None = None
         self._device: Device | None = None
         self._executor: Executor | None = None
-        self._stop: Callable[[], object] = lambda: None
+        self._stop: weakref.finalize[[], Pipeline] = weakref.finalize(self, lambda: None)
         self._closed = False
         self._next_run: Step | None = None
 
@@ -150,6 +150,7 @@ class Pipeline:
             self._device = cuda.open_device(self.device_id)
             self.device_id = self._device.id
         self._program = Program(graph, self._device)
+        self._stop = weakref.finalize(self, self._program.close)
 
     @property
     def program(self) -> Program:
@@ -201,6 +202,7 @@ class Pipeline:
                 raise DeviceError("CUDA cannot be used after fork. Build the pipeline in a spawned process instead")
             depth, on_error = self.prefetch_queue_depth, self._log.on_error
             self._executor = Executor(program, self.num_threads, depth, on_error, self._device)
+            self._stop.detach()  # the executor closes the program, once its threads are done with it
             self._stop = weakref.finalize(self, self._executor.close)  # also runs at exit
         return self._executor
 

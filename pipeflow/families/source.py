@@ -4,11 +4,11 @@ import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Operator
-from pipeflow.graph.trace import Device, emit_all
+from pipeflow.graph.trace import Device, emit_all, resolve_device, transfer
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
 
@@ -25,6 +25,8 @@ READER_HINTS = (
 class Dataset(ABC):
     """An opened source. Several batches are fetched at a time."""
 
+    lookahead = 0  # how many samples beyond the batches in flight `anticipate` should hear of
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -37,7 +39,13 @@ class Dataset(ABC):
         """The samples' outputs. `arguments` are the node's, one row per sample."""
 
     def anticipate(self, indices: Array) -> None:  # noqa: B027
-        """These samples will probably be fetched soon. Slow storage can start on them, but must not block or raise."""
+        """These samples will probably be fetched soon. Slow storage can start on them, but must not block or raise.
+
+        It hears of one batch at a time, in order. The first batches after a start or a jump come unannounced.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Free files and threads. It is called once, when no fetch is running; `name` must still work afterwards."""
 
     @property
     def labels(self) -> Array | None:
@@ -55,6 +63,8 @@ class Dataset(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Source(Operator):
+    uploads: ClassVar[bool] = False  # whether `device` may name the GPU, to which the outputs are then copied
+
     shuffle: bool = False
     shard_id: int = 0
     num_shards: int = 1
@@ -66,6 +76,11 @@ class Source(Operator):
             raise TypeError(f"shard_id and num_shards must be integers, not {self.shard_id!r} and {self.num_shards!r}")
         if not 0 <= self.shard_id < self.num_shards:
             raise ValueError(f"shard_id must be from 0 to num_shards - 1, but is {self.shard_id} of {self.num_shards}")
+
+    @property
+    def scattered(self) -> bool:
+        """Whether successive samples lie anywhere in the data set, so that reading on past one is wasted."""
+        return self.shuffle
 
     def open(self) -> Dataset:
         """List the samples. Called by `Pipeline.build`; raise `DatasetError` if there are none."""
@@ -124,4 +139,6 @@ def emit_reader(
         pad_last_batch=pad_last_batch,
     )
     seed = seed if shuffle_after_epoch_seed is None else shuffle_after_epoch_seed
-    return emit_all(source, device=device, name=name, seed=seed, **arguments)
+    place = resolve_device(device or "cpu") if source.uploads else "cpu"
+    outputs = emit_all(source, device=None if source.uploads else device, name=name, seed=seed, **arguments)
+    return tuple(transfer(output, place) for output in outputs)

@@ -18,6 +18,7 @@ import numpy as np
 from pipeflow.cuda.queue import Queue
 from pipeflow.runtime.context import Cancelled, Resources
 from pipeflow.runtime.delivery import Delivery, OnError, produce
+from pipeflow.runtime.lookahead import Lookahead
 from pipeflow.runtime.pool import Pool, map_pages
 from pipeflow.runtime.program import Program
 from pipeflow.runtime.sampler import Step
@@ -50,6 +51,7 @@ class Executor:
         self._pool = Pool(device.allocate_pinned if device else map_pages)
         self._workers = Threads(threads, "pipeflow-worker")
         self._lanes = Threads(depth, "pipeflow-lane")
+        self._lookahead = Lookahead(program)
         self._requests: deque[_Request] = deque()
         self._lock = threading.RLock()  # `close` may come from another thread, or from a signal handler
         self._closed = False
@@ -84,11 +86,16 @@ class Executor:
             return
         self._closed = True
         self._cancel()
-        self._lanes.stop(then=self._workers.stop)
+        self._lanes.stop(then=self._release)
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in (*self._lanes.threads, *self._workers.threads):
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
+
+    def _release(self) -> None:
+        """Runs when the last lane has ended, so that nothing is closed under a fetch."""
+        self._workers.stop()
+        self._program.close()
 
     def _submit(self, step: Step) -> None:
         while len(self._requests) < self._depth:
@@ -96,6 +103,7 @@ class Executor:
             self._lanes.submit(partial(self._run, request))
             self._requests.append(request)  # last, so that Ctrl-C cannot leave one that never runs
             step = step.next
+        self._lookahead.announce_from(step)
 
     def _cancel(self) -> None:
         with self._lock:

@@ -1,6 +1,7 @@
 """A built graph and its opened sources."""
 
 import operator
+import os
 from typing import TYPE_CHECKING
 
 from pipeflow.errors import DatasetError
@@ -23,6 +24,7 @@ class Program:
     def __init__(self, graph: Graph, device: "Device | None") -> None:
         self.graph = graph
         self.device = device
+        self._owner: int | None = os.getpid()  # the process that has yet to close the data sets
         self.sources = {node: node.operator for node in graph.nodes if isinstance(node.operator, Source)}
         self.datasets: dict[Node, Dataset] = {node: _open(node, source) for node, source in self.sources.items()}
         self._check_readers_agree()
@@ -30,6 +32,12 @@ class Program:
         run_chain.load()
         for node in graph.nodes:
             node.operator.prepare(node, device)
+
+    def close(self) -> None:
+        if self._owner == os.getpid():
+            self._owner = None
+            for dataset in self.datasets.values():
+                dataset.close()
 
     def sampler(self, batch_size: int, seed: int, last_batch: LastBatch) -> Sampler:
         if not self.sources:
