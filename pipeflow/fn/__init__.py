@@ -10,10 +10,12 @@ from pipeflow_operators.image.flip import flip
 from pipeflow_operators.image.normalize import crop_mirror_normalize
 from pipeflow_operators.image.random_crop import random_resized_crop
 from pipeflow_operators.image.resize import resize
+from pipeflow_operators.random.choice import batch_permutation
 from pipeflow_operators.tensor.cast import cast
 from pipeflow_operators.tensor.one_hot import one_hot
 
 __all__ = [
+    "batch_permutation",
     "cast",
     "crop",
     "crop_mirror_normalize",

@@ -1,36 +1,40 @@
 """Draws from the common distributions. They are made on the host, so both devices give the same numbers."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from pipeflow import types
 from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import Argument, Operator, between
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, require_nodes, resolve_device, transfer
+from pipeflow.graph.operator import Argument, between
+from pipeflow.graph.registry import alias, operator
+from pipeflow.graph.trace import Device, Numbers, PerSample
 from pipeflow.kernels.tables import saturated
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array, DataType, as_dtype
+from pipeflow_operators.random.gamma import BETA_DRAWS, POSITIVE, beta_values
+from pipeflow_operators.random.shaped import Drawn, Shape, emit_drawn
 
 
 @dataclass(frozen=True)
-class Distribution(Operator):
+class Distribution(Drawn):
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]  # unless there is an input, whose shapes are then used
     draws_per_value: ClassVar[int] = 1
 
-    def infer(self, *inputs: Spec) -> Spec:
-        return Spec(self.dtype, inputs[0].ndim, inputs[0].layout) if inputs else Spec(self.dtype, len(self.shape))
+    @classmethod
+    def of(cls, dtype: DataType | None) -> Self:
+        return cls(as_dtype(types.FLOAT if dtype is None else dtype))
 
-    def run_cpu(self, ctx: Context, *like: Ragged, **arguments: Array) -> Ragged:
-        shapes = like[0].shapes if like else np.full((ctx.size, len(self.shape)), self.shape, np.int64)
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec(self.dtype, self.ndim, inputs[0].layout if inputs else "")
+
+    def run_cpu(self, ctx: Context, *like: Ragged, shape: Array | None = None, **arguments: Array) -> Ragged:
+        shapes = self.shapes(ctx, like, shape)
         counts = shapes.prod(axis=1)
         draws = ctx.ragged_uniform(counts * self.draws_per_value).reshape(-1, self.draws_per_value)
-        if like or self.shape:
+        if self.ndim:
             arguments = {name: values.repeat(counts, axis=0) for name, values in arguments.items()}
         return Ragged.packed(saturated(np, self.transform(*draws.T, **arguments), self.dtype), shapes)
 
@@ -75,13 +79,22 @@ class Normal(Distribution):
         return mean + stddev * np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)  # Box-Muller
 
 
+class Beta(Distribution):
+    draws_per_value = BETA_DRAWS
+    rules: ClassVar[dict[str, Argument]] = {"alpha": POSITIVE, "beta": POSITIVE}
+
+    def transform(self, *draws: Array, alpha: Array, beta: Array) -> Any:
+        return beta_values(np.stack(draws, axis=1), alpha, beta)
+
+
 @operator(name="random.coin_flip", gpu=True)
 def coin_flip(
     shape_like: DataNode | None = None,
     /,
     *,
     probability: PerSample[float] = 0.5,
-    shape: int | Sequence[int] | None = None,
+    shape: Shape | None = None,
+    ndim: int | None = None,
     dtype: DataType | None = None,
     seed: int | None = None,
     device: Device | None = None,
@@ -94,11 +107,14 @@ def coin_flip(
     Args:
         shape_like: An input whose shapes the output takes.
         shape: Each sample's shape, instead. By default a scalar.
+        ndim: The length of a `shape` node, where that is not known while tracing.
         dtype: The output's type. By default int32.
         seed: Makes the draws independent of the pipeline's seed. Operators with the same seed draw the same numbers.
     """
     dtype = types.INT32 if dtype is None else dtype
-    return _draw(CoinFlip, shape_like, shape, dtype, device, name=name, seed=seed, probability=probability)
+    return emit_drawn(
+        CoinFlip.of(dtype), shape_like, shape, ndim, device, name=name, seed=seed, probability=probability
+    )
 
 
 @operator(name="random.uniform", gpu=True)
@@ -108,7 +124,8 @@ def uniform(
     *,
     range: PerSample[Numbers] | None = None,
     values: PerSample[Numbers] | None = None,
-    shape: int | Sequence[int] | None = None,
+    shape: Shape | None = None,
+    ndim: int | None = None,
     dtype: DataType | None = None,
     seed: int | None = None,
     device: Device | None = None,
@@ -128,7 +145,9 @@ def uniform(
         raise ValueError("give range or values, not both")
     if range is None and values is None:
         range = (-1, 1)
-    return _draw(Uniform, shape_like, shape, dtype, device, name=name, seed=seed, range=range, values=values)
+    return emit_drawn(
+        Uniform.of(dtype), shape_like, shape, ndim, device, name=name, seed=seed, range=range, values=values
+    )
 
 
 @operator(name="random.normal", gpu=True)
@@ -138,7 +157,8 @@ def normal(
     *,
     mean: PerSample[float] = 0.0,
     stddev: PerSample[float] = 1.0,
-    shape: int | Sequence[int] | None = None,
+    shape: Shape | None = None,
+    ndim: int | None = None,
     dtype: DataType | None = None,
     seed: int | None = None,
     device: Device | None = None,
@@ -146,26 +166,39 @@ def normal(
 ) -> DataNode:
     """Draw from a normal distribution, by default as float32. See `random.coin_flip` for the other arguments.
 
-    >>> fn.random.normal(mean=3, stddev=0.5, shape=(2, 3), device=device)
+    >>> fn.random.normal(mean=3, stddev=0.5, shape=(2, 3), ndim=2, device=device)
     """
-    return _draw(Normal, shape_like, shape, dtype, device, name=name, seed=seed, mean=mean, stddev=stddev)
+    return emit_drawn(Normal.of(dtype), shape_like, shape, ndim, device, name=name, seed=seed, mean=mean, stddev=stddev)
 
 
-def _draw(
-    kind: type[Distribution],
-    like: DataNode | None,
-    shape: int | Sequence[int] | None,
-    dtype: DataType | None,
-    device: Device | None,
-    **options: Any,
+@operator(name="random.beta", gpu=True)
+def beta(
+    shape_like: DataNode | None = None,
+    /,
+    *,
+    alpha: PerSample[float] = 1.0,
+    beta: PerSample[float] = 1.0,
+    shape: Shape | None = None,
+    ndim: int | None = None,
+    dtype: DataType | None = None,
+    seed: int | None = None,
+    device: Device | None = None,
+    name: str | None = None,
 ) -> DataNode:
-    inputs = () if like is None else (like,)
-    require_nodes(*inputs)
-    if like is not None and shape is not None:
-        raise ValueError("give an input to take the shape from, or shape, but not both")
-    extents = np.array(() if shape is None else shape).ravel()
-    if extents.size and (extents.dtype.kind not in "iu" or extents.min() < 0):
-        raise ValueError(f"shape must be constant integers, none negative, not {shape!r}")
-    primitive = kind(as_dtype(types.FLOAT if dtype is None else dtype), tuple(extents.tolist()))
-    place = resolve_device(device or ("cpu" if like is None else like.device))
-    return transfer(add_node(primitive, inputs, "cpu", **options)[0], place)
+    """Draw from a beta distribution, by default as float32. See `random.coin_flip` for the other arguments.
+
+    >>> fn.random.beta(alpha=0.4, beta=2.0, shape=3, device=device)
+
+    Args:
+        alpha: Positive. The density is proportional to `x ** (alpha - 1) * (1 - x) ** (beta - 1)` on [0, 1].
+        beta: Positive too.
+    """
+    primitive = Beta.of(dtype)
+    if primitive.dtype.kind != "f":
+        raise ValueError(f"dtype must be a floating-point type, not {primitive.dtype}")
+    return emit_drawn(primitive, shape_like, shape, ndim, device, name=name, seed=seed, alpha=alpha, beta=beta)
+
+
+alias(coin_flip, "coin_flip")
+alias(uniform, "uniform")
+alias(normal, "normal_distribution")
