@@ -1,21 +1,34 @@
 """One file per sample."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias, Unpack
+from typing import Unpack
 
 import numpy as np
 
-from pipeflow.families.source import READER_HINTS, Dataset, ReaderOptions, Source, emit_reader
+from pipeflow.families.source import READER_HINTS
 from pipeflow.graph.node import DataNode, Spec
 from pipeflow.graph.registry import operator
 from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address
+from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
-from pipeflow_operators.readers import io, listing
-
-PathLike: TypeAlias = str | os.PathLike[str]
+from pipeflow_operators.readers import listing
+from pipeflow_operators.storage import (
+    STORED_READER,
+    FileSet,
+    PathLike,
+    Paths,
+    Storage,
+    StoredDataset,
+    StoredReaderOptions,
+    StoredSource,
+    absolute,
+    emit_stored,
+    join,
+    parent,
+    path_list,
+)
 
 DEFAULT_FILTERS = (
     *("*.jpg", "*.jpeg", "*.png", "*.bmp", "*.tif", "*.tiff", "*.pnm", "*.ppm", "*.pgm", "*.pbm", "*.jp2", "*.webp"),
@@ -23,39 +36,31 @@ DEFAULT_FILTERS = (
 )
 
 
-class Files(Dataset):
-    """Paths as one block of zero-terminated strings, which compiled code can open and millions fit in."""
-
-    def __init__(self, root: str, names: Sequence[str], labels: Sequence[int] | Array) -> None:
-        # Absolute, so that a later change of directory does not matter.
-        prefix = os.path.join(os.getcwd(), root, "")
-        paths = [name if name.startswith("/") else prefix + name for name in names]
-        self._folder = os.fsencode(os.path.commonprefix(paths).rpartition("/")[0] + "/")  # noqa: RUF071
-        self._paths = np.frombuffer(os.fsencode("\0".join(paths) + "\0"), np.uint8)
-        self._starts = np.concatenate([[0], np.flatnonzero(self._paths == 0) + 1])
+class Files(StoredDataset):
+    def __init__(self, storage: Storage, root: str, names: Sequence[str], labels: Sequence[int] | Array) -> None:
+        root = absolute(root)
+        super().__init__(FileSet(storage, [join(root, name.removeprefix("file://")) for name in names]))
         self._labels = np.array(labels, np.int32)
-        io.prepare()
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def name(self, index: int) -> str:
-        return os.fsdecode(self._paths[self._starts[index] : self._starts[index + 1] - 1].tobytes())
+        return self.files.name(index)
 
     @property
     def labels(self) -> Array:
         return self._labels
 
     def identity(self) -> bytes:
-        return (b"\0" + self._paths.tobytes()).replace(b"\0" + self._folder, b"\0") + self._labels.tobytes()
+        return self.files.identity() + self._labels.tobytes()
 
     def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, Ragged]:
-        contents = io.read_files(ctx, address(self._paths) + self._starts[indices], lambda i: self.name(indices[i]))
-        return contents, Ragged.dense(self._labels[indices][:, None])
+        return self.files.read(ctx, indices), Ragged.dense(self._labels[indices][:, None])
 
 
 @dataclass(frozen=True, eq=False)
-class FileReader(Source):
+class FileReader(StoredSource):
     root: str | None
     file_list: str | None
     files: tuple[str, ...] | None = field(repr=False)
@@ -68,28 +73,27 @@ class FileReader(Source):
         return Spec(np.dtype(np.uint8), 1), Spec(np.dtype(np.int32), 1)
 
     def open(self) -> Files:
+        root = self.root or ""
         if self.files is not None:
-            return Files(self.root or "", self.files, range(len(self.files)) if self.labels is None else self.labels)
+            return Files(self.storage, root, self.files, range(len(self.files)) if self.labels is None else self.labels)
         if self.file_list is not None:
-            root = os.path.dirname(self.file_list) if self.root is None else self.root
-            return Files(root, *listing.read_list(self.file_list, root))
-        assert self.root is not None
-        return Files(
-            self.root, *listing.scan_folders(self.root, self.file_filters, self.dir_filters, self.case_sensitive)
-        )
+            root = parent(self.file_list) if self.root is None else root
+            return Files(self.storage, root, *listing.read_list(self.file_list, root, self.storage))
+        found = listing.scan_folders(root, self.file_filters, self.dir_filters, self.case_sensitive, self.storage)
+        return Files(self.storage, root, *found)
 
 
-@operator(name="readers.file", hints=READER_HINTS, forwards=[emit_reader])
+@operator(name="readers.file", hints=READER_HINTS, forwards=STORED_READER)
 def file(
     *,
     file_root: PathLike | None = None,
     file_list: PathLike | None = None,
-    files: PathLike | Iterable[PathLike] | None = None,
+    files: Paths | None = None,
     labels: int | Sequence[int] | Array | None = None,
     file_filters: str | Sequence[str] = DEFAULT_FILTERS,
     dir_filters: str | Sequence[str] | None = None,
     case_sensitive_filter: bool = False,
-    **options: Unpack[ReaderOptions],
+    **options: Unpack[StoredReaderOptions],
 ) -> tuple[DataNode, DataNode]:
     """Read files, and give each one's bytes and its int32 label of shape (1,).
 
@@ -113,25 +117,18 @@ def file(
         raise ValueError("give file_root, file_list or files")
     if labels is not None and files is None:
         raise ValueError("labels go with files")
-    names = None if files is None else _strings("files", files)
+    names = None if files is None else path_list("files", files)
     reader = FileReader(
         root=None if file_root is None else os.path.expanduser(file_root),
         file_list=None if file_list is None else os.path.expanduser(file_list),
         files=names,
         labels=None if labels is None or names is None else _labels(labels, len(names)),
-        file_filters=_strings("file_filters", file_filters),
-        dir_filters=_strings("dir_filters", dir_filters or "*"),
+        file_filters=path_list("file_filters", file_filters),
+        dir_filters=path_list("dir_filters", dir_filters or "*"),
         case_sensitive=case_sensitive_filter,
     )
-    contents, label = emit_reader(reader, **options)
+    contents, label = emit_stored(reader, **options)
     return contents, label
-
-
-def _strings(argument: str, values: PathLike | Iterable[PathLike]) -> tuple[str, ...]:
-    strings = tuple(map(os.fsdecode, [values] if isinstance(values, str | os.PathLike) else values))
-    if not strings or not all(strings) or "\0" in "".join(strings):
-        raise ValueError(f"{argument} must be one or more names, none empty or with a NUL character")
-    return strings
 
 
 def _labels(labels: int | Sequence[int] | Array, count: int) -> Array:

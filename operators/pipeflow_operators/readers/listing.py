@@ -1,61 +1,75 @@
 """Finding files and their labels: in class folders, or in a list."""
 
 import codecs
-import fnmatch
+import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pipeflow.errors import DatasetError
+from pipeflow_operators.storage import Storage, display, is_url
+from pipeflow_operators.storage.paths import entries, files_under, matcher
 
 # Spreadsheets and data frames add quotes, and write a whole number as 1.0.
 _LINE = re.compile(
     r'(?P<name>[^\t\0]*?[^\s\0])(?:[ \t]*[,;][ \t]*|[ \t]+)("?)(?P<sign>[-+]?)0*(?P<digits>[0-9]+)(?:\.0+)?\2'
 )
 _LABELS = range(-(2**31), 2**31)
-_SYSTEM_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
 def scan_folders(
-    root: str, file_filters: Sequence[str], dir_filters: Sequence[str], case_sensitive: bool
+    root: str,
+    file_filters: Sequence[str],
+    dir_filters: Sequence[str],
+    case_sensitive: bool,
+    storage: Storage | None = None,
 ) -> tuple[list[str], list[int]]:
     """The files under each sub-folder of `root`, labelled by the sub-folder's place in sorted order."""
-    wanted_file, wanted_folder = _matcher(file_filters, case_sensitive), _matcher(dir_filters, case_sensitive)
-    top = _entries(root)
+    wanted_file, wanted_folder = matcher(file_filters, case_sensitive), matcher(dir_filters, case_sensitive)
+    loose, classes = _classes(root, wanted_folder, storage or Storage())
     names: list[str] = []
     labels: list[int] = []
-    for label, folder in enumerate(entry for entry in top if entry.is_dir() and wanted_folder(entry.name)):
-        found = list(_files_under(folder.path, f"{folder.name}/", wanted_file, {os.path.realpath(root)}))
+    for label, files in enumerate(classes):
+        found = [name for name in files if wanted_file(name.rpartition("/")[2])]
         names += found
         labels += [label] * len(found)
     if not names:
-        loose = any(wanted_file(entry.name) for entry in top if entry.is_file())
-        hint = ". It has such files itself: put them in one folder per class, or list them in files=" if loose else ""
+        hint = ". It has such files itself: put them in one folder per class, or list them in files="
         folders = "sub-folders" if tuple(dir_filters) == ("*",) else f"sub-folders {', '.join(dir_filters)}"
-        raise DatasetError(f"no file in the {folders} of {root} matches {', '.join(file_filters)}{hint}")
+        wanted = ", ".join(file_filters) + (hint if any(map(wanted_file, loose)) else "")
+        raise DatasetError(f"no file in the {folders} of {display(root)} matches {wanted}")
     return names, labels
 
 
-def read_list(path: str, root: str) -> tuple[list[str], list[int]]:
+def _classes(root: str, wanted: Callable[[str], object], storage: Storage) -> tuple[list[str], list[Iterable[str]]]:
+    """The files in `root` itself, and those under each wanted sub-folder."""
+    if is_url(root):
+        names = storage.walk(root)
+        groups = itertools.groupby((name for name in names if "/" in name), lambda name: name.partition("/")[0])
+        return [name for name in names if "/" not in name], [list(files) for top, files in groups if wanted(top)]
+    top, above = entries(root), frozenset([os.path.realpath(root)])
+    classes = [entry for entry in top if entry.is_dir() and wanted(entry.name)]
+    return [e.name for e in top if e.is_file()], [files_under(e.path, f"{e.name}/", above) for e in classes]
+
+
+def read_list(path: str, root: str, storage: Storage | None = None) -> tuple[list[str], list[int]]:
     """The `name label` lines of a text file, whose names are relative to `root`."""
     names, labels = [], []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _text(Path(path).read_bytes())), 1):
-        if not (line := line.strip()):
-            continue
+    lines, path = text_lines((storage or Storage()).read_bytes(path)), display(path)
+    for number, line in lines:
         if not (match := _LINE.fullmatch(line)):
             raise DatasetError(
-                f"{path}, line {number}: expected a file name, a space and an integer label: {line!r:.200}"
+                f"{path}, line {number}: expected a file name, a space and an integer label: {display(line)!r:.200}"
             )
         if (label := int(match["sign"] + match["digits"][:20])) not in _LABELS:
-            raise DatasetError(f"{path}, line {number}: the label does not fit in 32 bits: {line!r:.200}")
+            raise DatasetError(f"{path}, line {number}: the label does not fit in 32 bits: {display(line)!r:.200}")
         name = match["name"]
         names.append(_as_on_disk(name[1:-1] if len(name) > 2 and name[0] == name[-1] == '"' else name, root))
         labels.append(label)
     if not names:
         raise DatasetError(f"{path} lists no files")
-    if not any(os.path.lexists(os.path.join(root, name)) for name in names):
+    if not any(is_url(root) or is_url(name) or os.path.lexists(os.path.join(root, name)) for name in names):
         first = os.path.join(root, names[0])
         raise DatasetError(f"none of the files in {path} exists; the first would be {first!r}. Is file_root right?")
     return names, labels
@@ -71,29 +85,14 @@ def _as_on_disk(name: str, root: str) -> str:
     return next((spelling for spelling in spellings if os.path.lexists(os.path.join(root, spelling))), name)
 
 
+def text_lines(data: bytes) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a text file that are not blank, however it was saved."""
+    numbered = enumerate(map(str.strip, re.split(r"\r\n|\r|\n", _text(data))), 1)
+    return ((number, line) for number, line in numbered if line)
+
+
 def _text(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", "replace")
     # Bytes that are not UTF-8 pass through unchanged, since file names on disk may be the same bytes.
     return data.decode("utf-8-sig", "surrogateescape")
-
-
-def _matcher(patterns: Sequence[str], case_sensitive: bool) -> Callable[[str], object]:
-    return re.compile("|".join(map(fnmatch.translate, patterns)), 0 if case_sensitive else re.IGNORECASE).match
-
-
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    """A folder's contents in sorted order, without what editors and operating systems leave behind."""
-    with os.scandir(folder) as entries:
-        kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _SYSTEM_NAMES]
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def _files_under(folder: str, prefix: str, wanted: Callable[[str], object], above: set[str]) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) in above:  # a link that loops back
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from _files_under(entry.path, f"{prefix}{entry.name}/", wanted, above | {real})
-        elif wanted(entry.name):
-            yield prefix + entry.name

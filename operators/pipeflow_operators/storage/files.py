@@ -1,0 +1,137 @@
+"""Reading a batch from a set of files."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pipeflow.runtime.context import Context
+from pipeflow.runtime.ragged import Ragged, address
+from pipeflow.runtime.tasks import Task
+from pipeflow.types import Array
+from pipeflow_operators.storage import local
+from pipeflow_operators.storage.paths import display, is_url
+from pipeflow_operators.storage.storage import Storage
+
+if TYPE_CHECKING:
+    from pipeflow_operators.storage.prefetch import Prefetcher, Request
+
+
+class FileSet:
+    """Absolute paths or URLs as one block of zero-terminated strings, which compiled code opens and millions fit in.
+
+    `read` and `anticipate` take, for each sample, the number of a file, and either nothing more, for the whole of it,
+    or a start and a size in bytes. Anticipating helps only if the two calls are given the same ranges.
+    """
+
+    def __init__(self, storage: Storage, paths: Sequence[str]) -> None:
+        joined = os.fsencode("\0".join(paths) + "\0")
+        self._storage = storage
+        self._paths = np.frombuffer(joined, np.uint8)
+        self._starts = np.concatenate([[0], np.flatnonzero(self._paths == 0) + 1])[: len(paths) + 1]
+        self._prefetcher: Prefetcher | None = None
+        self._pid = os.getpid()
+        if b"://" in joined and (urls := list(filter(is_url, paths))):
+            from pipeflow_operators.storage import prefetch  # asyncio is slow to import
+
+            for url in {tuple(url.split("/", 3)[:3]): url for url in urls}.values():
+                storage.remote.locate(url)  # now, so that an unknown protocol is not every sample's failure
+            self._prefetcher = prefetch.Prefetcher(storage)
+        else:
+            local.prepare()
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def path(self, file: int) -> str:
+        return os.fsdecode(self._paths[self._starts[file] : self._starts[file + 1] - 1].tobytes())
+
+    def name(self, file: int) -> str:
+        """The path without credentials, for `Dataset.name`."""
+        return display(self.path(file))
+
+    def identity(self) -> bytes:
+        """The names below the folder that all share, for `Dataset.identity`."""
+        names = display(os.fsdecode(self._paths.tobytes()))
+        folder = os.path.commonprefix(names.split("\0")[:-1]).rpartition("/")[0] + "/"  # noqa: RUF071
+        return os.fsencode(("\0" + names).replace("\0" + folder, "\0"))
+
+    @property
+    def lookahead(self) -> int:
+        """For `Dataset.lookahead`: enough to keep every request slot busy."""
+        return 0 if self._prefetcher is None else 2 * int(self._storage.max_requests)
+
+    def read(
+        self,
+        ctx: Context,
+        files: Array,
+        starts: Array | None = None,
+        sizes: Array | None = None,
+        *,
+        then: Callable[[Ragged], Sequence[Task]] = lambda contents: (),
+    ) -> Ragged:
+        """A packed batch of uint8 samples. If one cannot be read it fails, and the fetch starts again without it.
+
+        `then` gives tasks that each sample goes through as soon as it has been read, while it is in the CPU's cache.
+        """
+        limit = int(self._storage.max_file_bytes)
+        if sizes is not None:
+            sizes = sizes.astype(np.int64)
+            ctx.require(sizes <= limit, lambda i: str(local.too_large(int(sizes[i]), limit)))
+        if self._prefetcher is not None:
+            contents = self._download(ctx, self._requests(files, starts, sizes), limit)
+            tasks = list(then(contents))
+        else:
+            paths = address(self._paths) + self._starts[files]
+
+            def name(row: int) -> str:
+                return self.path(files[row])
+
+            lengths = local.measure(ctx, paths, name, limit) if sizes is None else sizes
+            contents = ctx.allocate(lengths[:, None], np.uint8)
+            tasks = [local.loading(paths, 0 * lengths if starts is None else starts, contents, name), *then(contents)]
+        if tasks:
+            ctx.run(*tasks, light=True)
+        if ctx.failures and self._prefetcher is not None:
+            self._put_back(ctx, self._requests(files, starts, sizes), [contents[i].tobytes() for i in range(ctx.size)])
+        ctx.stop_at_failures()
+        return contents
+
+    def anticipate(self, files: Array, starts: Array | None = None, sizes: Array | None = None) -> None:
+        if self._prefetcher is not None:
+            requests = self._requests(files, starts, sizes)
+            self._prefetcher.anticipate([r for r in requests if (r.size or 0) <= self._storage.max_file_bytes])
+
+    def close(self) -> None:
+        if self._prefetcher is not None and os.getpid() == self._pid:
+            self._prefetcher.close()
+
+    def _requests(self, files: Array, starts: Array | None, sizes: Array | None) -> list["Request"]:
+        from pipeflow_operators.storage.prefetch import Request
+
+        urls = map(self.path, files.tolist())
+        if starts is None or sizes is None:
+            return [Request(url, 0, None) for url in urls]
+        return list(map(Request, urls, starts.tolist(), sizes.tolist()))
+
+    def _download(self, ctx: Context, requests: list["Request"], limit: int) -> Ragged:
+        assert self._prefetcher is not None
+        results = self._prefetcher.fetch(requests, ctx.resources.cancelled)
+        pieces = [data if isinstance(data, bytes) else b"" for data in results]
+        for row, data in enumerate(results):
+            if isinstance(data, Exception) or len(data) > limit:
+                ctx.fail(row, data if isinstance(data, Exception) else local.too_large(len(data), limit))
+        if ctx.failures:
+            self._put_back(ctx, requests, pieces)
+            ctx.stop_at_failures()
+        contents = ctx.allocate(np.array([len(piece) for piece in pieces], np.int64)[:, None], np.uint8)
+        target = memoryview(contents.data)  # NumPy would give up the GIL for each copy, and wait to get it back
+        for start, piece in zip(contents.offsets.tolist(), pieces, strict=True):
+            target[start : start + len(piece)] = piece
+        return contents
+
+    def _put_back(self, ctx: Context, requests: list["Request"], pieces: list[bytes]) -> None:
+        assert self._prefetcher is not None
+        good = [row for row in range(len(requests)) if row not in ctx.failures]
+        self._prefetcher.put_back([requests[row] for row in good], [pieces[row] for row in good])

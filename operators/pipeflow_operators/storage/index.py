@@ -1,0 +1,93 @@
+"""The index cache: what a reader has to learn by going through its files is learnt once."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from pipeflow.types import Array
+from pipeflow_operators.storage.disk import Progress, cache_folder, digest, making, replacing
+from pipeflow_operators.storage.paths import absolute, display
+from pipeflow_operators.storage.storage import Storage
+
+Index: TypeAlias = Mapping[str, Array]  # numbers or fixed-width strings; never objects, which would need pickle
+
+_FORMAT = 1
+_STAMP = "__stamp__"
+
+
+def file_indexes(storage: Storage, kind: object, paths: Sequence[str], build: Callable[[str], Index]) -> list[Index]:
+    """`build(path)` for each file, from the cache unless the file has changed. `build` may run on several threads.
+
+    `kind` names the format, the index's version and any setting that it depends on, such as `("npz", 1, axis)`.
+    """
+    if not paths:
+        return []
+    folder = cache_folder("indexes")
+    places = [folder / f"{digest(kind, storage.key(path))}.npz" for path in paths]
+    stamps = [digest(_FORMAT, stamp) for stamp in storage.stamps(paths)]
+    found = dict(enumerate(map(_load, places, stamps)))
+    missing = [n for n, index in found.items() if index is None]
+    progress = Progress(f"indexing {_title(paths)}", len(missing))
+
+    def obtain(n: int, wait: bool) -> None:
+        with making(places[n], wait=wait) as mine:
+            if mine:
+                found[n] = _load_or_build(places[n], stamps[n], lambda: build(paths[n]))
+                progress.advance()
+
+    # Ranks that start together share the work: each first passes over the files that another is busy with.
+    with _announced(paths[0]) if len(missing) == 1 else contextlib.nullcontext():
+        storage.each(lambda n: obtain(n, False), missing, paths, most=8)
+        for n in missing:
+            if found[n] is None:
+                obtain(n, True)
+    return [index for index in found.values() if index is not None]
+
+
+def cached_index(storage: Storage, kind: object, paths: Sequence[str], build: Callable[[], Index]) -> Index:
+    """One index for a set of files, built again if any of them changes. `kind` is as for `file_indexes`."""
+    place = cache_folder("indexes") / f"{digest(kind, [storage.key(path) for path in paths])}.npz"
+    stamp = digest(_FORMAT, storage.stamps(paths))
+    if (index := _load(place, stamp)) is not None:
+        return index
+    with _announced(_title(paths)), making(place):
+        return _load_or_build(place, stamp, build)
+
+
+def _title(paths: Sequence[str]) -> str:
+    return display(absolute(paths[0])) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
+
+
+def _announced(title: str) -> contextlib.ExitStack:
+    """Say what a pause is for, where there are no steps to count."""
+    message = f"pipeflow: indexing {display(title)} for first use"
+    timer = threading.Timer(Progress.quiet_seconds, lambda: print(message, file=sys.stderr, flush=True))
+    timer.start()
+    stack = contextlib.ExitStack()
+    stack.callback(timer.join)
+    stack.callback(timer.cancel)
+    return stack
+
+
+def _load(place: Path, stamp: str) -> Index | None:
+    try:
+        with open(place, "rb") as file, np.load(file, allow_pickle=False) as stored:
+            index = dict(stored)  # the archive's checksums are tested as it is read
+        return index if index.pop(_STAMP) == f"{stamp} {sorted(index)}" else None
+    except Exception:  # absent, or damaged in any of the ways that zipfile and NumPy report
+        return None
+
+
+def _load_or_build(place: Path, stamp: str, build: Callable[[], Index]) -> Index:
+    if (loaded := _load(place, stamp)) is not None:
+        return loaded
+    index = {name: np.asarray(values) for name, values in build().items()}
+    assert not any(values.dtype.hasobject for values in index.values()), "an index cannot hold Python objects"
+    with contextlib.suppress(OSError), replacing(place) as file:  # a full disk costs only time
+        np.savez(file, **index, **{_STAMP: np.array(f"{stamp} {sorted(index)}")})  # type: ignore[arg-type]
+    return index

@@ -1,0 +1,173 @@
+"""Requests to an fsspec file system: on its event loop, with retries, and with no credentials in their errors."""
+
+import asyncio
+import functools
+import io
+import os
+import random
+import re
+from collections.abc import Coroutine, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from pipeflow.errors import import_extra
+from pipeflow_operators.storage.local import cut_short
+from pipeflow_operators.storage.paths import display, is_url
+
+T = TypeVar("T")
+
+_SECRET = re.compile("key|secret|token|passw|credential|auth|header|cookie|connection_string", re.IGNORECASE)
+_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+
+
+class Remote:
+    """One process's connection to the stores that a set of options opens."""
+
+    def __init__(self, options: Mapping[str, Any], retries: int, timeout: float) -> None:
+        self._fsspec = import_extra("fsspec", "formats")
+        self.loop: asyncio.AbstractEventLoop = import_extra("fsspec.asyn", "formats").get_loop()
+        self._options, self._retries, self._timeout = options, retries, timeout
+        self._systems: dict[str, Any] = {}
+
+    def locate(self, url: str) -> tuple[Any, str]:
+        """The file system of a URL, and the path within it."""
+        if "::" in url.partition("://")[0] or re.search(r"::\w+://", url):
+            system, path = self._fsspec.core.url_to_fs(url, **self._options)
+            return system, path
+        host = "/".join(url.split("/", 3)[:3]) if is_url(url) else ""
+        if host not in self._systems:
+            options = {"use_listings_cache": False, **self._options} if host else {}
+            self._systems[host] = self._fsspec.core.url_to_fs(url, **options)[0]
+        return self._systems[host], self._systems[host]._strip_protocol(url)
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def ask(self, method: str, url: str, **arguments: Any) -> Any:
+        """Call a method of the file system, and wait for the answer."""
+        self.locate(url)  # connecting may block, which the loop must not
+        return self.submit(self.request(method, url, patient=method in ("find", "glob"), **arguments)).result()
+
+    async def request(self, method: str, url: str, *, patient: bool = False, **arguments: Any) -> Any:
+        system, path = self.locate(url)
+        attempt = 0
+        while True:
+            try:
+                async with asyncio.timeout(None if patient else self._timeout):
+                    if system.async_impl:
+                        return await getattr(system, f"_{method}")(path, **arguments)
+                    call = functools.partial(getattr(system, method), path, **arguments)
+                    return await self.loop.run_in_executor(_blocking_calls(os.getpid()), call)
+            except Exception as error:
+                cause = _real_cause(error)
+            attempt += 1
+            if attempt > self._retries or _is_lasting(cause):
+                raise self._told(url, cause, attempt)  # outside `except`, so the original is not its context
+            await asyncio.sleep(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
+
+    async def read(self, url: str, start: int, size: int | None) -> bytes:
+        """A range of a file, or with a size of None all of it."""
+        if size is None:
+            return bytes(await self.request("cat_file", url))
+        data = bytes(await self.request("cat_file", url, start=start, end=start + size)) if size else b""
+        if len(data) > size:
+            raise OSError(f"the server of {display(url)} ignores range requests. Download the file, or use another")
+        if len(data) < size:
+            raise cut_short(start, size)
+        return data
+
+    def _told(self, url: str, cause: BaseException, attempts: int) -> OSError:
+        if isinstance(cause, FileNotFoundError):
+            return FileNotFoundError(2, "No such file", display(url))
+        status = getattr(cause, "status", None)
+        text = f"HTTP status {status}" if status else display(f"{type(cause).__name__}: {cause}").removesuffix(": ")
+        for secret in _secrets(self._options):
+            text = text.replace(secret, "***")
+        kind = PermissionError if isinstance(cause, PermissionError) or status in (401, 403) else OSError
+        return kind(f"cannot read {display(url)}{f' in {attempts} attempts' if attempts > 1 else ''}: {text}")
+
+    def version(self, url: str) -> tuple[int, str]:
+        """A file's size, and text that changes when the file does."""
+        info = self.ask("info", url)
+        if info["type"] == "directory":
+            raise IsADirectoryError(21, "Is a directory", display(url))
+        if info["size"] is None:
+            info = {**info, "size": len(self.ask("cat_file", url))}
+        marks = ("etag", "last-modified", "lastmodified", "last_modified", "mtime", "updated", "created", "crc")
+        return int(info["size"]), repr(sorted((k.lower(), str(v)) for k, v in info.items() if k.lower() in marks))
+
+
+class RemoteFile(io.RawIOBase):
+    """A seekable file whose every read is a request. Put a buffer in front of it."""
+
+    def __init__(self, remote: Remote, url: str, size: int) -> None:
+        self._remote, self._url, self._size, self._position = remote, url, size, 0
+        self.name = display(url)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(22, "Invalid argument")
+        self._position = int(position)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self._take(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def _take(self, most: int) -> bytes:
+        size = max(0, min(most, self._size - self._position))
+        data = self._remote.submit(self._remote.read(self._url, self._position, size)).result()
+        self._position += size
+        return data
+
+
+def without_secrets(options: Mapping[str, Any]) -> list[tuple[str, object]]:
+    """The plain options, which tell one store from another and stay the same when credentials are renewed."""
+    return [
+        (key, without_secrets(value) if isinstance(value, Mapping) else value)
+        for key, value in sorted(options.items())
+        if not _SECRET.search(key) and isinstance(value, Mapping | str | int)
+    ]
+
+
+def _secrets(options: Mapping[str, Any], all_secret: bool = False) -> Iterator[str]:
+    for key, value in options.items():
+        secret = all_secret or bool(_SECRET.search(key))
+        if isinstance(value, Mapping):
+            yield from _secrets(value, secret)
+        elif secret and isinstance(value, str) and value:
+            yield value
+
+
+def _real_cause(error: BaseException) -> BaseException:
+    """fsspec reports any failure to look a web file up as its absence."""
+    hidden = error.__cause__ if isinstance(error, FileNotFoundError) else None
+    from_web = type(hidden).__module__.startswith("aiohttp") or isinstance(hidden, TimeoutError)
+    return hidden if hidden is not None and from_web else error
+
+
+def _is_lasting(error: BaseException) -> bool:
+    if isinstance(status := getattr(error, "status", None), int):
+        return 400 <= status < 500 and status not in (408, 429)
+    return isinstance(error, (*_LASTING, TypeError, NotImplementedError)) or "Credentials" in type(error).__name__
+
+
+@functools.cache
+def _blocking_calls(pid: int) -> ThreadPoolExecutor:
+    """Threads for file systems that are not asynchronous. A forked child needs its own."""
+    return ThreadPoolExecutor(32, "pipeflow-storage")
+
+
+_jitter = random.SystemRandom()  # ranks must not retry in step, and the user's generator must not move

@@ -1,0 +1,252 @@
+"""The settings that readers share, and single operations on files wherever they are."""
+
+import glob
+import io
+import itertools
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypedDict, TypeVar, cast
+
+from pipeflow.errors import DatasetError
+from pipeflow_operators.storage import paths as text
+from pipeflow_operators.storage.disk import Progress, cache_folder, digest, making, replacing
+from pipeflow_operators.storage.paths import absolute, display, is_url
+
+if TYPE_CHECKING:
+    from pipeflow_operators.storage.remote import Remote
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_COPY_CHUNK = 8 << 20
+
+
+class Stamp(NamedTuple):
+    size: int
+    version: str  # changes when the file does
+
+
+class StorageOptions(TypedDict, total=False):
+    """The keywords of `Storage`."""
+
+    storage_options: Mapping[str, Any] | None
+    cache_bytes: int
+    prefetch_bytes: int
+    max_requests: int
+    retries: int
+    request_timeout: float
+    max_file_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Storage:
+    """How files are reached. Its methods take local paths and URLs alike, and raise `OSError`.
+
+    Args:
+        storage_options: For URLs: what fsspec passes to the file system, such as credentials or an endpoint.
+        cache_bytes: How much local disk may keep remote samples for later epochs and runs.
+        prefetch_bytes: How much memory may hold remote samples that were read ahead of need.
+        max_requests: How many remote reads run at a time.
+        retries: How often a failed request is tried again, after growing pauses.
+        request_timeout: The seconds that one attempt may take.
+        max_file_bytes: The largest sample that is read, and the largest local copy that is made of a file.
+    """
+
+    storage_options: Mapping[str, Any] | None = None
+    cache_bytes: int = 0
+    prefetch_bytes: int = 512 << 20
+    max_requests: int = 96
+    retries: int = 4
+    request_timeout: float = 120.0
+    max_file_bytes: int = 1 << 36
+    _remotes: dict[int, "Remote"] = field(default_factory=dict, init=False)
+    _stamps: dict[str, Stamp] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.storage_options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not {type(self.storage_options).__name__}")
+        least = {"cache_bytes": 0, "prefetch_bytes": 0, "max_requests": 1, "retries": 0, "max_file_bytes": 1}
+        for name, lowest in (least | {"request_timeout": 0.001}).items():
+            value = getattr(self, name)
+            if not hasattr(value, "__float__") or not lowest <= value < 2**63:
+                raise ValueError(f"{name} must be a number, at least {lowest}, not {value!r}")
+
+    def __repr__(self) -> str:
+        return "Storage()"  # the options hold credentials
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_remotes": {}}
+
+    @property
+    def remote(self) -> "Remote":
+        """This process's connection. A forked child has none of its parent's threads, so it makes its own."""
+        from pipeflow_operators.storage.remote import Remote  # asyncio is slow to import
+
+        if os.getpid() not in self._remotes:
+            self._remotes[os.getpid()] = Remote(self.storage_options or {}, self.retries, self.request_timeout)
+        return self._remotes[os.getpid()]
+
+    # Finding files
+
+    def expand(self, paths: Iterable[str], patterns: Sequence[str] = ("*",)) -> list[str]:
+        """The absolute paths meant by files, folders, globs and brace patterns such as `shard-{000..127}.tar`.
+
+        A folder gives its files that match `patterns`, at any depth and in sorted order.
+        """
+        given = [
+            p for path in map(absolute, paths) for p in ([path] if os.path.lexists(path) else text.expand_braces(path))
+        ]
+        return [file for files in self.each(lambda path: self._expand(path, patterns), given, given) for file in files]
+
+    def _expand(self, path: str, patterns: Sequence[str]) -> list[str]:
+        if _has_wildcard(path) and not os.path.lexists(path):
+            files, wanted = self._glob(path), ""
+        elif self.is_folder(path):
+            matches, wanted = text.matcher(patterns), f" {', '.join(patterns)} in"
+            files = [text.join(path, name) for name in self.walk(path) if matches(os.path.basename(name))]
+        else:
+            return [path]
+        if not files:
+            raise DatasetError(f"no file matches{wanted} {display(path)}")
+        return files
+
+    def _glob(self, pattern: str) -> list[str]:
+        if not is_url(pattern):
+            return sorted(path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path))
+        fixed = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+        found = self.remote.ask("glob", pattern, detail=True)
+        files = [path for path, info in found.items() if info["type"] != "directory"]
+        return [text.join(fixed, name) for name in self._relative(fixed, files)]
+
+    def is_folder(self, path: str) -> bool:
+        if text.is_web(path):  # a web server cannot be asked
+            return path.endswith("/")
+        try:
+            self.stamp(path)
+        except IsADirectoryError:
+            return True
+        return os.path.isdir(path)
+
+    def walk(self, folder: str) -> list[str]:
+        """The relative names of a folder's files, at any depth, in sorted order and without hidden ones."""
+        if is_url(folder):
+            return self._relative(folder, self.remote.ask("find", folder))
+        return list(text.files_under(folder))
+
+    def _relative(self, folder: str, paths: Iterable[str]) -> list[str]:
+        prefix = self.remote.locate(folder)[1].rstrip("/") + "/"
+        parts = (path.removeprefix(prefix).split("/") for path in paths if path.startswith(prefix))
+        return ["/".join(name) for name in sorted(parts) if name[-1] and not any(map(text.is_junk, name))]
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.stamp(path)
+        except IsADirectoryError:
+            return True
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def stamp(self, path: str) -> Stamp:
+        """A remote file is asked once: it is taken not to change while a pipeline lasts."""
+        if is_url(path):
+            if path not in self._stamps:
+                self._stamps[path] = Stamp(*self.remote.version(path))
+            return self._stamps[path]
+        status = os.stat(path)
+        return Stamp(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+
+    def stamps(self, paths: Sequence[str]) -> list[Stamp]:
+        return self.each(self.stamp, paths, paths)
+
+    def last_stamp(self, url: str) -> Stamp | None:
+        """A remote file's stamp, if it has been asked for before."""
+        return self._stamps.get(url)
+
+    def key(self, path: str) -> str:
+        """What the caches know a file by."""
+        if not is_url(path):
+            return digest(os.path.realpath(path))
+        from pipeflow_operators.storage.remote import without_secrets
+
+        return digest(path, without_secrets(self.storage_options or {}))
+
+    def each(self, function: Callable[[T], R], items: Sequence[T], paths: Sequence[str], most: int = 32) -> list[R]:
+        """`function` of each item: several at a time if `paths` are remote, since waiting is then most of the work."""
+        if len(items) < 2 or not any(map(is_url, paths)):
+            return list(map(function, items))
+        results: dict[int, R] = {}
+        errors: list[BaseException] = []
+        unclaimed = iter(list(enumerate(items)))
+
+        def work() -> None:
+            try:
+                for n, item in itertools.takewhile(lambda _: not errors, unclaimed):
+                    results[n] = function(item)
+            except BaseException as error:
+                errors.append(error)
+
+        threads = [threading.Thread(target=work, daemon=True) for _ in range(min(most, self.max_requests, len(items)))]
+        for thread in threads:
+            thread.start()
+        try:
+            for thread in threads:
+                thread.join()
+        except KeyboardInterrupt as interrupt:
+            errors.append(interrupt)
+        if errors:
+            raise errors[0]
+        return [results[n] for n in range(len(items))]
+
+    # Reading one file
+
+    def open(self, path: str, block_size: int = 1 << 18) -> BinaryIO:
+        """A seekable binary file. For a URL, each request asks for at least `block_size` bytes."""
+        if not is_url(path):
+            return open(path, "rb")
+        from pipeflow_operators.storage.remote import RemoteFile
+
+        size = self.stamp(path).size
+        self.remote.locate(path)
+        return cast(BinaryIO, io.BufferedReader(RemoteFile(self.remote, path, size), block_size))
+
+    def read_bytes(self, path: str) -> bytes:
+        if is_url(path):
+            return bytes(self.remote.ask("cat_file", path))
+        with open(path, "rb") as file:
+            return file.read()
+
+    def local_path(self, path: str) -> str:
+        """For libraries that need a path: the file itself, or a copy of a remote one."""
+        if not is_url(path):
+            return path
+        return self.copy(path, "copying", lambda file: iter(lambda: file.read(_COPY_CHUNK), b""))
+
+    def copy(self, path: str, activity: str, convert: Callable[[BinaryIO], Iterator[bytes]]) -> str:
+        """A local file of the pieces that `convert` makes from a file. It is made again only if that changes."""
+        stamp, key = self.stamp(path), digest(self.key(path), activity)
+        suffix = re.sub(r"[^\w.]", "", os.path.splitext(display(path))[1])[:16]  # some libraries go by it
+        place = cache_folder("copies") / f"{key}-{digest(stamp)}{suffix}"
+        if place.exists():
+            return str(place)
+        with making(place):
+            if not place.exists():
+                for outdated in place.parent.glob(f"{key}-*"):
+                    outdated.unlink(missing_ok=True)
+                progress, done = Progress(f"{activity} {display(path)}", stamp.size, "bytes"), 0
+                with self.open(path, _COPY_CHUNK) as source, replacing(place) as target:
+                    for piece in convert(source):
+                        if target.tell() + len(piece) > self.max_file_bytes:
+                            limit = f"the limit, max_file_bytes, is {self.max_file_bytes:,}"
+                            raise OSError(f"{activity} {display(path)} gives too many bytes; {limit}")
+                        target.write(piece)
+                        progress.advance(source.tell() - done)
+                        done = source.tell()
+        return str(place)
+
+
+def _has_wildcard(path: str) -> bool:
+    return bool(re.search(r"[*?\[]", re.sub(r"^https?://[^/]*|\?.*", "", path) if text.is_web(path) else path))
