@@ -9,6 +9,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from pipeflow.distributed import share_of_cores
+
 T = TypeVar("T")
 
 _thread = threading.local()
@@ -95,17 +97,7 @@ def usable_cores() -> int:
     """This rank's share of the cores, given its affinity, the container's quota and the other ranks on the machine."""
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    if "SLURM_CPUS_PER_TASK" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ:
-        return min(allowed, _count("SLURM_CPUS_PER_TASK"))
-    ranks = _count("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-    # torchrun's ranks inherit one affinity mask and share it; MPI gives each rank its own.
-    shared = allowed if "LOCAL_WORLD_SIZE" in os.environ else machine
-    return max(1, min(allowed, int(min(shared, _cpu_quota()) // ranks)))
-
-
-def _count(*variables: str) -> int:
-    values = (os.environ.get(variable, "") for variable in variables)
-    return next((max(1, int(value)) for value in values if value.isdigit()), 1)
+    return share_of_cores(allowed, machine, _cpu_quota())
 
 
 def _cpu_quota(root: Path = Path("/sys/fs/cgroup")) -> float:
