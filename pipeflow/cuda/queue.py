@@ -74,8 +74,9 @@ class Queue:
         self.hold(array)
         self.device.copy(self.stream, address(target), address(array), array.nbytes)
 
-    def upload_tables(self, *tables: Array) -> list[Any]:
-        """Several host arrays of any type, as bytes, in one copy."""
+    def upload_tables(self, *arrays: Any) -> list[Any]:
+        """Several host arrays of any type, as bytes, in one copy. Those that are on the GPU already pass through."""
+        tables = [array for array in arrays if isinstance(array, np.ndarray)]
         spans, size = [], 0
         for table in tables:
             spans.append(slice(size, size + table.nbytes))
@@ -83,8 +84,8 @@ class Queue:
         staged = self._host_pool.host_array(size)
         for table, span in zip(tables, spans, strict=True):
             staged[span] = table.ravel().view(np.uint8)
-        uploaded = self.upload(staged)
-        return [uploaded[span] for span in spans]
+        uploaded, places = self.upload(staged), iter(spans)
+        return [uploaded[next(places)] if isinstance(array, np.ndarray) else array for array in arrays]
 
     def download(self, array: Any) -> Array:
         """A flat GPU array's copy on the host. The lane waits for it."""

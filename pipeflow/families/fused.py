@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeflow.families.image import Arrangement, Decoder, Geometry, Pointwise, fits_float32
+from pipeflow.families.image import Arrangement, Decoder, Geometry, Pointwise, Warp, fits_float32
 from pipeflow.families.plan import plan_stage, source_dtype
-from pipeflow.graph.node import Node
+from pipeflow.graph.node import DataNode, Node
 from pipeflow.graph.operator import Operator
-from pipeflow.kernels import cpu, gpu
+from pipeflow.kernels import cpu, gpu, warp
 from pipeflow.kernels.tables import dense_view
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Fused(Operator):
-    """Perhaps a decoder, then at most one resampling with windows around it, then pointwise steps."""
+    """Perhaps a decoder, then at most one resampling or warp with windows around it, then pointwise steps."""
 
     members: tuple[Node, ...]
 
@@ -31,7 +31,7 @@ class Fused(Operator):
         (member,) = following.members
         operator, dtype = member.operator, self.members[-1].specs[0].dtype
         padded = any(_pads(node.operator) for node in self.members)
-        if member.device != self.members[-1].device or isinstance(operator, Decoder):
+        if member.device != self.members[-1].device or isinstance(operator, Decoder) or len(member.inputs) > 1:
             return False
         if isinstance(operator, Pointwise):  # the kernels round to integers between steps, but not to float16
             return not padded and not (self.computes and (dtype == np.float16 or not fits_float32(dtype)))
@@ -50,16 +50,37 @@ class Fused(Operator):
         first = self.members[0].operator
         return first if isinstance(first, Decoder) else None
 
+    @cached_property
+    def warp(self) -> Warp | None:
+        return next((node.operator for node in self.members if isinstance(node.operator, Warp)), None)
+
+    @cached_property
+    def affine(self) -> bool:
+        return all(node.operator.affine for node in self.members if isinstance(node.operator, Pointwise))
+
+    @cached_property
+    def ragged_arguments(self) -> tuple[str, ...]:  # type: ignore[override]
+        """Those with a value for each frame of a clip."""
+        return tuple(
+            f"{n}.{name}"
+            for n, member in enumerate(self.members)
+            for name, value in member.arguments.items()
+            if isinstance(value, DataNode) and value.spec.layout[:1] == "F" and "F" in member.inputs[0].spec.layout
+        )
+
     def prepare(self, node: Node, device: "Device | None") -> None:
         for member in self.members:
             member.operator.prepare(member, device)
         source, target = source_dtype(self.members), node.specs[0].dtype
         copies = not self.computes or any(_pads(member.operator) for member in self.members)
+        renders = self.computes and not self.warp
         if device and node.device == "gpu":
-            for kernel in gpu.kernels(source, target, renders=self.computes, copies=copies):
+            warping = [warp.gpu_warper(self.warp.map, source, target)] if self.warp else []
+            for kernel in warping + gpu.kernels(source, target, renders=renders, copies=copies, affine=self.affine):
                 device.load(kernel)
         else:
-            for task in cpu.kernels(source, target, renders=self.computes, copies=copies):
+            tasks = warp.cpu_kernels(self.warp.map, source, target) if self.warp else []
+            for task in tasks + cpu.kernels(source, target, renders=renders, copies=copies):
                 task.load()
 
     def describe(self, node: Node, device: "Device | None") -> str:
@@ -72,7 +93,7 @@ class Fused(Operator):
         plan = plan_stage(ctx, self.members, inputs, arguments)
         if self.decoder:
             pixels = self.decoder.decode_cpu(ctx.at(self.members[0]), plan.region, *inputs, **plan.decoder_arguments)
-            view = dense_view(plan.region.size, plan.channels, pixels.pitches)
+            view = dense_view(plan.region.size, plan.source_channels, pixels.pitches)
             source = cpu.Memory(pixels.addresses, pixels.in_scratch, plan.source_dtype)
             tasks, scratch = [*pixels.tasks], pixels.scratch
         else:
@@ -83,7 +104,9 @@ class Fused(Operator):
         target = cpu.Memory(address(output.data), False, plan.dtype)
         if plan.fill is not None:
             tasks.append(cpu.copy(plan.fill_table(output), cpu.Memory(address(plan.fill), False, plan.dtype), target))
-        if self.computes:
+        if plan.warp:
+            task, scratch = warp.cpu_task(plan.warp, plan.warp_table(view, output), plan.steps, source, target, scratch)
+        elif self.computes:
             task, scratch = cpu.render(plan.render_table(view, output), plan.steps, source, target, scratch)
         else:
             task = cpu.copy(plan.copy_table(view, output), source, target)
@@ -102,8 +125,11 @@ class Fused(Operator):
         output = ctx.allocate(plan.shapes, plan.dtype)
         if plan.fill is not None:
             gpu.copy(ctx.gpu, plan.fill_table(output), ctx.gpu.upload(plan.fill.ravel()), output.data)
-        if self.computes:
-            gpu.render(ctx.gpu, plan.render_table(view, output), plan.steps, source.data, output.data)
+        if plan.warp:
+            warp.launch(ctx.gpu, plan.warp, plan.warp_table(view, output), plan.steps, source.data, output.data)
+        elif self.computes:
+            table = plan.render_table(view, output)
+            gpu.render(ctx.gpu, table, plan.steps, source.data, output.data, affine=self.affine)
         else:
             gpu.copy(ctx.gpu, plan.copy_table(view, output), source.data, output.data)
         return output

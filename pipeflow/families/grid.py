@@ -41,8 +41,7 @@ class GridKernel:
         if not len(rows):
             return
         if ctx.node.device == "gpu":
-            uploaded = iter(ctx.gpu.upload_tables(rows, *(a for a in arrays if isinstance(a, np.ndarray))))
-            passed = [next(uploaded) if isinstance(a, np.ndarray) else a for a in (rows, *arrays)]
+            passed = ctx.gpu.upload_tables(rows, *arrays)
             ctx.gpu.launch(self.on_gpu, (len(rows), int(rows["height"].max()), int(rows["width"].max())), *passed)
             return
         spans = np.empty((len(arrays), 2), np.int64)

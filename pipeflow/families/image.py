@@ -1,7 +1,8 @@
 """The image families. A member only plans; `Fused` runs any chain of them in one pass, on either device."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from itertools import permutations
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -9,21 +10,26 @@ from pipeflow.graph.node import Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.kernels import cpu
 from pipeflow.kernels.filters import Filter
+from pipeflow.kernels.steps import Change
 from pipeflow.kernels.tables import View, dense_view
+from pipeflow.kernels.warp import NO_FIELD, SAMPLING, Border, Map
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.runtime.tasks import Task
 from pipeflow.types import Array
 
-LAYOUTS = ("HWC", "CHW", "HW")
+# Height and width, with or without channels, frames and depth, in any order.
+LAYOUTS = frozenset(
+    "".join(order) for axes in ("", "C", "F", "D", "FC", "DC", "FD", "FDC") for order in permutations(f"HW{axes}")
+)
 
 
 def image_layout(spec: Spec) -> str:
-    """The layout of an image. Without one, three axes are taken as HWC and two as HW."""
-    layout = spec.layout or {2: "HW", 3: "HWC"}.get(spec.ndim)
+    """The layout of an image, a clip or a volume. Without one, two axes are taken as HW, three HWC, four DHWC."""
+    layout = spec.layout or {2: "HW", 3: "HWC", 4: "DHWC"}.get(spec.ndim)
     if layout not in LAYOUTS:
         hint = ". Decode it first" if spec == Spec(np.dtype(np.uint8), 1) else ""
-        raise ValueError(f"the input must be an image ({', '.join(LAYOUTS)}), not {spec}{hint}")
+        raise ValueError(f"the input must be an image, a clip or a volume (such as HWC, FHWC, DHWC), not {spec}{hint}")
     return layout
 
 
@@ -32,8 +38,18 @@ def fits_float32(dtype: np.dtype[Any]) -> bool:
     return dtype.kind != "b" and np.can_cast(dtype, np.float32)
 
 
+def computed(spec: Spec, dtype: np.dtype[Any] | None) -> Spec:
+    """An operator's output in `dtype`, or else in the input's type. Integers beyond 2**24 lose their last digits."""
+    dtype = spec.dtype if dtype is None else dtype
+    if dtype.kind == "b" or dtype == np.float64:
+        raise ValueError(f"images are computed in float32 and cannot be {dtype}. Cast the input, or give dtype")
+    return replace(spec, dtype=dtype)
+
+
 @dataclass(frozen=True)
 class ImageOperator(Operator):
+    """It plans for images. Each frame of a clip and slice of a volume is one, with its sample's draws."""
+
     def infer(self, *inputs: Spec) -> Spec:
         image_layout(inputs[0])
         return inputs[0]
@@ -64,12 +80,23 @@ class Resampling:
 
 
 @dataclass(frozen=True)
+class Warping:
+    """An output of `[N, 2]` pixels, and what a `Map` is to be called with."""
+
+    size: Array
+    parameters: Array
+    fields: tuple[Any, Any] = (NO_FIELD, NO_FIELD)
+
+
+@dataclass(frozen=True)
 class Geometry(ImageOperator):
-    """Moves pixels."""
+    """Moves pixels. A `depthwise` one moves a volume's slices instead: it sees each volume as `depth` x 1 pixels."""
+
+    depthwise: bool = field(default=False, kw_only=True)
 
     @property
     def resamples(self) -> bool:
-        """Whether `plan` returns a `Resampling`."""
+        """Whether `plan` returns something other than a `Window`."""
         return False
 
     @property
@@ -77,17 +104,42 @@ class Geometry(ImageOperator):
         """The value of pixels outside the image, for all channels or for each, if a `Window` may reach there."""
         return None
 
-    def plan(self, ctx: Context, sizes: Array, /, *unnamed: Any, **arguments: Any) -> Window | Resampling:
+    def plan(self, ctx: Context, sizes: Array, /, *unnamed: Any, **arguments: Any) -> Window | Resampling | Warping:
         """Where the output comes from in inputs whose heights and widths are `sizes`."""
         raise NotImplementedError
 
 
+@dataclass(frozen=True, kw_only=True)
+class Warp(Geometry):
+    """Takes each output pixel from where its `map` says. `plan` gets any further inputs, and returns a `Warping`."""
+
+    map: ClassVar[Map]
+    taps: int = 2  # 1 is the nearest pixel, 2 linear and 4 cubic
+    border: Border = Border.CONSTANT
+    fill_values: tuple[float, ...] = (0.0,)  # for all channels, or for each of up to four
+    dtype: np.dtype[Any] | None = None
+
+    @property
+    def resamples(self) -> bool:
+        return True
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return computed(super().infer(*inputs), self.dtype)
+
+    def sampling(self, ctx: Context, channels: Array) -> Array:
+        if (count := len(self.fill_values)) > 1:
+            ctx.require(channels == count, lambda i: f"{count} fill values for {channels[i]} channels")
+        return np.array((self.taps, self.border, np.resize(self.fill_values, 4)), SAMPLING)
+
+
 @dataclass(frozen=True)
 class Pointwise(ImageOperator):
-    """Changes each value by itself. Integer outputs are rounded and clamped."""
+    """Changes each pixel by itself. Integer outputs are rounded and clamped."""
 
-    def plan(self, ctx: Context, channels: Array, /, *unnamed: Any, **arguments: Any) -> tuple[Any, Any]:
-        """The `gain` and `bias` of `x * gain + bias`. Each broadcasts to `[N, most channels]`."""
+    affine: ClassVar[bool] = True  # False lets `plan` return a `Matrix` or a `Table`, which need a larger GPU kernel
+
+    def plan(self, ctx: Context, channels: Array, /, *unnamed: Any, **arguments: Any) -> Change:
+        """A gain and a bias, a `Matrix` or a `Table`, for images with these numbers of channels."""
         raise NotImplementedError
 
 
@@ -99,10 +151,10 @@ class Arrangement(ImageOperator):
     pad_channels: bool = False
 
     def infer(self, *inputs: Spec) -> Spec:
-        image_layout(inputs[0])
-        if self.layout not in ("HWC", "CHW"):
-            raise ValueError(f'the output layout must be "HWC" or "CHW", not {self.layout!r}')
-        return Spec(inputs[0].dtype, 3, self.layout)
+        axes = "".join(dict.fromkeys(image_layout(inputs[0]) + "C"))
+        if sorted(self.layout) != sorted(axes):
+            raise ValueError(f"the output layout must be an order of {axes}, not {self.layout!r}")
+        return Spec(inputs[0].dtype, len(axes), self.layout)
 
 
 @dataclass(frozen=True)

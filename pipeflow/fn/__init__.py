@@ -4,8 +4,19 @@ from typing import Any
 
 from pipeflow.fn import decoders, random, readers
 from pipeflow.graph.registry import Namespace
+from pipeflow_operators.colour.brightness import (
+    brightness,
+    brightness_contrast,
+    brightness_fixed,
+    color_temp,
+    contrast,
+    exposure,
+)
+from pipeflow_operators.colour.spaces import color_space_conversion
+from pipeflow_operators.colour.tables import gamma_correction, lookup_table, posterize, solarize
+from pipeflow_operators.colour.twist import color_twist, hsv, hue, saturation
 from pipeflow_operators.decoders.peek import peek_image_shape
-from pipeflow_operators.image.crop import crop
+from pipeflow_operators.image.crop import center_crop, crop
 from pipeflow_operators.image.flip import flip
 from pipeflow_operators.image.normalize import crop_mirror_normalize
 from pipeflow_operators.image.random_crop import random_resized_crop
@@ -13,20 +24,47 @@ from pipeflow_operators.image.resize import resize
 from pipeflow_operators.random.choice import batch_permutation
 from pipeflow_operators.tensor.cast import cast
 from pipeflow_operators.tensor.one_hot import one_hot
+from pipeflow_operators.warps.fields import remap, water
+from pipeflow_operators.warps.lenses import fish_eye, lens_correction, sphere
+from pipeflow_operators.warps.projective import rotate, warp_affine, warp_perspective
 
 __all__ = [
     "batch_permutation",
+    "brightness",
+    "brightness_contrast",
+    "brightness_fixed",
     "cast",
+    "center_crop",
+    "color_space_conversion",
+    "color_temp",
+    "color_twist",
+    "contrast",
     "crop",
     "crop_mirror_normalize",
     "decoders",
+    "exposure",
+    "fish_eye",
     "flip",
+    "gamma_correction",
+    "hsv",
+    "hue",
+    "lens_correction",
+    "lookup_table",
     "one_hot",
     "peek_image_shape",
+    "posterize",
     "random",
     "random_resized_crop",
     "readers",
+    "remap",
     "resize",
+    "rotate",
+    "saturation",
+    "solarize",
+    "sphere",
+    "warp_affine",
+    "warp_perspective",
+    "water",
 ]
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import numba
 import numpy as np
 
-from pipeflow.kernels.filters import f32, first_tap, write_weights
-from pipeflow.kernels.tables import IMAGE, STEP, converters, rounded, storage_type
+from pipeflow.kernels.filters import ONE, f32, first_tap, write_weights
+from pipeflow.kernels.steps import STEP, Steps, apply_to_planes
+from pipeflow.kernels.tables import IMAGE, converters, span, storage_type
 from pipeflow.native.intrinsics import address_of, array_at, call, weighted_quads
 from pipeflow.native.jit import Kernel, Row, callback, helper, record, task
 from pipeflow.runtime.ragged import address
@@ -21,7 +22,7 @@ from pipeflow.types import Array
 
 u64 = np.uint64  # a signed index costs a wrap-around check, which stops vectorisation
 
-_ROW = record(
+ROW = record(
     image=IMAGE,
     source=np.int64,
     source_in_scratch=np.int64,
@@ -30,7 +31,10 @@ _ROW = record(
     step_count=np.int64,
     step_stride=np.int64,
     workspace=np.int64,  # an offset into the scratch memory
-    blend_rows=np.int64,
+    lookups=np.int64,
+    lookup_count=np.int64,
+    read_row=np.int64,  # this and the next two are functions
+    finish_row=np.int64,
     store_row=np.int64,
 )
 _STEP = numba.from_dtype(STEP)
@@ -47,35 +51,46 @@ class Memory:
 
 
 def kernels(source: np.dtype[Any], target: np.dtype[Any], *, renders: bool, copies: bool) -> list[Kernel]:
-    rendering = [_render, _row_blender(source), _row_storer(target)] if renders else []
+    rendering = [_render, _row_blender(source), *finishers(target)] if renders else []
     return rendering + ([_copier(target.itemsize)] if copies else [])
+
+
+def finishers(target: np.dtype[Any]) -> list[Kernel]:
+    return [_finish_row, _row_storer(target)]
 
 
 def copy(images: Array, source: Memory, target: Memory) -> Task:
     return Task(_copier(target.dtype.itemsize), _rows(images, source, target))
 
 
-def render(images: Array, steps: Array, source: Memory, target: Memory, scratch: int) -> tuple[Task, int]:
+def render(images: Array, steps: Steps, source: Memory, target: Memory, scratch: int) -> tuple[Task, int]:
     """The task, and the scratch memory that it needs, whose first `scratch` bytes it leaves alone."""
-    rows = _rows(images, source, target)
-    rows["steps"] = address(steps) + np.arange(len(steps)) * steps.strides[0]
-    rows["step_count"], rows["step_stride"] = steps.shape[1:]
-    rows["workspace"] = workspace = -(-scratch // 64) * 64
-    rows["blend_rows"], rows["store_row"] = _row_blender(source.dtype).address, _row_storer(target.dtype).address
+    rows = computing_rows(images, steps, source, target, scratch, _row_blender(source.dtype))
     height, width = (images["target"][name].astype(np.int64) for name in ("height", "width"))
     tables = height * (images["y"]["taps"] + 1) + width * (images["x"]["taps"] + 1)
     lines = (images["source"]["width"] + 2 * width) * images["channels"] + 2 * _SLACK
-    return Task(_render, rows), workspace + 4 * int((tables + lines).max())
+    return Task(_render, rows), int(rows["workspace"][0] + 4 * (tables + lines).max())
+
+
+def computing_rows(images: Array, steps: Steps, source: Memory, target: Memory, scratch: int, reader: Kernel) -> Array:
+    rows, table = _rows(images, source, target), steps.table
+    rows["steps"] = address(table) + np.arange(len(table)) * table.strides[0]
+    rows["step_count"], rows["step_stride"] = table.shape[1:]
+    rows["lookups"], rows["lookup_count"] = address(steps.lookups), len(steps.lookups)
+    rows["workspace"] = -(-scratch // 64) * 64
+    rows["read_row"], rows["finish_row"] = reader.address, _finish_row.address
+    rows["store_row"] = _row_storer(target.dtype).address
+    return rows
 
 
 def _rows(images: Array, source: Memory, target: Memory) -> Array:
-    rows = np.empty(len(images), _ROW)
+    rows = np.empty(len(images), ROW)
     rows["image"], rows["target"] = images, target.address
     rows["source"], rows["source_in_scratch"] = source.address, source.in_scratch
     return rows
 
 
-@task(_ROW)
+@task(ROW)
 def _render(row: Row, scratch: int) -> bool:
     image, source, target = row.image, row.image.source, row.image.target
     height, width, channels = np.int64(target.height), np.int64(target.width), np.int64(image.channels)
@@ -88,25 +103,31 @@ def _render(row: Row, scratch: int) -> bool:
     wide = array_at(_end(x_weights), source.width * channels + _SLACK, f32)  # source rows blended into one
     line = array_at(_end(wide), width * channels + _SLACK, f32)  # the output row, pixel by pixel
     planes = array_at(_end(line), channels * width, f32)  # the same, channel by channel
-    steps = array_at(row.steps, row.step_count * row.step_stride, _STEP)
 
+    unscaled = image.x.taps == 1 and abs(image.x.step) == ONE and source.width == width and _starts_at_an_end(image)
     _tabulate(image.y, source.height, tops, y_weights)
-    _tabulate(image.x, source.width, lefts, x_weights)
-    for x in range(width):
-        lefts[x] *= channels
+    if not unscaled:
+        _tabulate(image.x, source.width, lefts, x_weights)
+        for x in range(width):
+            lefts[x] *= channels
     for k in range(_SLACK):
         wide[len(wide) - 1 - k] = 0  # leftovers could be denormal numbers, which are slow
-    pixels = row.source + row.source_in_scratch * scratch
+    pixels, mirrored = row.source + row.source_in_scratch * scratch, unscaled and image.x.step < 0
     for y in range(height):
         weights = y_weights[y * image.y.taps :]
-        call(row.blend_rows, (row, pixels, np.int64(tops[y]), address_of(weights), address_of(wide)))
-        _blend_columns(wide, lefts, x_weights, image.x.taps, channels, line)
-        _split(line, planes, width, channels)
-        for n in range(row.step_count):
-            for c in range(channels):
-                _apply(steps[n * row.step_stride + c], planes[c * width : (c + 1) * width])
-        call(row.store_row, (row, y, address_of(planes)))
+        call(row.read_row, (row, pixels, np.int64(tops[y]), address_of(weights), address_of(wide)))
+        if not unscaled:
+            _blend_columns(wide, lefts, x_weights, image.x.taps, channels, line)
+        _split(wide if unscaled else line, planes, width, channels)
+        if mirrored:
+            _reverse(planes, line, width, channels)
+        call(row.finish_row, (row, y, address_of(line if mirrored else planes)))
     return True
+
+
+@helper
+def _starts_at_an_end(image: Row) -> Any:
+    return image.x.origin >> 32 == (0 if image.x.step > 0 else image.source.width - 1)
 
 
 @helper
@@ -165,31 +186,32 @@ def _split(line: Array, planes: Array, width: Any, channels: Any) -> None:
 
 
 @helper
-def _apply(step: Row, plane: Array) -> None:
-    low, high, gain, bias = step.low, step.high, step.gain, step.bias
-    if low < high:
-        for x in range(len(plane)):
-            plane[u64(x)] = rounded(plane[u64(x)], low, high) * gain + bias
-    else:
-        for x in range(len(plane)):
-            plane[u64(x)] = plane[u64(x)] * gain + bias
+def _reverse(planes: Array, mirrored: Array, width: Any, channels: Any) -> None:
+    for c in range(channels):
+        plane, written = planes[c * width :], mirrored[c * width :]
+        for x in range(width):
+            written[u64(x)] = plane[u64(width - 1 - x)]
 
 
-@helper
-def _span(view: Row, channels: int) -> Any:
-    """How many elements there are up to a view's last."""
-    reach = max(view.stride_y, 0) * (view.height - 1) + max(view.stride_x, 0) * (view.width - 1)
-    return view.offset + reach + view.stride_c * (channels - 1) + 1
+@callback(ROW, np.int64, np.int64)
+def _finish_row(row: Row, y: int, planes_address: int) -> bool:
+    """Apply the steps to a row that is stored channel by channel, and write it."""
+    width, channels = np.int64(row.image.target.width), np.int64(row.image.channels)
+    planes, lookups = array_at(planes_address, channels * width, f32), array_at(row.lookups, row.lookup_count, f32)
+    steps = array_at(row.steps, row.step_count * row.step_stride, _STEP)
+    for n in range(row.step_count):
+        apply_to_planes(steps[n * row.step_stride :], lookups, planes, width, channels)
+    return bool(call(row.store_row, (row, y, planes_address)))
 
 
 @functools.cache
 def _row_blender(dtype: np.dtype[Any]) -> Kernel:
     stored, load = storage_type(dtype), converters(dtype)[0]
 
-    @callback(_ROW, np.int64, np.int64, np.int64, np.int64)
+    @callback(ROW, np.int64, np.int64, np.int64, np.int64)
     def blend_rows(row: Row, base: int, top: int, weights_address: int, wide_address: int) -> bool:
         view, channels, taps = row.image.source, row.image.channels, row.image.y.taps
-        pixels, weights = array_at(base, _span(view, channels), stored), array_at(weights_address, taps, f32)
+        pixels, weights = array_at(base, span(view, channels), stored), array_at(weights_address, taps, f32)
         wide = array_at(wide_address, view.width * channels, f32)
         start, pitch = view.offset + top * view.stride_y, view.stride_y
         if view.stride_x != channels or view.stride_c != 1:
@@ -223,10 +245,10 @@ def _row_blender(dtype: np.dtype[Any]) -> Kernel:
 def _row_storer(dtype: np.dtype[Any]) -> Kernel:
     stored, convert = storage_type(dtype), converters(dtype)[1]
 
-    @callback(_ROW, np.int64, np.int64)
+    @callback(ROW, np.int64, np.int64)
     def store_row(row: Row, y: int, planes_address: int) -> bool:
-        view, channels, width = row.image.target, row.image.channels, np.int64(row.image.target.width)
-        pixels = array_at(row.target, _span(view, channels), stored)[view.offset + y * view.stride_y :]
+        view, channels, width = row.image.target, row.image.stored, np.int64(row.image.target.width)
+        pixels = array_at(row.target, span(view, channels), stored)[view.offset + y * view.stride_y :]
         planes = array_at(planes_address, channels * width, f32)
         if channels == 3 and view.stride_x == 3 and view.stride_c == 1:
             red, green, blue = planes[:width], planes[width:], planes[2 * width :]
@@ -247,11 +269,11 @@ def _row_storer(dtype: np.dtype[Any]) -> Kernel:
 def _copier(itemsize: int) -> Kernel:
     bits = np.dtype(f"u{itemsize}").type
 
-    @task(_ROW)
+    @task(ROW)
     def copy(row: Row, scratch: int) -> bool:
         source, target, channels = row.image.source, row.image.target, row.image.channels
-        read = array_at(row.source + row.source_in_scratch * scratch, _span(source, channels), bits)
-        written = array_at(row.target, _span(target, channels), bits)
+        read = array_at(row.source + row.source_in_scratch * scratch, span(source, channels), bits)
+        written = array_at(row.target, span(target, channels), bits)
         dense = source.stride_x == target.stride_x == channels and source.stride_c == target.stride_c == 1
         for y in range(target.height):
             at, to = source.offset + y * source.stride_y, target.offset + y * target.stride_y

@@ -12,7 +12,8 @@ import numpy as np
 
 from pipeflow.cuda.kernel import GpuKernel, gpu_kernel
 from pipeflow.kernels.filters import ONE, f32, first_tap, write_weights
-from pipeflow.kernels.tables import IMAGE, STEP, converters, stepped, storage_type
+from pipeflow.kernels.steps import STEP, Steps, apply_affine, apply_to_pixel
+from pipeflow.kernels.tables import IMAGE, converters, storage_type
 from pipeflow.native.intrinsics import aligned_quad
 from pipeflow.native.jit import Row, helper, record
 from pipeflow.runtime.ragged import starts
@@ -37,8 +38,12 @@ _ROW = record(
 )
 
 
-def kernels(source: np.dtype[Any], target: np.dtype[Any], *, renders: bool, copies: bool) -> list[GpuKernel]:
-    return ([_tabulate, _renderer(source, target)] if renders else []) + ([_copier(target.itemsize)] if copies else [])
+def kernels(
+    source: np.dtype[Any], target: np.dtype[Any], *, renders: bool, copies: bool, affine: bool
+) -> list[GpuKernel]:
+    """`affine` says that all steps are, which takes fewer registers."""
+    rendering = [_tabulate, _renderer(source, target, affine)] if renders else []
+    return rendering + ([_copier(target.itemsize)] if copies else [])
 
 
 def copy(queue: "Queue", images: Array, source: Any, target: Any) -> None:
@@ -46,7 +51,7 @@ def copy(queue: "Queue", images: Array, source: Any, target: Any) -> None:
     queue.launch(_copier(target.itemsize), extent, *queue.upload_tables(images), source, target)
 
 
-def render(queue: "Queue", images: Array, steps: Array, source: Any, target: Any) -> None:
+def render(queue: "Queue", images: Array, steps: Steps, source: Any, target: Any, *, affine: bool) -> None:
     rows = np.empty(len(images), _ROW)
     rows["image"] = images
     view, width, groups = images["source"], images["target"]["width"], (images["target"]["height"] + 3) // 4
@@ -63,15 +68,15 @@ def render(queue: "Queue", images: Array, steps: Array, source: Any, target: Any
     first_counts, y_counts, x_counts = width + groups, 4 * groups * source_rows, taps * width
     rows["firsts"], rows["y_weights"] = starts(first_counts), starts(y_counts)
     rows["x_weights"] = y_counts.sum() + starts(x_counts)
-    rows["steps"] = np.arange(len(steps)) * steps[0].size
-    rows["step_count"], rows["step_stride"] = steps.shape[1:]
+    rows["steps"] = np.arange(len(rows)) * steps.table[0].size
+    rows["step_count"], rows["step_stride"] = steps.table.shape[1:]
 
-    table, step_table = queue.upload_tables(rows, steps)
+    table, step_table, lookups = queue.upload_tables(rows, steps.table, steps.lookups)
     firsts, weights = queue.allocate(4 * int(first_counts.sum())), queue.allocate(4 * int((y_counts + x_counts).sum()))
     most_groups, widest = int(groups.max()), int(width.max())
     queue.launch(_tabulate, (len(rows), 2, max(4 * most_groups, widest)), table, firsts, weights)
-    arrays = table, step_table, firsts, weights, source, target
-    queue.launch(_renderer(source.dtype, target.dtype), (len(rows), most_groups, widest), *arrays)
+    arrays = table, step_table, lookups, firsts, weights, source, target
+    queue.launch(_renderer(source.dtype, target.dtype, affine), (len(rows), most_groups, widest), *arrays)
 
 
 @gpu_kernel(_ROW, np.int32, f32, block=(2, 64))
@@ -149,17 +154,26 @@ def _accumulate_nonzero(total: Quad, share: Quad, value: Any) -> Quad:
     )
 
 
+@helper
+def _apply_to_quads(row: Row, c: int, reds: Quad, greens: Quad, blues: Quad, steps: Array, lookups: Array) -> Any:
+    a = apply_to_pixel(row, c, (reds[0], greens[0], blues[0]), steps, lookups)
+    b = apply_to_pixel(row, c, (reds[1], greens[1], blues[1]), steps, lookups)
+    d = apply_to_pixel(row, c, (reds[2], greens[2], blues[2]), steps, lookups)
+    e = apply_to_pixel(row, c, (reds[3], greens[3], blues[3]), steps, lookups)
+    return (a[0], b[0], d[0], e[0]), (a[1], b[1], d[1], e[1]), (a[2], b[2], d[2], e[2])
+
+
 @functools.cache
-def _renderer(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any]) -> GpuKernel:
+def _renderer(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any], affine: bool) -> GpuKernel:
     filter_1, filter_2, filter_3, filter_4 = (_filter(source_dtype, unrolled) for unrolled in (1, 2, 3, 4))
     convert = converters(target_dtype)[1]
 
     @helper
     def finish(row: Row, y: int, x: int, c: int, values: Quad, steps: Array, target: Array) -> None:
         a, b, d, e = values
-        for n in range(row.step_count):
+        for n in range(row.step_count if affine else 0):
             step = steps[u64(row.steps + n * row.step_stride + c)]
-            a, b, d, e = stepped(a, step), stepped(b, step), stepped(d, step), stepped(e, step)
+            a, b, d, e = apply_affine(a, step), apply_affine(b, step), apply_affine(d, step), apply_affine(e, step)
         view = row.image.target
         at, stride, left = (
             view.offset + y * view.stride_y + x * view.stride_x + c * view.stride_c,
@@ -174,20 +188,11 @@ def _renderer(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any]) -> GpuKe
         if left > 3:
             target[u64(at + 3 * stride)] = convert(e)
 
-    @gpu_kernel(_ROW, STEP, np.int32, f32, storage_type(source_dtype), storage_type(target_dtype))
-    def render(
-        sample: int,
-        group: int,
-        x: int,
-        rows: Array,
-        steps: Array,
-        firsts: Array,
-        weights: Array,
-        source: Array,
-        target: Array,
-    ) -> None:
+    @gpu_kernel(_ROW, STEP, f32, np.int32, f32, storage_type(source_dtype), storage_type(target_dtype))
+    def render(sample: int, group: int, x: int, *arrays: Array) -> None:
+        rows, steps, lookups, firsts, weights, source, target = arrays
         row = rows[u64(sample)]
-        view, width, channels = row.image.source, row.image.target.width, row.image.channels
+        view, width, channels = row.image.source, row.image.target.width, row.image.stored
         if x >= width or 4 * group >= row.image.target.height:
             return
         left, top = firsts[u64(row.firsts + x)], firsts[u64(row.firsts + width + group)]
@@ -201,6 +206,8 @@ def _renderer(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any]) -> GpuKe
                 reds, greens, blues = filter_2(row, corner, group, x, c, weights, source)
             else:
                 reds, greens, blues = filter_1(row, corner, group, x, c, weights, source)
+            if not affine:
+                reds, greens, blues = _apply_to_quads(row, c, reds, greens, blues, steps, lookups)
             finish(row, 4 * group, x, c, reds, steps, target)
             if c + 1 < channels:
                 finish(row, 4 * group, x, c + 1, greens, steps, target)

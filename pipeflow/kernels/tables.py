@@ -15,9 +15,8 @@ from pipeflow.types import Array
 VIEW = record(offset=np.int64, stride_y=np.int64, stride_x=np.int64, stride_c=np.int64, height=np.int32, width=np.int32)
 # Output pixel j is a filtered sum of `taps` source pixels around `origin + j * step`; see filters.py.
 AXIS = record(origin=np.int64, step=np.int64, radius=np.int64, filter=np.int32, taps=np.int32)
-IMAGE = record(source=VIEW, target=VIEW, y=AXIS, x=AXIS, channels=np.int32)
-# One pointwise step on one channel: round and clamp as the previous operator's type would (if low < high), then scale.
-STEP = record(low=np.float32, high=np.float32, gain=np.float32, bias=np.float32)
+# Of the `channels` that are read and worked on, the first `stored` are written.
+IMAGE = record(source=VIEW, target=VIEW, y=AXIS, x=AXIS, channels=np.int32, stored=np.int32)
 
 _ALMOST_HALF = np.float32(0.49999997)  # adding 0.5 itself would round the float just below 0.5 up
 
@@ -33,14 +32,15 @@ class View:
     channels: Array
 
     @classmethod
-    def of(cls, batch: Ragged, layout: str) -> "View":
-        if layout == "CHW":
-            size = batch.shapes[:, 1:]
-            planar = dense_view(size, size[:, 0] * 0 + 1, size[:, 1])
-            return cls(batch.offsets, planar.strides, size[:, 0] * size[:, 1], size, batch.shapes[:, 0])
-        size = batch.shapes[:, :2]
-        channels = batch.shapes[:, 2] if layout == "HWC" else size[:, 0] * 0 + 1
-        return replace(dense_view(size, channels, size[:, 1] * channels), offset=batch.offsets)
+    def of(cls, batch: Ragged, layout: str, **indices: Array) -> "View":
+        """One image of each sample: the one at these indices along its other axes."""
+        extents, strides, stride = dict(zip(layout, batch.shapes.T, strict=True)), {}, np.ones(len(batch), np.int64)
+        channels = extents.get("C", stride)
+        for axis in reversed(layout):
+            strides[axis], stride = stride, stride * extents[axis]
+        offset = batch.offsets + sum(index * strides[axis] for axis, index in indices.items() if axis in layout)
+        size, steps = (np.stack([values["H"], values["W"]], axis=1) for values in (extents, strides))
+        return cls(offset, steps, strides.get("C", 1), size, channels)
 
     def cropped(self, start: Array, size: Array) -> "View":
         return replace(self, offset=self.offset + (start * self.strides).sum(axis=1), size=size)
@@ -62,7 +62,7 @@ class View:
     def table(self, source: "View") -> Array:
         """`IMAGE` rows that fill this view from another."""
         table = np.empty(len(self.offset), IMAGE)
-        table["channels"] = self.channels
+        table["channels"] = table["stored"] = self.channels
         for rows, view in ((table["source"], source), (table["target"], self)):
             rows["offset"], rows["stride_c"] = view.offset, view.stride_c
             rows["stride_y"], rows["stride_x"] = view.strides.T
@@ -81,14 +81,15 @@ def storage_type(dtype: np.dtype[Any]) -> type[Any]:
 
 
 def converters(dtype: np.dtype[Any]) -> tuple[Any, Any]:
-    """Helpers that turn a stored value into float32, and a float32 into the nearest stored value."""
+    """Helpers that turn a stored value into float32, and a float32 into the nearest stored value.
+
+    Integers pass through them unchanged only up to 2**24.
+    """
     if dtype == np.float16:
         return from_half, to_half
-    if dtype.kind == "f":
+    if dtype.kind in "fb":
         return _as_float, _as_float
-    if dtype.itemsize > 2:
-        return _as_float, None  # float32 cannot reach every such value
-    low, high = np.float32(np.iinfo(dtype).min), np.float32(np.iinfo(dtype).max)
+    low, high = np.float32(max(np.iinfo(dtype).min, -(2**31))), np.float32(min(np.iinfo(dtype).max, 2**31 - 128))
 
     @helper
     def to_integer(value: np.float32) -> np.int32:
@@ -110,8 +111,10 @@ def rounded(value: Any, low: Any, high: Any) -> Any:
 
 
 @helper
-def stepped(value: Any, step: Row) -> Any:
-    return (rounded(value, step.low, step.high) if step.low < step.high else value) * step.gain + step.bias
+def span(view: Row, channels: int) -> Any:
+    """How many elements there are up to a view's last."""
+    reach = max(view.stride_y, 0) * (view.height - 1) + max(view.stride_x, 0) * (view.width - 1)
+    return view.offset + reach + view.stride_c * (channels - 1) + 1
 
 
 def saturated(xp: Any, values: Any, dtype: np.dtype[Any]) -> Any:

@@ -50,6 +50,7 @@ class Context:
     samples: Samples
     seed: int
     failures: dict[int, tuple[Node, BaseException]] = field(default_factory=dict)
+    owners: Array | None = None  # the sample of each row, if rows are parts of samples
 
     @property
     def size(self) -> int:
@@ -63,6 +64,16 @@ class Context:
     def at(self, node: Node) -> "Context":
         """The same batch as another node sees it, for an operator that stands for several."""
         return replace(self, node=node)
+
+    def repeated(self, owners: Array) -> "Context":
+        """A row for each part of a sample, such as a clip's frames. They share its draws, and fail it together."""
+        return replace(self, samples=self.samples.take(owners), owners=owners)
+
+    def largest_of_sample(self, values: Array) -> Array:
+        """For each row, the largest of the values of its sample's rows."""
+        if self.owners is None:
+            return values
+        return np.asarray(np.maximum.reduceat(values, np.flatnonzero(np.diff(self.owners, prepend=-1)))[self.owners])
 
     # Random numbers
 
@@ -91,7 +102,7 @@ class Context:
 
     def fail(self, index: int, cause: BaseException) -> None:
         """Drop a sample once the operator returns."""
-        self.failures.setdefault(index, (self.node, cause))
+        self.failures.setdefault(index if self.owners is None else int(self.owners[index]), (self.node, cause))
 
     def require(self, ok: Array, complaint: Callable[[int], str]) -> None:
         """Fail the samples for which `ok`, of shape `[N, ...]`, is not all true. The code below never sees them."""
@@ -178,7 +189,8 @@ class Context:
             memory = self.resources.pool.host_array(scratch) if scratch else None
             chain.run(0 if memory is None else address(memory))
 
-        self.share(work, self.size // _SAMPLES_PER_LIGHT_HELPER if light else self.size, join_in=light)
+        rows = len(tasks[0].table)
+        self.share(work, rows // _SAMPLES_PER_LIGHT_HELPER if light else rows, join_in=light)
         self.fail_all(chain.failures())
 
     def share(self, work: Callable[[], None], helpers: int, *, join_in: bool = False) -> None:

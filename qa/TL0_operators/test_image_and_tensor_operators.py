@@ -146,7 +146,7 @@ MISTAKES = {
     "fn.crop_mirror_normalize(images, std=(1, 0, 1))": "std",
     "fn.crop_mirror_normalize(images, mean=(1, 2, 3), std=(1, 2))": "mean.*std",
     "fn.crop_mirror_normalize(images, mean=())": "mean",
-    "fn.crop_mirror_normalize(images, output_layout='WHC')": "layout",
+    "fn.crop_mirror_normalize(images, output_layout='FHW')": "layout",
     "fn.crop_mirror_normalize(images, dtype=types.FLOAT64)": "dtype",
     "fn.random_resized_crop(images, size=0)": "size",
     "fn.random_resized_crop(images, size=9, random_area=(0.9, 0.1))": "random_area",

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeflow.families.image import Geometry, Window
+from pipeflow.families.image import Geometry, Window, image_layout
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Argument
 from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, PerSample, emit
+from pipeflow.graph.trace import Device, PerSample, emit, require_nodes
 from pipeflow.runtime.context import Context
 from pipeflow.types import Array
 
@@ -29,15 +29,23 @@ def flip(
     *,
     horizontal: PerSample[int] = 1,
     vertical: PerSample[int] = 0,
+    depthwise: PerSample[int] = 0,
     device: Device | None = None,
     name: str | None = None,
 ) -> DataNode:
-    """Mirror images.
+    """Mirror images, clips or volumes.
 
     >>> fn.flip(images, horizontal=1, vertical=1)
+    >>> fn.flip(volumes, depthwise=1)
 
     Args:
         horizontal: Swap left and right, unless 0.
         vertical: Swap top and bottom, unless 0.
+        depthwise: Swap a volume's front and back, unless 0.
     """
+    require_nodes(images)
+    if "D" in image_layout(images.spec):
+        images = emit(Flip(depthwise=True), images, horizontal=0, vertical=depthwise, device=device)
+    elif isinstance(depthwise, DataNode) or depthwise:
+        raise ValueError(f"depthwise is for volumes, but the input is {images.spec}")
     return emit(Flip(), images, horizontal=horizontal, vertical=vertical, device=device, name=name)

@@ -1,7 +1,7 @@
 """The last step before a network."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, emit
 from pipeflow.runtime.context import Context
 from pipeflow.types import Array, DataType, as_dtype
-from pipeflow_operators.image.crop import crop as crop_operator
+from pipeflow_operators.image.crop import WindowOptions, crop, crops
 from pipeflow_operators.image.flip import flip
 
 
@@ -42,7 +42,7 @@ class Normalize(Pointwise):
         return gain, shift[:, None] - mean * gain
 
 
-@operator(gpu=True)
+@operator(gpu=True, forwards=[crop])
 def crop_mirror_normalize(
     images: DataNode,
     /,
@@ -55,49 +55,36 @@ def crop_mirror_normalize(
     dtype: DataType = types.FLOAT,
     output_layout: str = "CHW",
     pad_output: bool = False,
-    crop: PerSample[Numbers] | None = None,
-    crop_h: PerSample[float] | None = None,
-    crop_w: PerSample[float] | None = None,
-    crop_pos_y: PerSample[float] = 0.5,
-    crop_pos_x: PerSample[float] = 0.5,
-    rounding: str = "round",
-    out_of_bounds_policy: str = "error",
-    fill_values: Numbers = 0.0,
     device: Device | None = None,
     name: str | None = None,
+    **window: Unpack[WindowOptions],
 ) -> DataNode:
-    """Crop, mirror, compute `scale * (x - mean) / std + shift`, and change the layout. See `crop` for its arguments.
+    """Crop, mirror, compute `scale * (x - mean) / std + shift`, and change the layout. Padding is not normalised.
 
     >>> fn.crop_mirror_normalize(images, mean=(124, 116, 104), std=(58, 57, 57), mirror=1)
     >>> fn.crop_mirror_normalize(images, std=64, dtype=types.FLOAT16, output_layout="HWC", pad_output=True)
     >>> fn.crop_mirror_normalize(images, crop=(20, 31), out_of_bounds_policy="pad", fill_values=-7, mirror=1)
+    >>> fn.crop_mirror_normalize(clips, crop=(8, 7), std=64, output_layout="CFHW")
 
     Args:
         mean: For all channels or for each, in the input's units (0 to 255 for uint8).
         std: Likewise.
         mirror: Swap left and right, unless 0.
         dtype: The output's type.
-        output_layout: "CHW", "HWC", or "" to keep the input's.
+        output_layout: Any order of the input's axes, or "" to keep it. For clips and volumes, "CHW" means FCHW and
+            CDHW.
         pad_output: Add channels of zeros, up to a power of two.
-        fill_values: The padding, which is not normalised.
     """
     counts = [np.size(values) for values in (mean, std) if not isinstance(values, DataNode)]
     if len(set(counts) - {1}) > 1:
         raise ValueError(f"mean has {counts[0]} values, but std has {counts[1]}")
     images = emit(Normalize(as_dtype(dtype)), images, mean=mean, std=std, scale=scale, shift=shift, device=device)
-    if any(extent is not None for extent in (crop, crop_h, crop_w)):
-        images = crop_operator(
-            images,
-            crop=crop,
-            crop_h=crop_h,
-            crop_w=crop_w,
-            crop_pos_y=crop_pos_y,
-            crop_pos_x=crop_pos_x,
-            rounding=rounding,
-            out_of_bounds_policy=out_of_bounds_policy,
-            fill_values=fill_values,
-        )
+    if crops(window):
+        images = crop(images, **window)
     if isinstance(mirror, DataNode) or np.any(mirror):
         images = flip(images, horizontal=mirror)
-    layout = output_layout or ("CHW" if image_layout(images.spec) == "CHW" else "HWC")
+    layout = image_layout(images.spec)
+    stacked = "".join(axis for axis in layout if axis in "FD")
+    shorthands = {"CHW": stacked.replace("D", "") + "C" + stacked.replace("F", "") + "HW", "HWC": f"{stacked}HWC"}
+    layout = shorthands.get(output_layout, output_layout) or (layout if "C" in layout else f"{layout}C")
     return emit(Arrangement(layout, pad_output), images, name=name)

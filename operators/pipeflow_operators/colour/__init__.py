@@ -1,0 +1,1 @@
+"""Changes of each pixel by itself. Any chain of them is one pass."""

@@ -1,0 +1,35 @@
+"""What the colour operators share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeflow.families.image import Pointwise, computed
+from pipeflow.graph.node import DataNode, Spec
+from pipeflow.graph.trace import require_nodes
+from pipeflow.types import DataType, as_dtype
+
+LUMA = np.array([0.299, 0.587, 0.114])
+
+
+@dataclass(frozen=True)
+class Colour(Pointwise):
+    dtype: np.dtype[Any]
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return computed(super().infer(*inputs), self.dtype)
+
+
+def output_dtype(images: DataNode, dtype: DataType | None = None) -> np.dtype[Any]:
+    require_nodes(images)
+    return images.spec.dtype if dtype is None else as_dtype(dtype)
+
+
+def full_scale(dtype: np.dtype[Any]) -> float:
+    """The value of white."""
+    return float(np.iinfo(dtype).max) if dtype.kind in "iu" else 1.0
+
+
+def mid_grey(dtype: np.dtype[Any]) -> float:
+    return (full_scale(dtype) + (dtype.kind in "iu")) / 2

@@ -1,0 +1,1 @@
+"""Geometry that is not aligned with the axes."""

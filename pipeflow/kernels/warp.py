@@ -1,0 +1,292 @@
+"""Warps: each output pixel is interpolated at a place in the source that a `Map` names."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+import numba
+import numpy as np
+
+from pipeflow.cuda.kernel import GpuKernel, gpu_kernel
+from pipeflow.kernels import cpu
+from pipeflow.kernels.filters import f32
+from pipeflow.kernels.steps import STEP, Steps, apply_to_pixel
+from pipeflow.kernels.tables import IMAGE, converters, span, storage_type
+from pipeflow.native.intrinsics import address_of, array_at, arrays_at, call, private_copy
+from pipeflow.native.jit import Kernel, Row, callback, helper, record, task
+from pipeflow.runtime.ragged import address
+from pipeflow.runtime.tasks import Task
+from pipeflow.types import Array
+
+if TYPE_CHECKING:
+    from pipeflow.cuda.queue import Queue
+
+u64 = np.uint64
+
+
+class Border(IntEnum):
+    """What lies outside the source."""
+
+    CONSTANT = 0
+    REPLICATE = 1
+    REFLECT = 2  # cba|abc
+    REFLECT_101 = 3  # cb|abc
+    WRAP = 4
+
+
+_CONSTANT, _REPLICATE, _REFLECT, _REFLECT_101, _WRAP = map(int, Border)
+_FAR = f32(2**30)
+_FIELDS = numba.types.UniTuple(numba.float32[::1], 2)
+NO_FIELD = np.zeros(1, f32)
+# Source pixels are taken `taps` at a time along each axis: 1, 2 or 4. Later channels have the fourth's fill.
+SAMPLING = record(taps=np.int32, border=np.int32, fill=(f32, 4))
+_CPU_ROW = record(row=cpu.ROW, sampling=SAMPLING, locate=np.int64, map=np.int64, fields=(np.int64, 4))
+_GPU_ROW = record(image=IMAGE, sampling=SAMPLING, steps=np.int64, step_count=np.int32, step_stride=np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """`locate(parameters, y, x, fields)` gives output pixel (y, x)'s place in the source, in float32 pixel indices.
+
+    `parameters` is the image's own record, and `fields` two flat float32 arrays that all images share.
+    """
+
+    parameters: np.dtype[Any]
+    locate: Callable[..., Any]
+
+    def table(self, count: int, **values: Any) -> Array:
+        table = np.empty(count, self.parameters)
+        for name in self.parameters.names or ():
+            table[name] = values[name]
+        return table
+
+
+def pixel_map(**fields: Any) -> Callable[[Callable[..., Any]], Map]:
+    """Declare a map whose parameters have these names and types."""
+    return lambda locate: Map(record(**fields), helper(locate))
+
+
+@dataclass(frozen=True)
+class Work:
+    """One batch of a warp."""
+
+    map: Map
+    parameters: Array
+    fields: tuple[Any, Any]
+    sampling: Array
+
+
+def cpu_kernels(map: Map, source: np.dtype[Any], target: np.dtype[Any]) -> list[Kernel]:
+    return [_warp, _row_locator(map), _row_sampler(source), *cpu.finishers(target)]
+
+
+def cpu_task(
+    work: Work, images: Array, steps: Steps, source: cpu.Memory, target: cpu.Memory, scratch: int
+) -> tuple[Task, int]:
+    """The task, and the scratch memory that it needs, whose first `scratch` bytes it leaves alone."""
+    rows = np.empty(len(images), _CPU_ROW)
+    rows["row"] = computing = cpu.computing_rows(images, steps, source, target, scratch, _row_sampler(source.dtype))
+    rows["sampling"], rows["locate"] = work.sampling, _row_locator(work.map).address
+    rows["map"] = address(work.parameters) + np.arange(len(rows)) * work.parameters.itemsize
+    rows["fields"] = [number for field in work.fields for number in (address(field), field.size)]
+    floats = images["target"]["width"].astype(np.int64) * (images["channels"] + 4)
+    return Task(_warp, rows), int(computing["workspace"][0] + 4 * floats.max())
+
+
+def launch(queue: "Queue", work: Work, images: Array, steps: Steps, source: Any, target: Any) -> None:
+    rows = np.empty(len(images), _GPU_ROW)
+    rows["image"], rows["sampling"] = images, work.sampling
+    rows["steps"] = np.arange(len(rows)) * steps.table[0].size
+    rows["step_count"], rows["step_stride"] = steps.table.shape[1:]
+    arrays = queue.upload_tables(rows, work.parameters, steps.table, steps.lookups, *work.fields, source, target)
+    extent = len(rows), int(images["target"]["height"].max()), int(images["target"]["width"].max())
+    queue.launch(gpu_warper(work.map, source.dtype, target.dtype), extent, *arrays)
+
+
+@helper
+def _output_index(axis: Row, j: int) -> Any:
+    """Pixel j of the stage's output in the warp's own, which may have been cropped and flipped since."""
+    return np.int32((axis.origin >> 32) + j * (axis.step >> 32))
+
+
+@helper
+def folded(index: Any, extent: Any, border: int) -> Any:
+    """The source pixel that stands at an index, or -1 for the fill value."""
+    if 0 <= index < extent:
+        return np.int32(index)
+    if border == _CONSTANT:
+        return np.int32(-1)
+    if border == _REPLICATE:
+        return np.int32(0 if index < 0 else extent - 1)
+    period = extent if border == _WRAP else 2 * extent if border == _REFLECT else max(2 * extent - 2, 1)
+    index = np.int32(np.uint32(index if index >= 0 else -1 - index) % np.uint32(period)) ^ (index >> 31)
+    index = index + period if index < 0 else index
+    return np.int32(index if index < extent else period - index - (border == _REFLECT))
+
+
+@helper
+def first_tap(position: Any, taps: int) -> Any:
+    """The first source pixel to take, and how far the position is past the last one at or before it."""
+    position = min(position, _FAR) if position > -_FAR else -_FAR  # NaN is far outside too
+    whole = f32(np.floor(position + (f32(0.5) if taps == 1 else f32(0))))
+    return np.int32(np.int32(whole) - (taps == 4)), position - whole
+
+
+@helper
+def tap_weight(tap: int, taps: int, fraction: Any) -> Any:
+    if taps == 1:
+        return f32(1)
+    distance = f32(math.fabs(f32(tap - (taps == 4)) - fraction))
+    if taps == 2:
+        return f32(1) - distance
+    if distance < f32(1):  # the cubic of OpenCV's warps
+        return (f32(1.25) * distance - f32(2.25)) * distance * distance + f32(1)
+    return ((f32(-0.75) * distance + f32(3.75)) * distance - f32(6)) * distance + f32(3)
+
+
+@functools.cache
+def _interpolator(dtype: np.dtype[Any]) -> Any:
+    load = converters(dtype)[0]
+
+    @helper
+    def interpolate(image: Row, sampling: Row, source: Array, y: Any, x: Any, c: int) -> Any:
+        """Channels c to c + 2 at a place. Past the last channel, the last is repeated."""
+        view, taps, border = image.source, sampling.taps, sampling.border
+        (top, down), (left, across) = first_tap(y, taps), first_tap(x, taps)
+        d, e = min(c + 1, image.channels - 1), min(c + 2, image.channels - 1)
+        red = green = blue = f32(0)
+        for j in range(taps):
+            line = folded(top + j, view.height, border)
+            for k in range(taps):
+                column, weight = folded(left + k, view.width, border), tap_weight(j, taps, down)
+                weight *= tap_weight(k, taps, across)
+                if line < 0 or column < 0:
+                    pixel = sampling.fill[min(c, 3)], sampling.fill[min(d, 3)], sampling.fill[min(e, 3)]
+                else:
+                    at, stride = view.offset + line * view.stride_y + column * view.stride_x, view.stride_c
+                    pixel = (
+                        load(source[u64(at + c * stride)]),
+                        load(source[u64(at + d * stride)]),
+                        load(source[u64(at + e * stride)]),
+                    )
+                red, green, blue = red + weight * pixel[0], green + weight * pixel[1], blue + weight * pixel[2]
+        return red, green, blue
+
+    return interpolate
+
+
+@functools.cache
+def gpu_warper(map: Map, source_dtype: np.dtype[Any], target_dtype: np.dtype[Any]) -> GpuKernel:
+    locate, interpolate, convert = map.locate, _interpolator(source_dtype), converters(target_dtype)[1]
+
+    @gpu_kernel(_GPU_ROW, map.parameters, STEP, f32, f32, f32, storage_type(source_dtype), storage_type(target_dtype))
+    def warp(sample: int, y: int, x: int, *arrays: Array) -> None:
+        rows, maps, steps, lookups, first_field, second_field, source, target = arrays
+        row = rows[u64(sample)]
+        image, view = row.image, row.image.target
+        if y >= view.height or x >= view.width:
+            return
+        fields = first_field, second_field
+        place = locate(maps[u64(sample)], _output_index(image.y, y), _output_index(image.x, x), fields)
+        at, c = view.offset + y * view.stride_y + x * view.stride_x, 0
+        while c < image.stored:
+            pixel = interpolate(image, row.sampling, source, place[0], place[1], c)
+            red, green, blue = apply_to_pixel(row, c, pixel, steps, lookups)
+            target[u64(at + c * view.stride_c)] = convert(red)
+            if c + 1 < image.stored:
+                target[u64(at + (c + 1) * view.stride_c)] = convert(green)
+            if c + 2 < image.stored:
+                target[u64(at + (c + 2) * view.stride_c)] = convert(blue)
+            c += 3
+
+    return warp
+
+
+@task(_CPU_ROW)
+def _warp(job: Row, scratch: int) -> bool:
+    row, width = job.row, np.int64(job.row.image.target.width)
+    places = scratch + row.workspace
+    planes = places + 4 * 4 * width
+    for y in range(row.image.target.height if width * row.image.channels else 0):
+        call(job.locate, (job, y, places))
+        call(row.read_row, (job, row.source + row.source_in_scratch * scratch, places, planes))
+        call(row.finish_row, (row, y, planes))
+    return True
+
+
+@functools.cache
+def _row_locator(map: Map) -> Kernel:
+    locate, parameters = map.locate, numba.from_dtype(map.parameters)
+
+    @callback(_CPU_ROW, np.int64, np.int64)
+    def locate_row(job: Row, y: int, places: int) -> bool:
+        image, own = private_copy(job.row.image), private_copy(array_at(job.map, 1, parameters)[0])
+        width, fields = np.int64(image.target.width), arrays_at(address_of(job.fields), _FIELDS)
+        ys, xs = array_at(places, width, f32), array_at(places + 4 * width, width, f32)
+        for x in range(width):
+            ys[u64(x)], xs[u64(x)] = locate(own, _output_index(image.y, y), _output_index(image.x, x), fields)
+        return True
+
+    return locate_row
+
+
+@functools.cache
+def _row_sampler(dtype: np.dtype[Any]) -> Kernel:
+    stored, load, interpolate = storage_type(dtype), converters(dtype)[0], _interpolator(dtype)
+
+    @callback(_CPU_ROW, np.int64, np.int64, np.int64)
+    def sample_row(job: Row, base: int, places: int, planes_address: int) -> bool:
+        image, sampling = private_copy(job.row.image), job.sampling
+        view, width, channels, taps = image.source, np.int64(image.target.width), image.channels, sampling.taps
+        source, planes = array_at(base, span(view, channels), stored), array_at(planes_address, channels * width, f32)
+        ys, xs = array_at(places, width, f32), array_at(places + 4 * width, width, f32)
+        corners = array_at(address_of(xs) + 4 * width, width, np.int64)
+        _find_corners(view, sampling, ys, xs, corners)
+        below, beside = view.stride_y, view.stride_x
+        for c in range(0, channels, 3):
+            d, e = min(c + 1, channels - 1), min(c + 2, channels - 1)
+            fill = sampling.fill[min(c, 3)], sampling.fill[min(d, 3)], sampling.fill[min(e, 3)]
+            reds, greens, blues = planes[c * width :], planes[d * width :], planes[e * width :]
+            first, second, third = c * view.stride_c, d * view.stride_c, e * view.stride_c
+            for x in range(width):
+                at = corners[u64(x)]
+                if at >= 0 and taps == 2:
+                    down, across = ys[u64(x)], xs[u64(x)]
+                    pixel = (
+                        bilinear(source, at + first, below, beside, down, across),
+                        bilinear(source, at + second, below, beside, down, across),
+                        bilinear(source, at + third, below, beside, down, across),
+                    )
+                elif at >= 0:
+                    pixel = load(source[u64(at + first)]), load(source[u64(at + second)]), load(source[u64(at + third)])
+                else:
+                    pixel = fill if at == _OUTSIDE else interpolate(image, sampling, source, ys[u64(x)], xs[u64(x)], c)
+                reds[u64(x)], greens[u64(x)], blues[u64(x)] = pixel
+        return True
+
+    @helper
+    def bilinear(source: Array, at: int, below: int, beside: int, down: Any, across: Any) -> Any:
+        upper = load(source[u64(at)]) * (f32(1) - across) + load(source[u64(at + beside)]) * across
+        lower = load(source[u64(at + below)]) * (f32(1) - across) + load(source[u64(at + below + beside)]) * across
+        return upper * (f32(1) - down) + lower * down
+
+    return sample_row
+
+
+_ON_THE_EDGE, _OUTSIDE = -1, -2
+
+
+@helper
+def _find_corners(view: Row, sampling: Row, ys: Array, xs: Array, corners: Array) -> None:
+    """Where all taps lie inside, note the first one's offset and turn the place into fractions of a pixel."""
+    taps, filled = sampling.taps, sampling.border == _CONSTANT
+    for x in range(len(xs)):
+        (top, down), (left, across) = first_tap(ys[u64(x)], taps), first_tap(xs[u64(x)], taps)
+        inside = (top >= 0) & (top <= view.height - taps) & (left >= 0) & (left <= view.width - taps) & (taps < 4)
+        outside = filled & ((top <= -taps) | (top >= view.height) | (left <= -taps) | (left >= view.width))
+        offset = view.offset + top * view.stride_y + left * view.stride_x
+        corners[u64(x)] = offset if inside else _OUTSIDE if outside else _ON_THE_EDGE
+        ys[u64(x)], xs[u64(x)] = (down, across) if inside else (ys[u64(x)], xs[u64(x)])
