@@ -35,10 +35,6 @@ class Loader:
         if not pipe.program.sources:
             raise GraphError("a pipeline without a reader has no epochs; use pipe.run()")
         sampler = pipe.program.sampler(pipe.batch_size, pipe.seed, last_batch)
-        if not sampler.steps_from(0):
-            raise ValueError(
-                f'last_batch="drop" leaves nothing: a step takes {sampler.span} of {sampler.length} samples'
-            )
         self.pipe = pipe
         self._ragged: set[int] = set()  # outputs that stay lists, even in a last batch of one sample
         self.info: BatchInfo | None = None  # describes the batch just yielded
@@ -57,8 +53,13 @@ class Loader:
         """The epoch that the next batch belongs to."""
         return self._step.epoch
 
+    @property
+    def samples_left(self) -> int:
+        """How many samples this rank has yet to get in that epoch, without padding."""
+        return self._step.samples_left()
+
     def __len__(self) -> int:
-        return self._step.sampler.steps_from(0)
+        return self._step.sampler.steps
 
     def __iter__(self) -> Iterator[Any]:
         if self._begun:

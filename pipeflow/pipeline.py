@@ -164,8 +164,7 @@ class Pipeline:
         Batches are full, except where a bad sample is left out. `on_error="replace"` keeps those full too.
         """
         if self._next_run is None:
-            padded = any(source.pad_last_batch for source in self.program.sources.values())
-            self._next_run = self.program.sampler(self.batch_size, self.seed, "pad" if padded else "wrap").step(0)
+            self._next_run = self.program.endless_sampler(self.batch_size, self.seed).step(0)
         batches, _ = self.fetch(self._next_run)
         self._next_run = self._next_run.next
         outputs = self.structured(batches)
@@ -217,7 +216,7 @@ class Pipeline:
         """A named reader's size and shard, or a dict of all readers'."""
         readers = {}
         for node, source in self.program.sources.items():
-            length = len(self.program.datasets[node])
+            length = self.program.orders[node].length
             readers[node.name or node.key] = {
                 "epoch_size": length,
                 "epoch_size_padded": length + (-length % source.num_shards if source.pad_last_batch else 0),

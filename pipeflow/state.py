@@ -1,10 +1,11 @@
 """A loader's position as plain JSON data."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import astuple, replace
+from typing import Any, get_args
 
 from pipeflow.errors import StateError
+from pipeflow.runtime.dealing import LastBatch, Stretch
 from pipeflow.runtime.sampler import Sampler, Step
 
 FORMAT_VERSION = 1
@@ -19,7 +20,11 @@ def save(step: Step, fingerprints: list[str]) -> dict[str, Any]:
         "position": step.position,
         "seed": sampler.seed,
         "length": sampler.length,
-        "readers": [{"fingerprint": mark, "shuffle": order.shuffle, "seed": order.seed} for mark, order in readers],
+        "readers": [
+            {"fingerprint": mark, "shuffle": order.shuffle, "seed": order.seed, "sampler": order.fingerprint}
+            for mark, order in readers
+        ],
+        "stretches": [list(astuple(stretch)) for stretch in step.stretches if stretch.start < step.position],
     }
 
 
@@ -29,6 +34,10 @@ def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed:
         raise StateError(f"the loader state has format version {version}, but this pipeflow reads {FORMAT_VERSION}")
     epoch, position, length, seed = (_field(state, name, int) for name in ("epoch", "position", "length", "seed"))
     readers = _field(state, "readers", list)
+    for reader, order in zip(readers, sampler.orders, strict=False):
+        if (saved := _field(reader, "sampler", str)) != order.fingerprint:
+            then, now = (name or "none" for name in (saved, order.fingerprint))
+            raise StateError(f"the loader state was saved with a different sampler ({then} then, {now} now)")
     if length != sampler.length or [_field(reader, "fingerprint", str) for reader in readers] != fingerprints:
         detail = (
             "names or labels differ" if length == sampler.length else f"{length} samples then, {sampler.length} now"
@@ -43,7 +52,25 @@ def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed:
                 f"the loader state was saved with random_shuffle={reader['shuffle']}, so its order differs"
             )
         orders.append(replace(order, seed=_field(reader, "seed", int)))
-    return replace(sampler, seed=sampler.seed if keep_seed else seed, orders=tuple(orders)).step(epoch, position)
+    sampler = replace(sampler, seed=sampler.seed if keep_seed else seed, orders=tuple(orders))
+    return sampler.step(epoch, position, _stretches(_field(state, "stretches", list), sampler, epoch, position))
+
+
+def _stretches(saved: list[Any], sampler: Sampler, epoch: int, position: int) -> tuple[Stretch, ...]:
+    if not (sampler.ordering.deals and position):
+        return ()
+    if saved and all(map(_is_stretch, saved)):
+        stretches = tuple(Stretch(*values) for values in saved)
+        starts = [*(stretch.start for stretch in stretches), position]
+        if starts[0] == 0 and starts == sorted(set(starts)) and position in sampler.deal(epoch, stretches).ends:
+            return stretches
+    raise StateError(f"the loader state is damaged: the steps {saved} do not lead to position {position}")
+
+
+def _is_stretch(values: Any) -> bool:
+    if not isinstance(values, list) or list(map(type, values)) != [int, int, int, str]:
+        return False
+    return all(0 < count < 1 << 24 for count in values[1:3]) and values[3] in get_args(LastBatch)
 
 
 def _field(state: Any, name: str, kind: type) -> Any:

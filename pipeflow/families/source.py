@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import Device, emit_all, resolve_device, transfer
+from pipeflow.runtime.order import Ordering
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
 
@@ -52,6 +53,11 @@ class Dataset(ABC):
         """Every sample's class, if that is known without reading the samples."""
         return None
 
+    @property
+    def bucket_keys(self) -> Array | None:
+        """A number for every sample, such as its aspect ratio or duration, for `samplers.Buckets` to group by."""
+        return None
+
     @abstractmethod
     def identity(self) -> bytes:
         """Bytes that change when samples are added, removed or reordered, but not when the data set is moved."""
@@ -66,6 +72,7 @@ class Source(Operator):
     uploads: ClassVar[bool] = False  # whether `device` may name the GPU, to which the outputs are then copied
 
     shuffle: bool = False
+    sampler: Ordering | None = None
     shard_id: int = 0
     num_shards: int = 1
     pad_last_batch: bool = False
@@ -76,11 +83,16 @@ class Source(Operator):
             raise TypeError(f"shard_id and num_shards must be integers, not {self.shard_id!r} and {self.num_shards!r}")
         if not 0 <= self.shard_id < self.num_shards:
             raise ValueError(f"shard_id must be from 0 to num_shards - 1, but is {self.shard_id} of {self.num_shards}")
+        if not isinstance(self.sampler, Ordering | None):
+            raise TypeError(
+                f"sampler must be an object from pipeflow.samplers, not {type(self.sampler).__name__}. "
+                "For a fixed list of indices, use samplers.Indices"
+            )
 
     @property
     def scattered(self) -> bool:
         """Whether successive samples lie anywhere in the data set, so that reading on past one is wasted."""
-        return self.shuffle
+        return self.sampler.scatters(self.shuffle) if self.sampler else self.shuffle
 
     def open(self) -> Dataset:
         """List the samples. Called by `Pipeline.build`; raise `DatasetError` if there are none."""
@@ -93,6 +105,7 @@ class ReaderOptions(TypedDict, total=False):
     random_shuffle: bool
     shuffle_after_epoch: bool
     shuffle_after_epoch_seed: int | None
+    sampler: Ordering | None
     shard_id: int
     num_shards: int
     stick_to_shard: bool
@@ -109,6 +122,7 @@ def emit_reader(
     random_shuffle: bool = False,
     shuffle_after_epoch: bool = False,
     shuffle_after_epoch_seed: int | None = None,
+    sampler: Ordering | None = None,
     shard_id: int = 0,
     num_shards: int = 1,
     stick_to_shard: bool = False,
@@ -124,6 +138,7 @@ def emit_reader(
         random_shuffle: Permute the whole data set anew each epoch.
         shuffle_after_epoch: The same as `random_shuffle`.
         shuffle_after_epoch_seed: The same as `seed`.
+        sampler: Another order, from `pipeflow.samplers`.
         shard_id: This rank.
         num_shards: The number of ranks.
         stick_to_shard: Shown by `reader_meta`. A rank always takes the same positions of each epoch's order.
@@ -133,12 +148,15 @@ def emit_reader(
     source = replace(
         source,
         shuffle=bool(random_shuffle or shuffle_after_epoch),
+        sampler=sampler,
         shard_id=shard_id,
         num_shards=num_shards,
         stick_to_shard=stick_to_shard,
         pad_last_batch=pad_last_batch,
     )
     seed = seed if shuffle_after_epoch_seed is None else shuffle_after_epoch_seed
+    if sampler and not sampler.keyed_by_reader and (source.shuffle or seed not in (None, -1)):
+        raise ValueError(f"{type(sampler).__name__} takes its own shuffle and seed, so the reader must have neither")
     place = resolve_device(device or "cpu") if source.uploads else "cpu"
     outputs = emit_all(source, device=None if source.uploads else device, name=name, seed=seed, **arguments)
     return tuple(transfer(output, place) for output in outputs)

@@ -32,6 +32,10 @@ class BatchInfo:
     valid: int
     _name: Callable[[int], str] = field(repr=False)
 
+    @property
+    def padding(self) -> int:
+        return len(self.indices) - self.valid
+
     @cached_property
     def sources(self) -> list[str]:
         """Each sample's name, such as its file's path."""

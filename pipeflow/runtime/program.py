@@ -1,7 +1,11 @@
 """A built graph and its opened sources."""
 
+import contextlib
+import itertools
 import operator
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pipeflow.errors import DatasetError
@@ -9,8 +13,10 @@ from pipeflow.families.source import Dataset, Source
 from pipeflow.graph.node import Graph, Node
 from pipeflow.runtime import random
 from pipeflow.runtime.context import Context
+from pipeflow.runtime.dealing import LastBatch
+from pipeflow.runtime.order import Order
 from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.sampler import LastBatch, Order, Sampler, Samples
+from pipeflow.runtime.sampler import Sampler, Samples
 from pipeflow.runtime.tasks import run_chain
 from pipeflow.types import Array
 
@@ -27,6 +33,7 @@ class Program:
         self._owner: int | None = os.getpid()  # the process that has yet to close the data sets
         self.sources = {node: node.operator for node in graph.nodes if isinstance(node.operator, Source)}
         self.datasets: dict[Node, Dataset] = {node: _open(node, source) for node, source in self.sources.items()}
+        self.orders = {node: _order(node, source, self.datasets[node]) for node, source in self.sources.items()}
         self._check_readers_agree()
         random.prepare()
         run_chain.load()
@@ -42,18 +49,26 @@ class Program:
     def sampler(self, batch_size: int, seed: int, last_batch: LastBatch) -> Sampler:
         if not self.sources:
             return Sampler(_ENDLESS, batch_size, 0, 1, last_batch, seed, ())
-        node, source = next(iter(self.sources.items()))
+        source = next(iter(self.sources.values()))
         # Scripts often seed each rank differently, but all ranks must shuffle alike.
         default = seed if source.num_shards == 1 else 0
-        orders = tuple(Order(s.shuffle, default if n.seed is None else n.seed) for n, s in self.sources.items())
+        orders = tuple(replace(order, seed=default if n.seed is None else n.seed) for n, order in self.orders.items())
         rank, ranks = operator.index(source.shard_id), operator.index(source.num_shards)  # states must be plain JSON
-        return Sampler(len(self.datasets[node]), batch_size, rank, ranks, last_batch, seed, orders)
+        sampler = Sampler(orders[0].length, batch_size, rank, ranks, last_batch, seed, orders)
+        if not sampler.steps:
+            raise ValueError(f"dropping leaves nothing: a step takes {sampler.span} of {sampler.length} samples")
+        return sampler
+
+    def endless_sampler(self, batch_size: int, seed: int) -> Sampler:
+        """`Pipeline.run`'s. Its batches run on into the next epoch, unless epochs are to be kept apart."""
+        apart = self._steps_are_shaped or any(source.pad_last_batch for source in self.sources.values())
+        return self.sampler(batch_size, seed, "pad" if apart else "wrap")
 
     def indices(self, sampler: Sampler, samples: Samples, reader: int = 0) -> Array:
         """The samples' indices in a reader's data set."""
         if not self.sources:
             return samples.picks
-        return sampler.orders[reader].indices(samples.epochs, samples.picks, sampler.length)
+        return sampler.orders[reader].indices(samples.epochs, samples.picks)
 
     def fetch(self, ctx: Context, sampler: Sampler, **arguments: Array) -> Ragged | tuple[Ragged, ...]:
         """What the reader `ctx.node` gives for the context's samples."""
@@ -69,15 +84,38 @@ class Program:
             node = node.inputs[0].node
         return list(self.sources).index(node) if node in self.sources else 0
 
+    @property
+    def _steps_are_shaped(self) -> bool:
+        return any(s.sampler and (s.sampler.deals or s.sampler.rounding) for s in self.sources.values())
+
     def _check_readers_agree(self) -> None:
-        kinds = {n: (len(self.datasets[n]), s.shard_id, s.num_shards) for n, s in self.sources.items()}
+        kinds = {n: (self.orders[n].length, s.shard_id, s.num_shards) for n, s in self.sources.items()}
         if len(set(kinds.values())) > 1:
             listed = "; ".join("{} has {} samples, shard {} of {}".format(n.origin, *kind) for n, kind in kinds.items())
             raise DatasetError(f"the readers of one pipeline share its epochs, so they must agree: {listed}")
+        for pair in itertools.combinations(self.sources, 2):
+            first, second = (self.sources[node].sampler for node in pair)
+            alike = len({(self.orders[node].fingerprint, self.orders[node].size) for node in pair}) == 1
+            if not alike and (self._steps_are_shaped or (first and first is second)):
+                raise DatasetError(
+                    f"{pair[0].origin} and {pair[1].origin} must have the same sampler, over the same labels or keys"
+                )
 
 
 def _open(node: Node, source: Source) -> Dataset:
-    try:
+    with _blaming(node):
         return source.open()
+
+
+def _order(node: Node, source: Source, dataset: Dataset) -> Order:
+    with _blaming(node):
+        ordering = source.sampler and source.sampler.bound(dataset)
+    return Order(len(dataset), source.shuffle, 0, ordering, ordering.fingerprint() if ordering else "")
+
+
+@contextlib.contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
     except (DatasetError, OSError) as error:
         raise DatasetError(f"{node.origin}: {error}") from error

@@ -1,28 +1,16 @@
 """The one place that does epoch arithmetic: order, shards, the last batch and the position."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from pipeflow.runtime import random
+from pipeflow.runtime.dealing import Deal, LastBatch, Stretch, deal_epoch
+from pipeflow.runtime.order import Order, Ordering, Recent
 from pipeflow.types import Array
 
-# "wrap" is `Pipeline.run`'s endless stream, in which a batch may span two epochs.
-LastBatch: TypeAlias = Literal["partial", "drop", "pad", "wrap"]
-
-
-@dataclass(frozen=True)
-class Order:
-    """The global order of one reader's samples."""
-
-    shuffle: bool
-    seed: int
-
-    def indices(self, epochs: Array, positions: Array, length: int) -> Array:
-        if not self.shuffle:
-            return positions % length
-        return random.permute(random.derive_key("order", self.seed), epochs, positions, length)
+_USUAL = Ordering()
 
 
 @dataclass(frozen=True)
@@ -52,57 +40,126 @@ class Sampler:
     last_batch: LastBatch
     seed: int
     orders: tuple[Order, ...]  # one per reader
+    _deals: Recent = field(default_factory=Recent, init=False, compare=False, repr=False)
 
     @property
     def span(self) -> int:
         """The positions that one full step covers, over all ranks."""
         return self.batch_size * self.ranks
 
-    def steps_from(self, position: int) -> int:
-        left = self.length - position
-        return left // self.span if self.last_batch == "drop" else -(-left // self.span)
+    @property
+    def ordering(self) -> Ordering:
+        """The one that shapes the steps. If it does that at all, every reader has it."""
+        return (self.orders[0].ordering if self.orders else None) or _USUAL
 
-    def step(self, epoch: int, position: int = 0) -> "Step":
+    @cached_property
+    def steps(self) -> int:
+        """The steps of a whole epoch."""
+        return self.step_at(0, 0).steps_left
+
+    def step(self, epoch: int, position: int = 0, earlier: tuple[Stretch, ...] = ()) -> "Step":
         """The step that starts at `position`, or the next epoch's first if nothing is left there."""
-        if self.last_batch != "wrap" and self.steps_from(position) <= 0:
-            return Step(self, epoch + 1, 0)
-        return Step(self, epoch, position)
+        step = self.step_at(epoch, position, earlier)
+        return step if not position or self.last_batch == "wrap" or step.steps_left > 0 else self.step_at(epoch + 1, 0)
+
+    def step_at(self, epoch: int, position: int, earlier: tuple[Stretch, ...] = ()) -> "Step":
+        """`earlier` are the stretches in which a dealt epoch was consumed up to `position`."""
+        if not self.ordering.deals:
+            return Step(self, epoch, position)
+        own = Stretch(position, self.batch_size, self.ranks, self.last_batch)
+        unchanged = earlier and replace(earlier[-1], start=position) == own
+        return Step(self, epoch, position, earlier if unchanged else (*earlier, own))
+
+    def deal(self, epoch: int, stretches: tuple[Stretch, ...]) -> Deal:
+        return self._deals.get_or_make(
+            (epoch, stretches), lambda: deal_epoch(self.ordering, self.orders[0].table(epoch), stretches)
+        )
 
     def stand_ins(self, samples: Samples, attempt: int) -> Samples:
         """The same rows with other data. Successive attempts go through a permutation, so none is tried twice."""
         key = random.derive_key("replace", self.seed)
-        streams = samples.epochs * self.length + samples.positions
-        return replace(samples, picks=random.permute(key, streams, np.full(len(samples), attempt), self.length))
+        streams, attempts = samples.epochs * self.length + samples.positions, np.full(len(samples), attempt)
+        buckets = self.ordering.buckets(self.orders[0].table(int(samples.epochs[0]))) if self.ordering.deals else None
+        if buckets is not None and attempt < len(alike := np.flatnonzero(buckets == buckets[samples.picks[0]])):
+            return replace(samples, picks=alike[random.permute(key, streams, attempts, len(alike))])
+        return replace(samples, picks=random.permute(key, streams, attempts, self.length))
 
 
 @dataclass(frozen=True)
 class Step:
-    """One batch on every rank. All positions before `position` are consumed, so it means the same to any rank count."""
+    """One batch on every rank. `position` samples of the epoch are consumed, so it means the same to any rank count."""
 
     sampler: Sampler
     epoch: int
     position: int
+    stretches: tuple[Stretch, ...] = ()  # if the epoch is dealt; the last is this step's
+
+    @property
+    def steps_left(self) -> int:
+        """In the epoch, with this one."""
+        if self.stretches:
+            return self._deal.steps_from(self.position)
+        left, span = max(self._stop - self.position, 0), self.sampler.span
+        return left // span if self.sampler.last_batch == "drop" else -(-left // span)
 
     @property
     def end(self) -> int:
-        sampler = self.sampler
+        if self.stretches:
+            return int(self._deal.ends[-self.steps_left])
+        sampler, stop = self.sampler, self._stop
         end = self.position + sampler.span
         if sampler.last_batch != "partial":
             return end
-        if 0 < sampler.length - end < sampler.ranks and sampler.batch_size > 1:
+        if 0 < stop - end < sampler.ranks and sampler.batch_size > 1:
             return end - sampler.ranks  # give some up, so that the last step has a sample for every rank
         # If there are still too few, run past the end: those positions are padding.
-        return max(min(end, sampler.length), self.position + sampler.ranks)
+        return max(min(end, stop), self.position + sampler.ranks)
 
     @property
     def next(self) -> "Step":
-        return self.sampler.step(self.epoch, self.end)
+        return self.sampler.step(self.epoch, self.end, self.stretches)
 
     def samples(self) -> Samples:
+        if self.stretches:
+            return self._dealt_samples()
         sampler = self.sampler
-        first = self.position + (sampler.rank - self.position) % sampler.ranks
-        positions = np.arange(first, self.end, sampler.ranks)
+        positions = np.arange(self._first, self.end, sampler.ranks)
         epochs = np.full(len(positions), self.epoch)
         if sampler.last_batch == "wrap":
             epochs, positions = epochs + positions // sampler.length, positions % sampler.length
-        return Samples(epochs, positions, positions % sampler.length, positions < sampler.length)
+        return Samples(epochs, positions, positions % sampler.length, positions < min(self._stop, sampler.length))
+
+    def samples_left(self) -> int:
+        """How many this rank has yet to take in the epoch, without padding."""
+        sampler = self.sampler
+        if self.stretches:
+            deal = self._deal
+            return int((deal.owners[self.position - deal.start : deal.ends[-1] - deal.start] == sampler.rank).sum())
+        stop = min(self._stop, sampler.length, self.position + self.steps_left * sampler.span)
+        return len(range(self._first, stop, sampler.ranks))
+
+    @property
+    def _first(self) -> int:
+        return self.position + (self.sampler.rank - self.position) % self.sampler.ranks
+
+    @property
+    def _stop(self) -> int:
+        """Where the epoch ends."""
+        sampler = self.sampler
+        left = sampler.length - self.position
+        return (
+            sampler.length
+            + {"up": -left % sampler.ranks, "down": -(left % sampler.ranks), None: 0}[sampler.ordering.rounding]
+        )
+
+    @property
+    def _deal(self) -> Deal:
+        return self.sampler.deal(self.epoch, self.stretches)
+
+    def _dealt_samples(self) -> Samples:
+        sampler, deal = self.sampler, self._deal
+        step = slice(self.position - deal.start, self.end - deal.start)
+        own = deal.positions[step][deal.owners[step] == sampler.rank]
+        count = sampler.batch_size if sampler.last_batch == "pad" else max(len(own), 1)
+        positions = np.resize(own if len(own) else deal.positions[step], count)  # padding comes from the same step
+        return Samples(np.full(count, self.epoch), positions, positions.copy(), np.arange(count) < len(own))

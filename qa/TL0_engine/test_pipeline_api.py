@@ -195,3 +195,8 @@ def test_misuse_of_pipelines_and_loaders_is_explained():
         Loader(numbers(4), "fill")
     with pytest.raises(GraphError, match="already built"):
         Loader(numbers(4)).pipe.set_outputs(1)
+
+
+def test_peeking_takes_nothing():
+    loader = Loader(numbers(6))
+    assert loader.peek()[0].as_array().tolist() == next(iter(loader)).tolist() == [[0], [1], [2], [3]]

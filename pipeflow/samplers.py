@@ -1,0 +1,268 @@
+"""Orders for any reader's `sampler=`. All of them are sharded by the reader and resume on any number of ranks."""
+
+import operator
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pipeflow.errors import DatasetError
+from pipeflow.families.source import Dataset
+from pipeflow.native.jit import array_of, compiled
+from pipeflow.runtime.order import Draws, Ordering
+from pipeflow.runtime.ragged import starts
+from pipeflow.types import Array
+
+__all__ = [
+    *("BlockShuffle", "Buckets", "ClassBalanced", "ContiguousShards", "Distributed"),
+    *("Draws", "Indices", "Ordering", "Weighted"),
+]
+
+_TORCH_32_BIT_LIMIT = (2**32 - 1) // 20  # from this length on, torch shuffles in another way
+
+
+@dataclass(frozen=True, eq=False)
+class Indices(Ordering):
+    """The listed samples, in this order unless the reader shuffles. An index may appear more than once."""
+
+    indices: ArrayLike
+
+    def __post_init__(self) -> None:
+        _keep_array(self, "indices", "iu", np.int64)
+
+    def bound(self, dataset: Dataset) -> Self:
+        indices = np.asarray(self.indices)
+        if len(outside := indices[(indices < 0) | (indices >= len(dataset))]):
+            raise DatasetError(f"the sampler names sample {outside[0]}, but the data set has 0 to {len(dataset) - 1}")
+        return self
+
+    def length(self, size: int) -> int:
+        return np.size(self.indices)
+
+    def order(self, size: int, draws: Draws) -> Array:
+        return np.asarray(self.indices)[draws.usual_order(self.length(size))]
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Ordering):
+    """Samples drawn in proportion to their weights, anew each epoch.
+
+    Args:
+        weights: One for each sample. They need not sum to 1.
+        num_samples: The epoch's length over all ranks. By default, that of the data set.
+        replacement: Whether a sample may be drawn more than once in an epoch.
+    """
+
+    weights: ArrayLike
+    num_samples: int | None = None
+    replacement: bool = True
+
+    def __post_init__(self) -> None:
+        weights = _keep_array(self, "weights", "biuf", np.float64)
+        _keep_count(self, "num_samples")
+        if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
+            raise ValueError("weights must be finite and not negative, and one must be positive")
+        if not self.replacement and (wanted := self.length(len(weights))) > np.count_nonzero(weights):
+            raise ValueError(f"{wanted} samples cannot be drawn from {np.count_nonzero(weights)} without replacement")
+
+    def bound(self, dataset: Dataset) -> Self:
+        _one_for_each("weights", self.weights, dataset)
+        return self
+
+    def length(self, size: int) -> int:
+        return self.num_samples or size
+
+    def order(self, size: int, draws: Draws) -> Array:
+        weights = np.asarray(self.weights)
+        if self.replacement:
+            totals = (weights / weights.max()).cumsum()
+            return totals.searchsorted(draws.uniform(self.length(size)) * totals[-1], "right")
+        # The order in which exponential clocks with these rates ring is that of drawing one by one.
+        with np.errstate(divide="ignore"):
+            times = np.log(-np.log1p(-draws.uniform(size))) - np.log(weights)
+        return np.asarray(times.argsort(kind="stable")[: self.length(size)])
+
+
+@dataclass(frozen=True, eq=False)
+class ClassBalanced(Ordering):
+    """Every class equally often. A class repeats a sample only once it has used all of its others.
+
+    Args:
+        labels: Each sample's class, as a number or a string. By default, the reader's labels.
+        num_samples: The epoch's length over all ranks. By default, that of the data set.
+    """
+
+    labels: ArrayLike | None = None
+    num_samples: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.labels is not None:
+            classes = np.unique(_keep_array(self, "labels", "biufSU", None), return_inverse=True)[1]
+            object.__setattr__(self, "labels", classes)
+        _keep_count(self, "num_samples")
+
+    def bound(self, dataset: Dataset) -> Self:
+        labels = dataset.labels if self.labels is None else self.labels
+        return replace(self, labels=_one_for_each("labels", labels, dataset))
+
+    def length(self, size: int) -> int:
+        return self.num_samples or size
+
+    def order(self, size: int, draws: Draws) -> Array:
+        labels, shuffled = np.asarray(self.labels), draws.permutation(size)
+        members, counts = shuffled[labels[shuffled].argsort(kind="stable")], np.bincount(labels)
+        rounds = -(-self.length(size) // len(counts))  # in each of which every class has one turn
+        classes = draws.uniform(rounds * len(counts)).reshape(rounds, -1).argsort(kind="stable")
+        chosen = members[starts(counts)[classes] + np.arange(rounds)[:, None] % counts[classes]]
+        return np.asarray(chosen.ravel()[: self.length(size)])
+
+
+@dataclass(frozen=True, eq=False)
+class Buckets(Ordering):
+    """Every sample once, in steps whose samples have similar keys on all ranks. Each bucket has its own last batch.
+
+    Args:
+        keys: A number for each sample, such as its length. By default, what the reader offers: aspect ratios or
+            durations.
+        boundaries: Where buckets meet, in ascending order. A key on a boundary belongs to the bucket above.
+        num_buckets: Instead of `boundaries`: how many buckets of about equal size to make. The default is 8.
+    """
+
+    deals: ClassVar = True
+
+    keys: ArrayLike | None = None
+    _: KW_ONLY
+    boundaries: ArrayLike | None = None
+    num_buckets: int | None = None
+
+    def __post_init__(self) -> None:
+        _keep_count(self, "num_buckets")
+        if self.keys is not None and np.isnan(_keep_array(self, "keys", "biuf", np.float64)).any():
+            raise ValueError("keys must not be NaN")
+        if self.boundaries is not None:
+            if self.num_buckets is not None:
+                raise ValueError("give boundaries or num_buckets, not both")
+            if not (np.diff(_keep_array(self, "boundaries", "iuf", np.float64), prepend=-np.inf) >= 0).all():
+                raise ValueError("boundaries must be in ascending order")
+
+    def bound(self, dataset: Dataset) -> Self:
+        keys = _one_for_each("keys", dataset.bucket_keys if self.keys is None else self.keys, dataset)
+        if self.boundaries is not None:
+            return replace(self, keys=keys)
+        count = self.num_buckets or 8
+        quantiles = np.sort(keys)[np.arange(count) * len(keys) // count]
+        return replace(self, keys=keys, boundaries=quantiles, num_buckets=None)
+
+    def buckets(self, indices: Array) -> Array:
+        return np.asarray(self.boundaries).searchsorted(np.asarray(self.keys)[indices], "right")
+
+
+@dataclass(frozen=True, eq=False)
+class ContiguousShards(Ordering):
+    """Rank r of W keeps the samples from r*N//W up to (r+1)*N//W. A reader that shuffles does so within them."""
+
+    deals: ClassVar = True
+
+    def shard_keys(self, indices: Array) -> Array:
+        return indices
+
+    def scatters(self, shuffle: bool) -> bool:
+        return shuffle
+
+
+@dataclass(frozen=True, eq=False)
+class BlockShuffle(Ordering):
+    """A shuffle for storage that is slow to seek: blocks in random order, and samples mixed within a few of them.
+
+    Each rank takes its own run of blocks, which is new each epoch.
+
+    Args:
+        block_size: Consecutive samples in a block.
+        window: How many blocks are mixed at a time.
+    """
+
+    deals: ClassVar = True
+
+    block_size: int
+    window: int = 8
+
+    def __post_init__(self) -> None:
+        _keep_count(self, "block_size", required=True)
+        _keep_count(self, "window", required=True)
+
+    def order(self, size: int, draws: Draws) -> Array:
+        windows = draws.permutation(-(-size // self.block_size)) // self.window
+        return np.asarray(np.lexsort((draws.uniform(size), windows[np.arange(size) // self.block_size])))
+
+    def shard_keys(self, indices: Array) -> Array:
+        return np.arange(len(indices))
+
+    def scatters(self, shuffle: bool) -> bool:
+        return False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Distributed(Ordering):
+    """The indices of torch's `DistributedSampler` with these arguments, padding included. It does not need torch."""
+
+    keyed_by_reader: ClassVar = False
+
+    shuffle: bool = True
+    seed: int = 0
+    drop_last: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", operator.index(self.seed))
+
+    def bound(self, dataset: Dataset) -> Self:
+        if self.shuffle and len(dataset) >= _TORCH_32_BIT_LIMIT:
+            raise DatasetError(f"Distributed shuffles fewer than {_TORCH_32_BIT_LIMIT:,} samples")
+        return self
+
+    def order(self, size: int, draws: Draws) -> Array:
+        order = np.arange(size)
+        if self.shuffle:
+            # NumPy promises that its legacy generator never changes. It is the Mersenne Twister that torch has.
+            twister = np.random.RandomState((self.seed + draws.epoch) % 2**32)
+            _swap_forward(order, twister.randint(2**32, size=size - 1, dtype=np.uint32))
+        return order
+
+    def scatters(self, shuffle: bool) -> bool:
+        return self.shuffle
+
+    @property
+    def rounding(self) -> Literal["up", "down"]:
+        return "down" if self.drop_last else "up"
+
+
+@compiled(array_of(np.int64, writable=True), array_of(np.uint32))
+def _swap_forward(order: Array, draws: Array) -> None:
+    for i in range(len(draws)):
+        other = i + np.int64(draws[i]) % (len(order) - i)
+        order[i], order[other] = order[other], order[i]
+
+
+def _keep_array(sampler: Ordering, name: str, kinds: str, dtype: Any) -> Array:
+    """Make a field an array of its own, so that what the caller changes later cannot change the order."""
+    array = np.asarray(getattr(sampler, name))
+    if array.ndim != 1 or not array.size or array.dtype.kind not in kinds:
+        what = "numbers" if "f" in kinds else "integers"
+        raise ValueError(f"{name} must be a flat list of one or more {what}, not {array.dtype} of shape {array.shape}")
+    object.__setattr__(sampler, name, array := np.array(array, dtype))
+    return array
+
+
+def _keep_count(sampler: Ordering, name: str, *, required: bool = False) -> None:
+    if (value := getattr(sampler, name)) is not None or required:
+        if not hasattr(value, "__index__") or value < 1:
+            raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        object.__setattr__(sampler, name, operator.index(value))
+
+
+def _one_for_each(name: str, values: ArrayLike | None, dataset: Dataset) -> Array:
+    if values is None:
+        raise DatasetError(f"this reader does not know its samples' {name}: give the sampler {name}=")
+    if np.size(values) != len(dataset):
+        raise DatasetError(f"the sampler has {np.size(values)} {name}, but the data set has {len(dataset)} samples")
+    return np.ravel(values)
