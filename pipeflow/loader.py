@@ -68,6 +68,10 @@ class Loader:
         spent, self._spent = self._spent, False
         return iter(()) if spent else _Epoch(self)
 
+    def peek(self) -> list[Batch]:
+        """The next batch's outputs, without taking it or reporting its failures. There are none if all of it failed."""
+        return self.pipe.peek(self._step)
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. Naming the epoch of a state just loaded keeps its position."""
         if (epoch := operator.index(epoch)) < 0:

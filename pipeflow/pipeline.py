@@ -17,7 +17,7 @@ from pipeflow.graph.node import DataNode, Graph
 from pipeflow.graph.registry import refuse_unknown
 from pipeflow.graph.trace import Trace, as_seed, calling, constant, current_trace
 from pipeflow.passes import compile_graph
-from pipeflow.runtime.delivery import BatchInfo, OnError
+from pipeflow.runtime.delivery import BatchInfo, Delivery, OnError
 from pipeflow.runtime.executor import Executor
 from pipeflow.runtime.failures import FailureLog
 from pipeflow.runtime.program import Program
@@ -88,6 +88,7 @@ class Pipeline:
         self.seeded = seed is not None
         self.seed = secrets.randbits(52) if seed is None else seed  # small enough for any JSON reader
         self.optimize = optimize
+        self.executor_type: Callable[..., Executor] = Executor
         self._log = FailureLog(on_error, budget)
         self._trace = Trace(device_id)
         self._tokens: list[Token[Trace | None]] = []
@@ -176,8 +177,15 @@ class Pipeline:
         delivery = executor.peek(step)
         self._log.settle(delivery, step)
         executor.advance()
-        parts = zip(delivery.outputs, self.program.graph.outputs, delivery.exports, strict=True)
-        return [Batch(data, node.spec.layout, export, delivery.info) for data, node, export in parts], delivery.info
+        return self._batches(delivery), delivery.info
+
+    def peek(self, step: Step) -> list[Batch]:
+        """What `fetch` will give, with nothing consumed or reported."""
+        return self._batches(self._running_executor().peek(step))
+
+    def _batches(self, delivery: Delivery) -> list[Batch]:
+        parts = zip(delivery.outputs, self.program.graph.outputs, delivery.exports, strict=False)
+        return [Batch(data, node.spec.layout, export, delivery.info) for data, node, export in parts]
 
     def structured(self, items: Sequence[Any]) -> Any:
         """One item per output, arranged as the outputs were: alone, in a tuple or in a dict."""
@@ -200,7 +208,7 @@ class Pipeline:
             if self._device and self._device.pid != os.getpid():
                 raise DeviceError("CUDA cannot be used after fork. Build the pipeline in a spawned process instead")
             depth, on_error = self.prefetch_queue_depth, self._log.on_error
-            self._executor = Executor(program, self.num_threads, depth, on_error, self._device)
+            self._executor = self.executor_type(program, self.num_threads, depth, on_error, self._device)
             self._stop.detach()  # the executor closes the program, once its threads are done with it
             self._stop = weakref.finalize(self, self._executor.close)  # also runs at exit
         return self._executor

@@ -77,7 +77,7 @@ class Weighted(Ordering):
         weights = np.asarray(self.weights)
         if self.replacement:
             totals = (weights / weights.max()).cumsum()
-            return totals.searchsorted(draws.uniform(self.length(size)) * totals[-1], "right")
+            return np.asarray(totals.searchsorted(draws.uniform(self.length(size)) * totals[-1], "right"))
         # The order in which exponential clocks with these rates ring is that of drawing one by one.
         with np.errstate(divide="ignore"):
             times = np.log(-np.log1p(-draws.uniform(size))) - np.log(weights)

@@ -4,6 +4,7 @@ Each batch in flight has a lane: a thread that plans it node by node and hands t
 workers. While one lane plans, the workers have another's samples to get on with.
 """
 
+import contextlib
 import os
 import threading
 import time
@@ -81,6 +82,20 @@ class Executor:
                 self._requests.popleft()
                 self._submit(last.next)
 
+    def make(self, step: Step) -> Delivery:
+        """One step's batch, with no guess at the next. Several threads may ask at once."""
+        request = _Request(step)
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the pipeline is closed")
+            self._lanes.submit(partial(self._run, request))
+        return request.future.result()
+
+    def produce(self, step: Step, cancelled: Array) -> Delivery:
+        """What a lane does for a step. A subclass may have it done elsewhere."""
+        resources = Resources(self._workers, self._pool, self._queue(), cancelled)
+        return produce(self._program, step, self._on_error, resources)
+
     def close(self) -> None:
         if os.getpid() != self.pid:  # a forked child has none of the threads
             return
@@ -111,18 +126,20 @@ class Executor:
                 self._requests.pop().cancelled[0] = 1
 
     def _run(self, request: _Request) -> None:
-        gpu = None
         try:
             if request.cancelled[0]:
                 raise Cancelled
-            if device := self._device:
-                gpu = thread_resource("queue", lambda: Queue.open(device, self._pool))
-            resources = Resources(self._workers, self._pool, gpu, request.cancelled)
-            request.future.set_result(produce(self._program, request.step, self._on_error, resources))
+            request.future.set_result(self.produce(request.step, request.cancelled))
         except Cancelled:  # not kept: its traceback would hold the batch's buffers in a reference cycle
             request.future.set_exception(RuntimeError("the pipeline is closed"))
         except BaseException as error:
             request.future.set_exception(error)
-        if gpu:
-            gpu.end_batch()
+        # Only now, because this waits for the GPU and the consumer need not.
+        with contextlib.suppress(Exception):  # a queue that cannot be opened has just been reported
+            if gpu := self._queue():
+                gpu.end_batch()
         self._pool.end_batch()
+
+    def _queue(self) -> Queue | None:
+        device = self._device
+        return thread_resource("queue", lambda: Queue.open(device, self._pool)) if device else None
