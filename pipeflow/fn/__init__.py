@@ -4,6 +4,13 @@ from typing import Any
 
 from pipeflow.fn import decoders, random, readers
 from pipeflow.graph.registry import Namespace
+from pipeflow_operators.audio.augment import spec_augment
+from pipeflow_operators.audio.decibels import to_decibels
+from pipeflow_operators.audio.mel import mel_filter_bank, mfcc
+from pipeflow_operators.audio.preemphasis import preemphasis_filter
+from pipeflow_operators.audio.resample import audio_resample
+from pipeflow_operators.audio.silence import nonsilent_region
+from pipeflow_operators.audio.spectrum import power_spectrum, spectrogram
 from pipeflow_operators.colour.brightness import (
     brightness,
     brightness_contrast,
@@ -29,6 +36,7 @@ from pipeflow_operators.warps.lenses import fish_eye, lens_correction, sphere
 from pipeflow_operators.warps.projective import rotate, warp_affine, warp_perspective
 
 __all__ = [
+    "audio_resample",
     "batch_permutation",
     "brightness",
     "brightness_contrast",
@@ -50,9 +58,14 @@ __all__ = [
     "hue",
     "lens_correction",
     "lookup_table",
+    "mel_filter_bank",
+    "mfcc",
+    "nonsilent_region",
     "one_hot",
     "peek_image_shape",
     "posterize",
+    "power_spectrum",
+    "preemphasis_filter",
     "random",
     "random_resized_crop",
     "readers",
@@ -61,7 +74,10 @@ __all__ = [
     "rotate",
     "saturation",
     "solarize",
+    "spec_augment",
+    "spectrogram",
     "sphere",
+    "to_decibels",
     "warp_affine",
     "warp_perspective",
     "water",
