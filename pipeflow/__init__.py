@@ -43,6 +43,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # These re-export the operators, which import the engine, so importing them above would be circular.
-    if name in ("fn", "ops", "recipes"):
+    if name in ("fn", "ops", "recipes", "samplers"):
         return importlib.import_module(f"pipeflow.{name}")
     raise AttributeError(f"module 'pipeflow' has no attribute {name!r}")

@@ -15,7 +15,8 @@ from pipeflow.runtime.context import Context
 from pipeflow.types import Array, DataType
 from pipeflow_operators.decoders.image import image, image_random_crop
 from pipeflow_operators.image.normalize import crop_mirror_normalize
-from pipeflow_operators.image.resize import Resample, resize
+from pipeflow_operators.image.resampling import Resample
+from pipeflow_operators.image.resize import resize
 from pipeflow_operators.random.distributions import coin_flip
 from pipeflow_operators.readers.file import file
 from pipeflow_operators.tensor.cast import cast

@@ -36,8 +36,11 @@ class GridKernel:
         else:
             self.on_cpu.load()
 
-    def run(self, ctx: Context, rows: Array, *arrays: Any) -> None:
-        """Run on the node's device. Arrays are contiguous; on the GPU, host ones are uploaded and cannot be written."""
+    def run(self, ctx: Context, rows: Array, *arrays: Any, light: bool = False) -> None:
+        """Run on the node's device. Arrays are contiguous; on the GPU, host ones are uploaded and cannot be written.
+
+        `light` is as in `Context.run`.
+        """
         if not len(rows):
             return
         if ctx.node.device == "gpu":
@@ -50,7 +53,7 @@ class GridKernel:
             span[:] = address(array), array.size
         table = np.empty(len(rows), _job(self.row))
         table["row"], table["arrays"] = rows, address(spans)
-        ctx.run(Task(self.on_cpu, table))
+        ctx.run(Task(self.on_cpu, table), light=light)
 
 
 def grid_kernel(

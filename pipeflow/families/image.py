@@ -41,8 +41,8 @@ def fits_float32(dtype: np.dtype[Any]) -> bool:
 def computed(spec: Spec, dtype: np.dtype[Any] | None) -> Spec:
     """An operator's output in `dtype`, or else in the input's type. Integers beyond 2**24 lose their last digits."""
     dtype = spec.dtype if dtype is None else dtype
-    if dtype.kind == "b" or dtype == np.float64:
-        raise ValueError(f"images are computed in float32 and cannot be {dtype}. Cast the input, or give dtype")
+    if dtype == np.float64:
+        raise ValueError("images are computed in float32 and cannot be float64. Cast the input, or give dtype")
     return replace(spec, dtype=dtype)
 
 

@@ -26,8 +26,9 @@ from pipeflow_operators.decoders.peek import peek_image_shape
 from pipeflow_operators.image.crop import center_crop, crop
 from pipeflow_operators.image.flip import flip
 from pipeflow_operators.image.normalize import crop_mirror_normalize
-from pipeflow_operators.image.random_crop import random_resized_crop
-from pipeflow_operators.image.resize import resize
+from pipeflow_operators.image.random_crop import random_crop, random_resized_crop
+from pipeflow_operators.image.resize import resize, tensor_resize
+from pipeflow_operators.image.resize_presets import pixelate, resize_crop, resize_crop_mirror, resize_mirror_normalize
 from pipeflow_operators.random.choice import batch_permutation
 from pipeflow_operators.tensor.cast import cast
 from pipeflow_operators.tensor.one_hot import one_hot
@@ -63,20 +64,26 @@ __all__ = [
     "nonsilent_region",
     "one_hot",
     "peek_image_shape",
+    "pixelate",
     "posterize",
     "power_spectrum",
     "preemphasis_filter",
     "random",
+    "random_crop",
     "random_resized_crop",
     "readers",
     "remap",
     "resize",
+    "resize_crop",
+    "resize_crop_mirror",
+    "resize_mirror_normalize",
     "rotate",
     "saturation",
     "solarize",
     "spec_augment",
     "spectrogram",
     "sphere",
+    "tensor_resize",
     "to_decibels",
     "warp_affine",
     "warp_perspective",

@@ -69,7 +69,7 @@ class Steps:
 
 
 @helper
-def apply_to_planes(steps: Array, lookups: Array, planes: Array, width: int, channels: int) -> None:
+def apply_to_planes(steps: Array, lookups: Array, planes: Array, width: Any, channels: Any) -> None:
     """One step, given by its `channels` records, on a row that is stored channel by channel."""
     low, high = steps[0].low, steps[0].high
     if low < high:

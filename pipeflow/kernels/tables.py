@@ -87,8 +87,10 @@ def converters(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """
     if dtype == np.float16:
         return from_half, to_half
-    if dtype.kind in "fb":
+    if dtype.kind == "f":
         return _as_float, _as_float
+    if dtype.kind == "b":
+        return _as_float, _as_bool
     low, high = np.float32(max(np.iinfo(dtype).min, -(2**31))), np.float32(min(np.iinfo(dtype).max, 2**31 - 128))
 
     @helper
@@ -101,6 +103,11 @@ def converters(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 @helper
 def _as_float(value: Any) -> np.float32:
     return np.float32(value)
+
+
+@helper
+def _as_bool(value: np.float32) -> Any:
+    return value >= np.float32(0.5)
 
 
 @helper

@@ -131,8 +131,9 @@ def folded(index: Any, extent: Any, border: int) -> Any:
 def first_tap(position: Any, taps: int) -> Any:
     """The first source pixel to take, and how far the position is past the last one at or before it."""
     position = min(position, _FAR) if position > -_FAR else -_FAR  # NaN is far outside too
-    whole = f32(np.floor(position + (f32(0.5) if taps == 1 else f32(0))))
-    return np.int32(np.int32(whole) - (taps == 4)), position - whole
+    position += f32(0.5) if taps == 1 else f32(0)
+    whole = np.int32(np.int32(position) - (f32(np.int32(position)) > position))
+    return np.int32(whole - (taps == 4)), position - f32(whole)
 
 
 @helper

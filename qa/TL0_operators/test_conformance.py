@@ -71,7 +71,7 @@ def test_constant_equals_per_sample(root, example):
         if isinstance(value, DataNode):
             return value
         array = np.array(value)
-        return fn.cast(types.Constant(array), dtype=array.dtype)
+        return fn.cast(types.Constant(array, dtype=array.dtype), dtype=array.dtype)
 
     with_nodes = run_example(lambda names: eval(ast.unparse(tree), names | {"as_node": as_node}), root)
     assert_outputs(with_nodes, run_example(example, root))

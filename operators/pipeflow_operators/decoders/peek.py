@@ -70,6 +70,9 @@ class UprightShape(Operator):
     def infer(self, *inputs: Spec) -> Spec:
         return Spec(self.dtype, 1)
 
+    def known_shape(self, node: Node, index: int) -> tuple[int, ...]:
+        return (3,)
+
     def run_cpu(self, ctx: Context, batch: Ragged) -> Ragged:
         headers = as_headers(ctx, batch)
         shapes = np.empty((ctx.size, 3), np.int64)

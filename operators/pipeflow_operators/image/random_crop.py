@@ -1,7 +1,7 @@
 """The random window of Inception-style training."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -16,7 +16,8 @@ from pipeflow.graph.trace import Device, Numbers, PerSample, emit
 from pipeflow.native.jit import array_of, compiled
 from pipeflow.runtime.context import Context
 from pipeflow.types import Array, DALIInterpType, DataType, as_dtype
-from pipeflow_operators.image.resize import RESAMPLING_HINTS, Resample, filter_arguments
+from pipeflow_operators.image.resampling import RESAMPLING_HINTS, Resample
+from pipeflow_operators.image.sizing import FAR, FILTER_RULES, filter_arguments
 
 if TYPE_CHECKING:
     from pipeflow.cuda.device import Device as Gpu
@@ -29,6 +30,8 @@ class RandomCrop(Geometry):
     area: tuple[float, float]
     aspect_ratio: tuple[float, float]
     attempts: int
+    logarithmic: bool = True  # how the aspect ratio is drawn
+    rules = dict.fromkeys(("crop_pos_y", "crop_pos_x"), between(0, 1))
 
     @classmethod
     def of(cls, area: Numbers, aspect_ratio: Numbers, attempts: int) -> Self:
@@ -39,16 +42,21 @@ class RandomCrop(Geometry):
     def prepare(self, node: Node, device: "Gpu | None") -> None:
         _choose_windows.load()
 
-    def plan(self, ctx: Context, sizes: Array) -> Window:
-        windows = np.empty((ctx.size, 4), np.int64)
-        _choose_windows(sizes, ctx.uniform(2 + 2 * self.attempts), self.area, self.aspect_ratio, windows)
+    def plan(self, ctx: Context, sizes: Array, **position: Array) -> Window:
+        windows, draws = np.empty((ctx.size, 4), np.int64), ctx.uniform(2 + 2 * self.attempts)
+        for name, values in position.items():
+            draws[:, int(name == "crop_pos_x")] = np.minimum(values, 1 - 2**-53)
+        low, high = self.aspect_ratio
+        if not self.logarithmic and low < high:
+            draws[:, 3::2] = np.log1p(draws[:, 3::2] * (high / low - 1)) / np.log(high / low)
+        _choose_windows(sizes, draws, self.area, self.aspect_ratio, windows)
         return Window(windows[:, :2], windows[:, 2:])
 
 
 @dataclass(frozen=True)
 class RandomResizedCrop(Resample):
     window: RandomCrop
-    rules = Resample.rules | {"size": between(1, 2**26, width=2)}
+    rules = FILTER_RULES | {"size": between(1, FAR, width=2)}
 
     def prepare(self, node: Node, device: "Gpu | None") -> None:
         self.window.prepare(node, device)
@@ -91,6 +99,35 @@ def random_resized_crop(
     primitive = RandomResizedCrop(antialias, None if dtype is None else as_dtype(dtype), window)
     filters = filter_arguments(interp_type, min_filter, mag_filter)
     return emit(primitive, images, size=size, device=device, name=name, seed=seed, **filters)
+
+
+@operator(gpu=True)
+def random_crop(
+    images: DataNode,
+    /,
+    *,
+    crop_area_factor: Numbers = (0.08, 1.0),
+    crop_aspect_ratio: Numbers = (3 / 4, 4 / 3),
+    crop_pos_y: PerSample[float] | None = None,
+    crop_pos_x: PerSample[float] | None = None,
+    num_attempts: int = 20,
+    seed: int | None = None,
+    device: Device | None = None,
+    name: str | None = None,
+) -> DataNode:
+    """Cut out a window of random size and place, as in rocAL. See `random_resized_crop`.
+
+    >>> fn.random_crop(images, crop_area_factor=(0.2, 0.5), crop_pos_y=1)
+
+    Args:
+        crop_area_factor: The range of the window's share of the image, drawn uniformly.
+        crop_aspect_ratio: The range of its width over its height, drawn uniformly.
+        crop_pos_y: Where it lies, from 0 (at the top) to 1 (at the bottom). By default anywhere.
+        crop_pos_x: Likewise, from left to right.
+    """
+    area, ratio = _range("crop_area_factor", crop_area_factor), _range("crop_aspect_ratio", crop_aspect_ratio)
+    window = replace(RandomCrop.of(area, ratio, num_attempts), logarithmic=False)
+    return emit(window, images, crop_pos_y=crop_pos_y, crop_pos_x=crop_pos_x, device=device, name=name, seed=seed)
 
 
 def _range(name: str, value: Numbers) -> tuple[float, float]:

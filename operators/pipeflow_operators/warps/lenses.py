@@ -77,7 +77,7 @@ class Undistort(Warp):
         "camera_matrix": Argument(
             4,
             lambda m: np.isfinite(m) & m[:, ::2].all(axis=1, keepdims=True),
-            "finite, with focal lengths that are not 0",
+            "finite, with no focal length of 0",
         ),
         "distortion_coeffs": Argument(5),
     }

@@ -30,7 +30,6 @@ _VOLUME = record(
     **dict.fromkeys(("height", "width", "row_length", "planes", "taps", "border"), np.int32),
     extents=(np.int32, 3),
     matrix=(f32, 12),
-    fill=(f32, 4),
 )
 
 
@@ -64,9 +63,10 @@ class WarpVolume(GridOperator):
         rows = np.empty(ctx.size, _VOLUME)
         rows["source"], rows["target"], rows["extents"], rows["planes"] = batch.offsets, output.offsets, sizes, channels
         rows["height"], rows["width"], rows["row_length"] = size[:, 0], size[:, 1] * size[:, 2], size[:, 2]
-        rows["taps"], rows["border"], rows["fill"] = self.taps, self.border, np.resize(self.fill_values, 4)
+        rows["taps"], rows["border"] = self.taps, self.border
         rows["matrix"] = matrices.by_index(backward, 0.5)[:, :3].reshape(-1, 12)
-        _warper(batch.data.dtype, output.data.dtype).run(ctx, rows, batch.data, output.data)
+        fills = np.resize(self.fill_values, 4).astype(f32)
+        _warper(batch.data.dtype, output.data.dtype).run(ctx, rows, fills, batch.data, output.data)
         return output
 
 
@@ -100,8 +100,8 @@ class RotateVolume(WarpVolume):
 def _warper(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any]) -> GridKernel:
     load, convert = converters(source_dtype)[0], converters(target_dtype)[1]
 
-    @grid_kernel(_VOLUME, storage_type(source_dtype), storage_type(target_dtype), block=(1, 128))
-    def warp(row: Row, layer: int, cell: int, source: Array, target: Array) -> None:
+    @grid_kernel(_VOLUME, f32, storage_type(source_dtype), storage_type(target_dtype), block=(1, 128))
+    def warp(row: Row, layer: int, cell: int, fills: Array, source: Array, target: Array) -> None:
         line = np.int32(np.uint32(cell) // np.uint32(row.row_length))
         m, taps, x, y, z = row.matrix, row.taps, f32(cell - line * row.row_length), f32(line), f32(layer)
         left, across = first_tap(m[0] * x + m[1] * y + m[2] * z + m[3], taps)
@@ -109,17 +109,12 @@ def _warper(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any]) -> GridKer
         front, inward = first_tap(m[8] * x + m[9] * y + m[10] * z + m[11], taps)
         depth, height, width = row.extents[0], row.extents[1], row.extents[2]
         for c in range(row.planes):
-            total, fill = (
-                f32(0),
-                row.fill[0] if c == 0 else row.fill[1] if c == 1 else row.fill[2] if c == 2 else row.fill[3],
-            )
+            total, fill = f32(0), fills[min(c, 3)]
             for i in range(taps):
                 d = folded(front + i, depth, row.border)
                 for j in range(taps):
-                    h, weight = (
-                        folded(top + j, height, row.border),
-                        tap_weight(i, taps, inward) * tap_weight(j, taps, down),
-                    )
+                    h = folded(top + j, height, row.border)
+                    weight = tap_weight(i, taps, inward) * tap_weight(j, taps, down)
                     for k in range(taps):
                         w = folded(left + k, width, row.border)
                         at = row.source + ((d * height + h) * width + w) * row.planes + c
