@@ -119,4 +119,6 @@ def test_the_presets_are_their_steps():
     assert_same(actual, [(doubled[:, ::-1].astype(np.float32) - 8) / 4])
     assert_same(run_on(lambda x: fn.center_crop(x, crop=(4, 6)), [image]), [image[4:8, 5:11]])
     window = {"crop_area_factor": 0.25, "crop_aspect_ratio": 4 / 3, "x_drift": 1, "y_drift": 0}
-    assert_same(run_on(lambda x: fn.resize_crop(x, resize_width=8, resize_height=6, **window), [image]), [image[:6, 8:]])
+    assert_same(
+        run_on(lambda x: fn.resize_crop(x, resize_width=8, resize_height=6, **window), [image]), [image[:6, 8:]]
+    )

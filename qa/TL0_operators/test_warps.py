@@ -32,7 +32,9 @@ def test_perspective_with_each_border(border):
     matrix = np.array([[1.4, 0.6, -40], [-0.5, 1.7, -25], [0.002, 0.004, 1]])
     y, x = np.indices((50, 70)) + 0.5
     u, v, w = np.tensordot(matrix, [x, y, np.ones_like(x)], 1)
-    actual = run_on(lambda x: fn.warp_perspective(x, matrix=matrix, size=(50, 70), border_mode=border, fill_value=9), IMAGES)
+    actual = run_on(
+        lambda x: fn.warp_perspective(x, matrix=matrix, size=(50, 70), border_mode=border, fill_value=9), IMAGES
+    )
     assert_same(actual, [sampled(image, [v / w - 0.5, u / w - 0.5], border, 9) for image in IMAGES], tolerance=1)
 
 
@@ -65,7 +67,7 @@ def test_sphere():
     def expected(image):
         centre = (np.array(image.shape[:2])[:, None, None] - 1) / 2
         away = grid(image) - centre
-        return sampled(image, centre + away * np.hypot(*away) / (max(image.shape[:2]) / 2))
+        return sampled(image, centre + away * np.hypot(*away) / (max(image.shape[:2]) // 2 or 1))
 
     assert_same(run_on(lambda x: fn.sphere(x, interp_type=LINEAR), IMAGES), list(map(expected, IMAGES)), tolerance=1)
     assert_same(run_on(lambda x: fn.water(fn.sphere(x, mask=0), mask=0), IMAGES), IMAGES)

@@ -26,14 +26,9 @@ CLOSE = {
     "fn.color_twist(floats, hue=15, saturation=1.2, contrast=0.8, brightness=1.1)": 1e-3,
     **{
         f"fn.color_space_conversion({source}, image_type=types.{kind}, output_type=types.{target})": 1
-        for source, kind in (("images", "RGB"), ("clips", "BGR"), ("greys", "GRAY"))
+        for source, kind in (("images", "RGB"), ("clips", "BGR"), ("greys", "GRAY"), ("broadcast", "YCbCr"))
         for target in ("RGB", "BGR", "GRAY", "YCbCr")
         if kind != target
-    },
-    **{
-        "fn.color_space_conversion(fn.color_space_conversion(images, image_type=types.RGB, output_type=types.YCbCr), "
-        f"image_type=types.YCbCr, output_type=types.{target})": 2
-        for target in ("RGB", "GRAY")
     },
     "fn.lookup_table(images, keys=list(range(9, 200)), values=[k * 0.5 for k in range(191)], default_value=-1)": 0,
     **{f"fn.rotate(images, angle={angle})": 1 for angle in (10, 44, 46, 90, -110, 200)},
@@ -61,9 +56,8 @@ CLOSE = {
     "fn.tensor_resize(images, scales=[0.55, 1.37], axis_names='HW', size_rounding='ceil')": 1,
     "fn.tensor_resize(images, sizes=[33, 41, 3], subpixel_scale=False)": 1,
 }
-# DALI has OpenCV do these, which interpolates at 32nds of a pixel.
 CLOSE |= {
-    f"fn.experimental.warp_perspective(images, matrix={HOMOGRAPHY}, {options})": 5
+    f"fn.experimental.warp_perspective(images, matrix={HOMOGRAPHY}, {options})": 1
     for options in (
         "size=(80, 200), fill_value=[10, 20, 30]",
         "border_mode='reflect', pixel_origin='center'",
@@ -88,6 +82,7 @@ def inputs(data):
     return {
         "images": (images, "HWC"),
         "greys": ([image[..., :1].copy() for image in images], "HWC"),
+        "broadcast": ([np.uint8(np.array(Image.fromarray(i).convert("YCbCr")) * 0.86 + 17) for i in images], "HWC"),
         "floats": ([image / np.float32(255) for image in images], "HWC"),
         "clips": (stacks, "FHWC"),
         "volumes": (stacks, "DHWC"),

@@ -98,7 +98,9 @@ def run_on(graph, *inputs, layout="", device="cpu", **settings):
     """
     layouts = [layout] * len(inputs) if isinstance(layout, str) else layout
     with Pipeline(**{"batch_size": len(inputs[0]), "num_threads": 2, "seed": 7, **settings}) as pipe:
-        nodes = [emit(Given(axes, lambda n, s=samples: s[n % len(s)])) for samples, axes in zip(inputs, layouts, strict=True)]
+        nodes = [
+            emit(Given(axes, lambda n, s=samples: s[n % len(s)])) for samples, axes in zip(inputs, layouts, strict=True)
+        ]
         result = graph(*(node.gpu() if device == "gpu" else node for node in nodes))
         pipe.set_outputs(result)
     with closing(pipe):

@@ -34,7 +34,7 @@ class Sphere(Warp):
     rules: ClassVar[dict[str, Argument]] = {"mask": Argument()}
 
     def plan(self, ctx: Context, sizes: Array, mask: Array) -> Warping:
-        (cy, cx), per_pixel = (sizes.T - 1) / 2, (mask != 0) * 2 / np.maximum(sizes.max(axis=1), 1)
+        (cy, cx), per_pixel = (sizes.T - 1) / 2, (mask != 0) / np.maximum(sizes.max(axis=1) // 2, 1)
         return Warping(sizes, self.map.table(ctx.size, cy=cy, cx=cx, per_pixel=per_pixel, unwarped=mask == 0))
 
 
