@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeflow.fn import decoders, random, readers
+from pipeflow.fn import decoders, io, random, readers
 from pipeflow.graph.registry import Namespace
 from pipeflow_operators.audio.augment import spec_augment
 from pipeflow_operators.audio.decibels import to_decibels
@@ -57,6 +57,7 @@ __all__ = [
     "gamma_correction",
     "hsv",
     "hue",
+    "io",
     "lens_correction",
     "lookup_table",
     "mel_filter_bank",

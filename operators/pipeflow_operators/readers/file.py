@@ -1,15 +1,15 @@
 """One file per sample."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Unpack
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
 from pipeflow.families.source import READER_HINTS
 from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.registry import operator
+from pipeflow.graph.registry import alias, operator
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
@@ -24,11 +24,14 @@ from pipeflow_operators.storage import (
     StoredReaderOptions,
     StoredSource,
     absolute,
+    display,
     emit_stored,
     join,
     parent,
     path_list,
 )
+
+Companion: TypeAlias = str | Callable[[str], PathLike]
 
 DEFAULT_FILTERS = (
     *("*.jpg", "*.jpeg", "*.png", "*.bmp", "*.tif", "*.tiff", "*.pnm", "*.ppm", "*.pgm", "*.pbm", "*.jp2", "*.webp"),
@@ -37,16 +40,19 @@ DEFAULT_FILTERS = (
 
 
 class Files(StoredDataset):
-    def __init__(self, storage: Storage, root: str, names: Sequence[str], labels: Sequence[int] | Array) -> None:
+    """`columns` has a list of names for each output. They are kept one list after another."""
+
+    def __init__(self, storage: Storage, root: str, columns: Sequence[Sequence[str]], labels: Sequence[int] | Array):
         root = absolute(root)
-        super().__init__(FileSet(storage, [join(root, name.removeprefix("file://")) for name in names]))
+        super().__init__(FileSet(storage, [join(root, n.removeprefix("file://")) for names in columns for n in names]))
         self._labels = np.array(labels, np.int32)
+        self._columns = range(0, len(self.files), len(self))
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def name(self, index: int) -> str:
-        return self.files.name(index)
+        return " + ".join(self.files.name(first + index) for first in self._columns)
 
     @property
     def labels(self) -> Array:
@@ -55,32 +61,52 @@ class Files(StoredDataset):
     def identity(self) -> bytes:
         return self.files.identity() + self._labels.tobytes()
 
-    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, Ragged]:
-        return self.files.read(ctx, indices), Ragged.dense(self._labels[indices][:, None])
+    def ranges(self, indices: Array) -> tuple[Array, ...]:
+        return (np.add.outer(indices, self._columns).ravel(),)
+
+    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
+        contents = [self.files.read(ctx, first + indices) for first in self._columns]
+        return *contents, Ragged.dense(self._labels[indices][:, None])
 
 
 @dataclass(frozen=True, eq=False)
 class FileReader(StoredSource):
-    root: str | None
-    file_list: str | None
-    files: tuple[str, ...] | None = field(repr=False)
+    root: str | None = field(repr=False)
+    file_list: str | None = field(repr=False)
+    files: tuple[tuple[str, ...], ...] | None = field(repr=False)  # for each output
     labels: Array | None = field(repr=False)
     file_filters: tuple[str, ...]
     dir_filters: tuple[str, ...]
     case_sensitive: bool
+    companions: tuple[Companion, ...]
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
-        return Spec(np.dtype(np.uint8), 1), Spec(np.dtype(np.int32), 1)
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        count = (len(self.files) if self.files else 1) + len(self.companions)
+        return *[Spec(np.dtype(np.uint8), 1)] * count, Spec(np.dtype(np.int32), 1)
 
     def open(self) -> Files:
-        root = self.root or ""
+        root, storage = self.root or "", self.storage
         if self.files is not None:
-            return Files(self.storage, root, self.files, range(len(self.files)) if self.labels is None else self.labels)
+            given = range(len(self.files[0])) if self.labels is None else self.labels
+            return Files(storage, root, [*self.files, *self._companions(self.files[0])], given)
         if self.file_list is not None:
             root = parent(self.file_list) if self.root is None else root
-            return Files(self.storage, root, *listing.read_list(self.file_list, root, self.storage))
-        found = listing.scan_folders(root, self.file_filters, self.dir_filters, self.case_sensitive, self.storage)
-        return Files(self.storage, root, *found)
+            names, labels = listing.read_list(self.file_list, root, storage)
+        else:
+            names, labels = listing.scan_folders(
+                root, self.file_filters, self.dir_filters, self.case_sensitive, storage
+            )
+        return Files(storage, root, [names, *self._companions(names)], labels)
+
+    def _companions(self, names: Sequence[str]) -> list[tuple[str, ...]]:
+        return [path_list("companions", [_companion(rule, name) for name in names]) for rule in self.companions]
+
+
+def _companion(rule: Companion, path: str) -> PathLike:
+    if callable(rule):
+        return rule(path)
+    folder, name = os.path.split(path)
+    return rule.format(folder=folder or ".", name=name, stem=os.path.splitext(name)[0]).removeprefix("./")
 
 
 @operator(name="readers.file", hints=READER_HINTS, forwards=STORED_READER)
@@ -88,14 +114,17 @@ def file(
     *,
     file_root: PathLike | None = None,
     file_list: PathLike | None = None,
-    files: Paths | None = None,
+    files: Paths | Iterable[Sequence[PathLike]] | None = None,
     labels: int | Sequence[int] | Array | None = None,
     file_filters: str | Sequence[str] = DEFAULT_FILTERS,
     dir_filters: str | Sequence[str] | None = None,
     case_sensitive_filter: bool = False,
+    companions: Companion | Sequence[Companion] = (),
     **options: Unpack[StoredReaderOptions],
-) -> tuple[DataNode, DataNode]:
+) -> tuple[DataNode, ...]:
     """Read files, and give each one's bytes and its int32 label of shape (1,).
+
+    A sample may be several files, such as an image and its mask. Each is an output, and the label comes last.
 
     >>> fn.readers.file(file_root=root, random_shuffle=True)
 
@@ -105,11 +134,13 @@ def file(
             are relative to.
         file_list: A text file with a file name and an integer label on each line, separated by white space, a
             comma or a semicolon. Names are relative to its folder.
-        files: Paths to read.
+        files: Paths to read, or a tuple of paths for each sample.
         labels: One for each of `files`. By default, their positions.
         file_filters: Glob patterns for the files in class folders.
         dir_filters: Glob patterns for the class folders.
         case_sensitive_filter: Whether the patterns mind case.
+        companions: Further files of each sample, named after its first: a pattern such as "masks/{stem}.png", which
+            may also use {folder} and {name}, or a function of that file's name. Both are relative to `file_root`.
     """
     if file_list is not None and files is not None:
         raise ValueError("give file_list or files, not both")
@@ -117,18 +148,42 @@ def file(
         raise ValueError("give file_root, file_list or files")
     if labels is not None and files is None:
         raise ValueError("labels go with files")
-    names = None if files is None else path_list("files", files)
+    columns = None if files is None else _columns(files)
     reader = FileReader(
         root=None if file_root is None else os.path.expanduser(file_root),
         file_list=None if file_list is None else os.path.expanduser(file_list),
-        files=names,
-        labels=None if labels is None or names is None else _labels(labels, len(names)),
+        files=columns,
+        labels=None if labels is None or columns is None else _labels(labels, len(columns[0])),
         file_filters=path_list("file_filters", file_filters),
         dir_filters=path_list("dir_filters", dir_filters or "*"),
         case_sensitive=case_sensitive_filter,
+        companions=_rules(companions),
     )
-    contents, label = emit_stored(reader, **options)
-    return contents, label
+    return emit_stored(reader, **options)
+
+
+alias(file, "file_reader")
+
+
+def _columns(files: Any) -> tuple[tuple[str, ...], ...]:
+    samples = [files] if isinstance(files, str | os.PathLike) else list(files)
+    widths = {len(sample) if isinstance(sample, tuple | list) else None for sample in samples}
+    if len(widths) > 1 or 0 in widths:
+        raise ValueError("every sample in files must have the same number of paths, at least one")
+    return tuple(path_list("files", names) for names in (zip(*samples, strict=True) if any(widths) else [samples]))
+
+
+def _rules(companions: Companion | Sequence[Companion]) -> tuple[Companion, ...]:
+    given: Sequence[Any] = companions if isinstance(companions, tuple | list) else [companions]
+    rules = tuple(rule if callable(rule) else os.fspath(rule) for rule in given)
+    for pattern in (rule for rule in rules if not callable(rule)):
+        try:
+            _companion(pattern, "a/b.c")
+        except (LookupError, AttributeError):
+            raise ValueError(
+                f"a companion's pattern may use {{folder}}, {{name}} and {{stem}}: {display(pattern)!r}"
+            ) from None
+    return rules
 
 
 def _labels(labels: int | Sequence[int] | Array, count: int) -> Array:

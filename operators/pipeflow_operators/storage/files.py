@@ -15,7 +15,7 @@ from pipeflow_operators.storage.paths import display, is_url
 from pipeflow_operators.storage.storage import Storage
 
 if TYPE_CHECKING:
-    from pipeflow_operators.storage.prefetch import Prefetcher, Request
+    from pipeflow_operators.storage.prefetch import Request
 
 
 class FileSet:
@@ -30,14 +30,11 @@ class FileSet:
         self._storage = storage
         self._paths = np.frombuffer(joined, np.uint8)
         self._starts = np.concatenate([[0], np.flatnonzero(self._paths == 0) + 1])[: len(paths) + 1]
-        self._prefetcher: Prefetcher | None = None
-        self._pid = os.getpid()
-        if b"://" in joined and (urls := list(filter(is_url, paths))):
-            from pipeflow_operators.storage import prefetch  # asyncio is slow to import
-
+        urls = list(filter(is_url, paths)) if b"://" in joined else []
+        self._is_remote = bool(urls)
+        if urls:
             for url in {tuple(url.split("/", 3)[:3]): url for url in urls}.values():
                 storage.remote.locate(url)  # now, so that an unknown protocol is not every sample's failure
-            self._prefetcher = prefetch.Prefetcher(storage)
         else:
             local.prepare()
 
@@ -60,7 +57,7 @@ class FileSet:
     @property
     def lookahead(self) -> int:
         """For `Dataset.lookahead`: enough to keep every request slot busy."""
-        return 0 if self._prefetcher is None else 2 * int(self._storage.max_requests)
+        return 2 * int(self._storage.max_requests) if self._is_remote else 0
 
     def read(
         self,
@@ -79,33 +76,28 @@ class FileSet:
         if sizes is not None:
             sizes = sizes.astype(np.int64)
             ctx.require(sizes <= limit, lambda i: str(local.too_large(int(sizes[i]), limit)))
-        if self._prefetcher is not None:
-            contents = self._download(ctx, self._requests(files, starts, sizes), limit)
-            tasks = list(then(contents))
-        else:
-            paths = address(self._paths) + self._starts[files]
+        if self._is_remote:
+            return self._download(ctx, self._requests(files, starts, sizes), then)
+        paths = address(self._paths) + self._starts[files]
 
-            def name(row: int) -> str:
-                return self.path(files[row])
+        def name(row: int) -> str:
+            return self.path(files[row])
 
-            lengths = local.measure(ctx, paths, name, limit) if sizes is None else sizes
-            contents = ctx.allocate(lengths[:, None], np.uint8)
-            tasks = [local.loading(paths, 0 * lengths if starts is None else starts, contents, name), *then(contents)]
-        if tasks:
-            ctx.run(*tasks, light=True)
-        if ctx.failures and self._prefetcher is not None:
-            self._put_back(ctx, self._requests(files, starts, sizes), [contents[i].tobytes() for i in range(ctx.size)])
+        lengths = local.measure(ctx, paths, name, limit) if sizes is None else sizes
+        contents = ctx.allocate(lengths[:, None], np.uint8)
+        loading = local.loading(paths, np.zeros_like(lengths) if starts is None else starts, contents, name)
+        ctx.run(loading, *then(contents), light=True)
         ctx.stop_at_failures()
         return contents
 
     def anticipate(self, files: Array, starts: Array | None = None, sizes: Array | None = None) -> None:
-        if self._prefetcher is not None:
+        if self._is_remote:
             requests = self._requests(files, starts, sizes)
-            self._prefetcher.anticipate([r for r in requests if (r.size or 0) <= self._storage.max_file_bytes])
+            self._storage.prefetcher.anticipate([r for r in requests if (r.size or 0) <= self._storage.max_file_bytes])
 
     def close(self) -> None:
-        if self._prefetcher is not None and os.getpid() == self._pid:
-            self._prefetcher.close()
+        if self._is_remote:
+            self._storage.prefetcher.close()
 
     def _requests(self, files: Array, starts: Array | None, sizes: Array | None) -> list["Request"]:
         from pipeflow_operators.storage.prefetch import Request
@@ -115,23 +107,21 @@ class FileSet:
             return [Request(url, 0, None) for url in urls]
         return list(map(Request, urls, starts.tolist(), sizes.tolist()))
 
-    def _download(self, ctx: Context, requests: list["Request"], limit: int) -> Ragged:
-        assert self._prefetcher is not None
-        results = self._prefetcher.fetch(requests, ctx.resources.cancelled)
-        pieces = [data if isinstance(data, bytes) else b"" for data in results]
-        for row, data in enumerate(results):
+    def _download(self, ctx: Context, requests: list["Request"], then: Callable[[Ragged], Sequence[Task]]) -> Ragged:
+        prefetcher, limit = self._storage.prefetcher, int(self._storage.max_file_bytes)
+        pieces: list[bytes] = []
+        for row, data in enumerate(prefetcher.fetch(requests, ctx.resources.cancelled)):
             if isinstance(data, Exception) or len(data) > limit:
                 ctx.fail(row, data if isinstance(data, Exception) else local.too_large(len(data), limit))
-        if ctx.failures:
-            self._put_back(ctx, requests, pieces)
-            ctx.stop_at_failures()
+                data = b""
+            pieces.append(data)
         contents = ctx.allocate(np.array([len(piece) for piece in pieces], np.int64)[:, None], np.uint8)
         target = memoryview(contents.data)  # NumPy would give up the GIL for each copy, and wait to get it back
         for start, piece in zip(contents.offsets.tolist(), pieces, strict=True):
             target[start : start + len(piece)] = piece
+        if tasks := then(contents):
+            ctx.run(*tasks, light=True)
+        if ctx.failures:
+            prefetcher.put_back({requests[row]: piece for row, piece in enumerate(pieces) if row not in ctx.failures})
+        ctx.stop_at_failures()
         return contents
-
-    def _put_back(self, ctx: Context, requests: list["Request"], pieces: list[bytes]) -> None:
-        assert self._prefetcher is not None
-        good = [row for row in range(len(requests)) if row not in ctx.failures]
-        self._prefetcher.put_back([requests[row] for row in good], [pieces[row] for row in good])

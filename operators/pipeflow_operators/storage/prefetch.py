@@ -46,9 +46,9 @@ class Prefetcher:
                 raise Cancelled
         return future.result()
 
-    def put_back(self, requests: Sequence[Request], contents: Sequence[bytes]) -> None:
+    def put_back(self, contents: dict[Request, bytes]) -> None:
         """Keep the good samples of a batch that is about to be fetched again without its bad ones."""
-        self._remote.loop.call_soon_threadsafe(self._start, requests, dict(zip(requests, contents, strict=True)))
+        self._remote.loop.call_soon_threadsafe(self._start, list(contents), contents)
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has already gone

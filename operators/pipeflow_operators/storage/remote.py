@@ -32,14 +32,20 @@ class Remote:
 
     def locate(self, url: str) -> tuple[Any, str]:
         """The file system of a URL, and the path within it."""
-        if "::" in url.partition("://")[0] or re.search(r"::\w+://", url):
-            system, path = self._fsspec.core.url_to_fs(url, **self._options)
-            return system, path
+        if "::" in url and ("::" in url.partition("://")[0] or re.search(r"::\w+://", url)):  # one store in another
+            return self._connect(url, self._options)
         host = "/".join(url.split("/", 3)[:3]) if is_url(url) else ""
         if host not in self._systems:
-            options = {"use_listings_cache": False, **self._options} if host else {}
-            self._systems[host] = self._fsspec.core.url_to_fs(url, **options)[0]
+            self._systems[host] = self._connect(url, {"use_listings_cache": False, **self._options} if host else {})[0]
         return self._systems[host], self._systems[host]._strip_protocol(url)
+
+    def _connect(self, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+        try:
+            system, path = self._fsspec.core.url_to_fs(url, **options)
+            return system, path
+        except Exception as error:
+            told = self._told(url, error, 1)
+        raise told
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)

@@ -16,6 +16,7 @@ from pipeflow_operators.storage.disk import Progress, cache_folder, digest, maki
 from pipeflow_operators.storage.paths import absolute, display, is_url
 
 if TYPE_CHECKING:
+    from pipeflow_operators.storage.prefetch import Prefetcher
     from pipeflow_operators.storage.remote import Remote
 
 T = TypeVar("T")
@@ -63,6 +64,7 @@ class Storage:
     request_timeout: float = 120.0
     max_file_bytes: int = 1 << 36
     _remotes: dict[int, "Remote"] = field(default_factory=dict, init=False)
+    _prefetchers: dict[int, "Prefetcher"] = field(default_factory=dict, init=False)
     _stamps: dict[str, Stamp] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -78,7 +80,7 @@ class Storage:
         return "Storage()"  # the options hold credentials
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_remotes": {}}
+        return vars(self) | {"_remotes": {}, "_prefetchers": {}}
 
     @property
     def remote(self) -> "Remote":
@@ -88,6 +90,14 @@ class Storage:
         if os.getpid() not in self._remotes:
             self._remotes[os.getpid()] = Remote(self.storage_options or {}, self.retries, self.request_timeout)
         return self._remotes[os.getpid()]
+
+    @property
+    def prefetcher(self) -> "Prefetcher":
+        from pipeflow_operators.storage.prefetch import Prefetcher
+
+        if os.getpid() not in self._prefetchers:
+            self._prefetchers.setdefault(os.getpid(), Prefetcher(self))
+        return self._prefetchers[os.getpid()]
 
     # Finding files
 

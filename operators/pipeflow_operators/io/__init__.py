@@ -1,0 +1,1 @@
+"""Input and output within a graph."""

@@ -1,0 +1,1 @@
+"""Files of many records: TFRecord, RecordIO, LMDB and tar."""

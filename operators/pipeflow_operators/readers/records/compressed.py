@@ -1,0 +1,80 @@
+"""Compressed shards. They have no random access, so each is unpacked once, into the cache directory."""
+
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from pipeflow.errors import DatasetError
+from pipeflow_operators.storage import Storage, display
+
+_SIGNATURES = re.compile(
+    rb"(?P<zlib>\x1f\x8b\x08|\x78[\x01\x5e\x9c\xda])|(?P<bz2>BZh[1-9])|(?P<lzma>\xfd7zXZ\0)|(?P<zstd>\x28\xb5\x2f\xfd)"
+)
+_INPUT_CHUNK, _OUTPUT_CHUNK = 1 << 16, 1 << 20
+_HEAD = 512
+# A copy's last byte says how its stream ended.
+_ENDINGS = (
+    None,
+    "the compressed stream is cut short here",
+    "the compressed stream is damaged: nothing after this can be read, and samples just before it may be wrong",
+)
+
+
+@dataclass(frozen=True)
+class Plain:
+    """A shard's uncompressed bytes."""
+
+    path: str
+    size: int
+    packed: bool = False
+    damage: str | None = None
+
+
+def plain(storage: Storage, path: str, is_plain: Callable[[bytes], bool]) -> Plain:
+    """The shard itself or its unpacked copy. `is_plain` knows the format by its start, which may look compressed."""
+    with storage.open(path, _HEAD) as file:
+        head = file.read(_HEAD)
+    if is_plain(head) or not (match := _SIGNATURES.match(head)):
+        return Plain(path, storage.stamp(path).size)
+    if match.lastgroup == "zstd":
+        raise DatasetError(f"{display(path)} is compressed with Zstandard; gzip, zlib, bzip2 and xz are read")
+    with open(copy := unpacked(storage, path), "rb") as file:
+        return Plain(copy, file.seek(-1, os.SEEK_END), True, _ENDINGS[file.read(1)[0]])
+
+
+def unpacked(storage: Storage, path: str) -> str:
+    return storage.copy(path, "unpacking", _unpack)
+
+
+def _unpack(file: BinaryIO) -> Iterator[bytes]:
+    pending = file.read(_INPUT_CHUNK)
+    match, ending = _SIGNATURES.match(pending), 0
+    while pending and not ending:  # a file may be several streams, end to end
+        decoder = _decoder(match.lastgroup if match else None)
+        while not decoder.eof and not ending:
+            try:
+                piece = decoder.decompress(pending, _OUTPUT_CHUNK)
+            except Exception:  # each library has its own
+                piece, ending = b"", 2
+            yield piece
+            pending = getattr(decoder, "unconsumed_tail", b"")
+            if not (piece or pending or decoder.eof or ending or (pending := file.read(_INPUT_CHUNK))):
+                ending = 1
+        pending = (decoder.unused_data or file.read(_INPUT_CHUNK)).lstrip(b"\0")
+    yield bytes([ending])
+
+
+def _decoder(kind: str | None) -> Any:
+    # Python may have been built without these two.
+    if kind == "bz2":
+        import bz2
+
+        return bz2.BZ2Decompressor()
+    if kind == "lzma":
+        import lzma
+
+        return lzma.LZMADecompressor()
+    return zlib.decompressobj(zlib.MAX_WBITS | 32)  # with a gzip or a zlib header

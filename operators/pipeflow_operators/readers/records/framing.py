@@ -1,0 +1,114 @@
+"""Indexing files in which each record's header gives its length."""
+
+from collections.abc import Callable
+from typing import BinaryIO
+
+import numpy as np
+from numba import types
+
+from pipeflow.errors import DatasetError
+from pipeflow.native.jit import array_of, compiled, helper
+from pipeflow.types import Array
+from pipeflow_operators.readers.records.compressed import plain
+from pipeflow_operators.readers.records.shards import cut_short, shard_index
+from pipeflow_operators.storage import Index, Storage, display
+
+_SMALL_READ, _LARGE_READ, _REMOTE_READ = 1 << 12, 1 << 20, 8 << 20
+_NO_LIMIT = 1 << 62
+
+
+@helper
+def little_endian(data: Array, at: int, count: int) -> int:
+    number = 0
+    for n in range(count):
+        number |= np.int64(data[at + n]) << 8 * n  # type: ignore[assignment]
+    return number
+
+
+class Framing:
+    """Finds a format's records, and after damage the next good one, so that a bad record costs only itself.
+
+    `frame(data, at)` is a `@helper` that reads a header of `header` bytes. It gives the distance to the next header,
+    or 0 if this is not one, and whether it begins a record rather than continues one.
+    """
+
+    def __init__(self, name: str, header: int, frame: Callable[[Array, int], tuple[int, bool]]) -> None:
+        @compiled(
+            array_of(np.uint8, writable=True), types.int64, types.boolean, array_of(np.int64, writable=True), nogil=True
+        )
+        def walk(block: Array, remaining: int, searching: bool, starts: Array) -> tuple[int, int]:
+            """How many records begin in the block, and where the walk ended: past the block, or at a bad header."""
+            count = at = 0
+            while at + header <= len(block):
+                length, begins = frame(block, at)
+                if 0 < length <= remaining - at and (begins or not searching):
+                    starts[count] = at
+                    count, at, searching = count + begins, at + length, False
+                elif searching:
+                    at += 1
+                else:
+                    break
+            return count, at
+
+        self._name, self._header, self._walk = name, header, walk
+
+    def begins(self, head: bytes) -> bool:
+        return self._claimed_length(head) > 0
+
+    def index(self, storage: Storage, path: str) -> Index:
+        source = plain(storage, path, self.begins)
+        with storage.open(source.path, _REMOTE_READ) as file:
+            starts, damage = self._scan(file, source.size)
+            file.seek(0)
+            if source.size and len(damage) == len(starts) and not self._claimed_length(file.read(self._header)):
+                raise DatasetError(f"{display(path)} is not a {self._name} file")
+        if source.damage:
+            if len(starts) - 1 not in damage:
+                starts = np.append(starts, source.size)
+            damage[len(starts) - 1] = source.damage
+        return shard_index(starts, np.diff(starts, append=source.size), damage, source.packed)
+
+    def _scan(self, file: BinaryIO, size: int) -> tuple[Array, dict[int, str]]:
+        pieces, reasons = [np.zeros(0, np.int64)], {}
+        position, last, amount = 0, -1, _SMALL_READ
+        while position < size:
+            found, reached = self._read(file, position, amount, size, searching=False)
+            if reached == position:
+                # The last record's own length may be what is wrong, so the search starts inside it.
+                reached = self._search(file, last + 1, size)
+                if reached > position:
+                    file.seek(position)
+                    length = self._claimed_length(file.read(min(self._header, size - position)))
+                    found = np.array([position])
+                    reasons[position] = self._complaint(position, length, reached, size)
+            pieces.append(found)
+            amount = _SMALL_READ if reached - position > 4 * _SMALL_READ * len(found) else _LARGE_READ
+            position, last = reached, int(found[-1]) if len(found) else last
+        starts = np.concatenate(pieces)
+        return starts, {int(np.searchsorted(starts, start)): reason for start, reason in reasons.items()}
+
+    def _complaint(self, position: int, length: int, resumed: int, size: int) -> str:
+        if resumed == size and (length or size - position < self._header):
+            return cut_short(position + (length or self._header), size)
+        return f"the record's header is damaged; the next good one is {resumed - position:,} bytes on"
+
+    def _search(self, file: BinaryIO, position: int, size: int) -> int:
+        """Where the next good record begins."""
+        while position + self._header <= size:
+            found, position = self._read(file, position, _LARGE_READ, size, searching=True)
+            if len(found):
+                return int(found[0])
+        return size
+
+    def _read(self, file: BinaryIO, position: int, amount: int, size: int, searching: bool) -> tuple[Array, int]:
+        file.seek(position)
+        block = np.empty(min(amount, size - position), np.uint8)
+        if file.readinto(block) < len(block):  # type: ignore[attr-defined]
+            raise OSError(f"{file.name} changed while it was being indexed")
+        starts = np.empty(len(block) // self._header + 1, np.int64)
+        count, reached = self._walk(block, size - position, searching, starts)
+        return starts[:count] + position, position + reached
+
+    def _claimed_length(self, head: bytes) -> int:
+        block = np.frombuffer(bytearray(head[: self._header]), np.uint8)
+        return int(self._walk(block, _NO_LIMIT, False, np.empty(2, np.int64))[1])

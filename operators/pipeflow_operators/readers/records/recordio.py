@@ -1,0 +1,174 @@
+"""MXNet's RecordIO.
+
+A part is a magic number, a word of 3 flag bits and 29 length bits, and content padded to 4 bytes. Content that holds
+the magic number is split there into several parts. Joined, it is a header, perhaps several labels, and an image.
+"""
+
+from dataclasses import dataclass, field
+from typing import Unpack
+
+import numpy as np
+
+from pipeflow.errors import DatasetError
+from pipeflow.families.source import READER_HINTS
+from pipeflow.graph.node import DataNode, Spec
+from pipeflow.graph.registry import alias, operator
+from pipeflow.native.intrinsics import array_at
+from pipeflow.native.jit import Row, helper, record, task
+from pipeflow.runtime.context import Context
+from pipeflow.runtime.ragged import Ragged, starts
+from pipeflow.runtime.tasks import Task
+from pipeflow.types import Array
+from pipeflow_operators.readers.records.compressed import Plain, plain
+from pipeflow_operators.readers.records.framing import Framing, little_endian
+from pipeflow_operators.readers.records.shards import (
+    Shards,
+    beyond_the_file,
+    find_index_files,
+    find_shards,
+    number_pairs,
+    shard_index,
+)
+from pipeflow_operators.storage import (
+    STORED_READER,
+    Index,
+    Paths,
+    StoredReaderOptions,
+    StoredSource,
+    display,
+    emit_stored,
+    file_indexes,
+    path_list,
+)
+
+_MAGIC = 0xCED7230A
+_PART_HEADER = 8
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+_IMAGE_HEADER = 24  # the number of labels or 0, the single label, and two ids
+_RECORD = record(
+    **dict.fromkeys(("data", "size", "labels", "label_count", "image", "image_size"), np.int64), framed=np.bool_
+)
+
+
+@helper
+def _part(data: Array, at: int) -> tuple[int, int]:
+    """The flag and the content's length, or a flag of -1."""
+    word = little_endian(data, at + 4, 4)
+    return word >> 29 if little_endian(data, at, 4) == _MAGIC and word >> 29 <= _LAST else -1, word & (1 << 29) - 1
+
+
+@helper
+def _frame(data: Array, at: int) -> tuple[int, bool]:
+    flag, length = _part(data, at)
+    return _PART_HEADER + (length + 3) // 4 * 4 if flag >= 0 else 0, flag <= _FIRST
+
+
+@task(_RECORD)
+def _join(row: Row, scratch: int) -> bool:
+    """Join a record's parts where they lie, and find the labels and the image."""
+    data = array_at(row.data, row.size, np.uint8)
+    at, end, flag = 0, _PART_HEADER, _FIRST
+    while flag in (_FIRST, _MIDDLE):
+        if at + _PART_HEADER > len(data):
+            return False
+        flag, length = _part(data, at)
+        if flag < 0 or (flag <= _FIRST) != (at == 0) or at + _PART_HEADER + length > len(data):
+            return False
+        if at:
+            for n in range(4):
+                data[end + n] = _MAGIC >> 8 * n & 255
+            end += 4
+            for n in range(length):
+                data[end + n] = data[at + _PART_HEADER + n]
+        end += length
+        at += _PART_HEADER + (length + 3) // 4 * 4
+    row.framed = True
+    if end < _PART_HEADER + _IMAGE_HEADER:
+        return False
+    listed = little_endian(data, _PART_HEADER, 4)
+    row.labels, row.label_count = _PART_HEADER + (_IMAGE_HEADER if listed else 4), max(listed, 1)
+    row.image = _PART_HEADER + _IMAGE_HEADER + 4 * listed
+    row.image_size = end - row.image
+    return bool(row.image_size >= 0)
+
+
+_FRAMING = Framing("RecordIO", _PART_HEADER, _frame)
+
+
+class Records(Shards):
+    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, Ragged]:
+        self.refuse_damaged(ctx, indices)
+        rows = np.zeros(len(indices), _RECORD)
+
+        def joining(records: Ragged) -> list[Task]:
+            rows["data"], rows["size"] = records.addresses, records.sizes
+            return [Task(_join, rows, lambda i: _complaint(rows[i]))]
+
+        records = self.files.read(ctx, *self.ranges(indices), then=joining)
+        sizes = 4 * rows["label_count"]
+        label_bytes = np.repeat(records.offsets + rows["labels"] - starts(sizes), sizes) + np.arange(sizes.sum())
+        labels = Ragged.packed(records.data[label_bytes].view(np.float32), sizes[:, None] // 4)
+        return Ragged(records.data, rows["image_size"][:, None].copy(), records.offsets + rows["image"]), labels
+
+
+def _complaint(row: Row) -> ValueError:
+    if row["framed"]:
+        return ValueError("the record is too short for an image header and its labels")
+    return ValueError("the record's parts do not fit: the file is damaged or cut short, or the index is another's")
+
+
+@dataclass(frozen=True, eq=False)
+class RecordIOReader(StoredSource):
+    paths: tuple[str, ...] = field(repr=False)
+    index_paths: tuple[str, ...] | None = field(repr=False)
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
+        return Spec(np.dtype(np.uint8), 1), Spec(np.dtype(np.float32), 1)
+
+    def open(self) -> Records:
+        storage, paths = self.storage, find_shards(self.storage, self.paths, ("*.rec", "*.rec.*", "*.recordio"))
+        _join.load()
+        if self.index_paths is None:
+            indexes = file_indexes(storage, ("recordio", 1), paths, lambda path: _FRAMING.index(storage, path))
+            return Records(storage, paths, indexes)
+        sources = storage.each(lambda path: plain(storage, path, _FRAMING.begins), paths, paths)
+        index_paths = find_index_files(storage, self.index_paths, [len(paths), 1])
+        offsets = storage.each(self._offsets, index_paths, index_paths)
+        if len(offsets) < len(paths):  # one index counts through the files as if they were joined
+            firsts = starts(np.array([source.size for source in sources]))
+            pieces = np.split(offsets[0], np.searchsorted(offsets[0], firsts[1:]))
+            offsets = [piece - first for piece, first in zip(pieces, firsts, strict=True)]
+        return Records(storage, paths, list(map(_given_index, offsets, sources)))
+
+    def _offsets(self, index_path: str) -> Array:
+        offsets = np.sort(number_pairs(self.storage, index_path, "a record's key and offset")[:, 1])
+        if len(repeated := offsets[1:][np.diff(offsets) == 0]):
+            raise DatasetError(f"{display(index_path)} lists the offset {repeated[0]} more than once")
+        return offsets
+
+
+def _given_index(offsets: Array, source: Plain) -> Index:
+    """An index gives no sizes, so a record is read up to the next one that is listed."""
+    sizes = np.maximum(np.minimum(np.diff(offsets, append=source.size), source.size - offsets), _PART_HEADER)
+    return shard_index(offsets, sizes, beyond_the_file(offsets, sizes, source.size), source.packed)
+
+
+@operator(name="readers.mxnet", hints=READER_HINTS, forwards=STORED_READER)
+def mxnet(
+    *, path: Paths, index_path: Paths | None = None, **options: Unpack[StoredReaderOptions]
+) -> tuple[DataNode, DataNode]:
+    """Read MXNet RecordIO files, and give each record's image bytes and its one or more float32 labels.
+
+    >>> fn.readers.mxnet(path=f"{data}/train-{{0..1}}.rec")
+
+    Args:
+        path: Files, folders, globs or brace patterns.
+        index_path: Index files from `im2rec` or `rec2idx`: one for each file, or one for all of them end to end.
+            Without them an index is made and cached.
+    """
+    index_paths = None if index_path is None else path_list("index_path", index_path)
+    images, labels = emit_stored(RecordIOReader(path_list("path", path), index_paths), **options)
+    return images, labels
+
+
+alias(mxnet, "mxnet_reader")

@@ -1,0 +1,116 @@
+"""What the record formats share: samples are byte ranges of a few large files."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeflow.errors import DatasetError
+from pipeflow.runtime.context import Context
+from pipeflow.types import Array
+from pipeflow_operators.readers.listing import text_lines
+from pipeflow_operators.readers.records.compressed import unpacked
+from pipeflow_operators.storage import FileSet, Index, Storage, StoredDataset, display
+
+_INDEX_SUFFIXES = (".idx", ".index", ".json", ".txt", ".lst", ".pbtxt")
+_TWO_NUMBERS = re.compile(r"([0-9]{1,18})\s+([0-9]{1,18})")
+
+
+def shard_index(starts: Any, sizes: Any, damage: Mapping[int, str], packed: bool = False) -> dict[str, Array]:
+    """One shard's index. `damage` says why some rows cannot be read; nothing is allocated or requested for those."""
+    sizes = np.array(sizes, np.int64)
+    sizes[list(damage)] = 0
+    return {
+        "starts": narrowed(starts),
+        "sizes": narrowed(sizes),
+        "damaged": np.array(list(damage), np.int64),
+        "reasons": np.array([reason.encode(errors="replace") for reason in damage.values()], np.bytes_),
+        "packed": np.array(packed),
+    }
+
+
+def narrowed(numbers: Any) -> Array:
+    array = np.asarray(numbers, np.int64)
+    return array.astype(np.uint32) if array.max(initial=0) < 2**32 else array
+
+
+def beyond_the_file(starts: Array, sizes: Array, file_size: int) -> dict[int, str]:
+    """The rows of an index that reach past the end of their file."""
+    ends = (starts + sizes).max(axis=tuple(range(1, starts.ndim)))
+    return {row: cut_short(int(ends[row]), file_size) for row in np.flatnonzero(ends > file_size).tolist()}
+
+
+def cut_short(end: int, file_size: int) -> str:
+    return f"the file is cut short: the sample would end at byte {end:,}, but there are only {file_size:,}"
+
+
+def find_shards(storage: Storage, paths: Sequence[str], patterns: Sequence[str] = ("*",)) -> list[str]:
+    """The data files. Index files and notes that a glob or a folder brings along are left out."""
+    found = storage.expand(paths, patterns)
+    return [path for path in found if not display(path).endswith(_INDEX_SUFFIXES)] or found
+
+
+def find_index_files(storage: Storage, paths: Sequence[str], counts: Sequence[int]) -> list[str]:
+    found = storage.expand(paths, ("*.idx", "*.index"))
+    if len(found) not in counts:
+        raise DatasetError(f"there are {counts[0]} data files but {len(found)} index files. Give one each, or none")
+    return found
+
+
+def number_pairs(storage: Storage, path: str, meaning: str) -> Array:
+    """An index file with two numbers on each line, as `[N, 2]`."""
+    numbers: list[str] = []
+    for number, line in text_lines(storage.read_bytes(path)):
+        if not (match := _TWO_NUMBERS.fullmatch(line)):
+            raise DatasetError(f"{display(path)}, line {number}: expected {meaning}: {line!r:.200}")
+        numbers += match.groups()
+    return np.array(list(map(int, numbers)), np.int64).reshape(-1, 2)
+
+
+class Shards(StoredDataset):
+    def __init__(self, storage: Storage, paths: Sequence[str], indexes: Sequence[Index]) -> None:
+        plain = [unpacked(storage, p) if index["packed"] else p for p, index in zip(paths, indexes, strict=True)]
+        super().__init__(FileSet(storage, plain))
+        self._as_given = FileSet(storage, paths)
+        self._firsts = np.cumsum([0, *(len(index["starts"]) for index in indexes)])
+        self.starts, self.sizes = (np.concatenate([index[key] for index in indexes]) for key in ("starts", "sizes"))
+        self._damage = {
+            first + row: reason.decode()
+            for first, index in zip(self._firsts.tolist(), indexes, strict=False)
+            for row, reason in zip(index["damaged"].tolist(), index["reasons"].tolist(), strict=True)
+        }
+        if not len(self):
+            raise DatasetError(f"there are no samples in {display(paths[0])}{' or the others' * (len(paths) > 1)}")
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def shard_of(self, indices: Array | int) -> Any:
+        return np.searchsorted(self._firsts, indices, "right") - 1
+
+    def name(self, index: int) -> str:
+        shard = self.shard_of(index)
+        return f"{self._as_given.name(shard)}, {self.place(index, shard, index - self._firsts[shard])}"
+
+    def place(self, index: int, shard: int, row: int) -> str:
+        """Where a sample is within its shard."""
+        return f"record {row} at byte {self.starts[index]}"
+
+    def identity(self) -> bytes:
+        return self.layout() + self.sizes.tobytes()
+
+    def layout(self) -> bytes:
+        """The shards' names and their numbers of samples."""
+        return self._as_given.identity() + self._firsts.tobytes()
+
+    def ranges(self, indices: Array) -> tuple[Array, ...]:
+        return self.shard_of(indices), self.starts[indices].astype(np.int64), self.sizes[indices].astype(np.int64)
+
+    def refuse_damaged(self, ctx: Context, indices: Array) -> None:
+        """Fail the samples that indexing found to be unreadable, and start the fetch again without them."""
+        if self._damage:
+            ctx.fail_all(
+                {row: ValueError(self._damage[i]) for row, i in enumerate(indices.tolist()) if i in self._damage}
+            )
+            ctx.stop_at_failures()

@@ -1,0 +1,95 @@
+"""The members of a tar archive: ustar, GNU and pax.
+
+The standard library's reader takes a damaged header for the end of the archive, which would lose samples in silence.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from pipeflow_operators.readers.records.shards import cut_short
+
+BLOCK = 512
+_ZEROS = bytes(BLOCK)
+_REGULAR, _HARD_LINK, _SPARSE, _WITHOUT_DATA = b"07\0", b"1", b"S", b"123456"
+_LONG_FIELDS = {b"L": b"path", b"K": b"linkpath"}
+_PAX, _PAX_FIELD = b"xX", re.compile(rb"(\d{1,9}) ([^=]*)=")
+_MAX_EXTENSION = 1 << 20
+
+
+class Member(NamedTuple):
+    """A file or, without a name, a place where members may be missing: surely so if it has `damage`."""
+
+    name: str
+    start: int
+    size: int = 0
+    damage: str | None = None
+
+
+def is_header(block: bytes) -> bool:
+    try:
+        # Adler-32's low half is one plus the sum of the bytes, and far quicker than `sum`.
+        total = (zlib.adler32(block[:148] + b" " * 8 + block[156:]) & 0xFFFF) - 1
+        return len(block) == BLOCK and (_number(block[148:156]) - total) % 65521 == 0 and _number(block[124:136]) >= 0
+    except ValueError:
+        return False
+
+
+def members(file: BinaryIO, size: int) -> Iterator[Member]:
+    """The regular files and the hard links to them, in order."""
+    position, closed, lost = 0, False, False
+    extended: dict[bytes, bytes] = {}
+    seen: dict[bytes, Member] = {}
+    while position < size:
+        file.seek(position)
+        header, start = file.read(min(BLOCK, size - position)), position + BLOCK
+        closed = _ZEROS.startswith(header)  # archives that were joined go on after their end
+        if closed or not is_header(header):
+            if not closed and not lost:
+                yield Member("", position, 0, cut_short(start, size) if start > size else "a tar header is damaged")
+            position, lost, extended = start, lost or not closed, {}
+            continue
+        kind, length, lost = header[156:157], _number(header[124:136]), False
+        if kind in _PAX or kind in _LONG_FIELDS:
+            content = file.read(min(length, _MAX_EXTENSION))
+            extended |= _pax_fields(content) if kind in _PAX else {_LONG_FIELDS[kind]: _text(content)}
+        else:
+            given = extended.get(b"size", b"")
+            length = 0 if kind in _WITHOUT_DATA else int(given) if given.isdigit() and len(given) < 19 else length
+            name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or _name(header)
+            if kind == _SPARSE or (extended and any(key.startswith(b"GNU.sparse") for key in extended)):
+                yield Member(os.fsdecode(name), start, 0, "it is stored as a sparse file, which is not supported")
+            elif kind in _REGULAR and name and not name.endswith(b"/"):
+                damage = cut_short(start + length, size) if start + length > size else None
+                seen[name] = Member(os.fsdecode(name), start, 0 if damage else length, damage)
+                yield seen[name]
+            elif kind == _HARD_LINK and (target := seen.get(extended.get(b"linkpath") or _text(header[157:257]))):
+                yield target._replace(name=os.fsdecode(name))
+            extended = {}
+        position = start + -(-length // BLOCK) * BLOCK
+    if not closed:
+        yield Member("", size, 0, "the file is cut short after a member's long header" if extended else None)
+
+
+def _text(field: bytes) -> bytes:
+    return field.partition(b"\0")[0]
+
+
+def _name(header: bytes) -> bytes:
+    if header[345] and header[257:263] == b"ustar\0":
+        return _text(header[345:500]) + b"/" + _text(header[:100])
+    return _text(header[:100])
+
+
+def _number(field: bytes) -> int:
+    return int.from_bytes(field[1:]) if field[:1] == b"\x80" else int(_text(field).strip() or b"0", 8)
+
+
+def _pax_fields(content: bytes) -> dict[bytes, bytes]:
+    fields, at = {}, 0
+    while (match := _PAX_FIELD.match(content, at)) and int(match[1]):
+        at += int(match[1])
+        fields[match[2]] = content[match.end() : at - 1]
+    return fields

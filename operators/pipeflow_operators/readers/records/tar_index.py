@@ -1,0 +1,138 @@
+"""Grouping a tar's members into WebDataset samples."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from pipeflow.errors import DatasetError
+from pipeflow_operators.readers.listing import text_lines
+from pipeflow_operators.readers.records import tar
+from pipeflow_operators.readers.records.compressed import Plain, plain
+from pipeflow_operators.readers.records.shards import cut_short, narrowed, shard_index
+from pipeflow_operators.storage import Index, Storage, display
+
+Missing: TypeAlias = Literal["empty", "skip", "error"]
+
+_REMOTE_READ = 8 << 20
+_INDEX_TITLE = re.compile(r"v1\.([12])\s+([0-9]{1,18})")
+
+
+@dataclass(slots=True)
+class _Sample:
+    key: str
+    start: int
+    components: dict[str, tar.Member] = field(default_factory=dict)  # by extension
+    damage: str | None = None
+
+
+@dataclass(frozen=True)
+class Components:
+    """Which member of a sample each output is."""
+
+    extensions: tuple[tuple[str, ...], ...]
+    case_sensitive: bool
+    missing: Missing
+
+    def index(self, storage: Storage, path: str, index_path: str | None = None) -> Index:
+        source = plain(storage, path, tar.is_header)
+        if index_path is not None:
+            return self._table(_listed(storage.read_bytes(index_path), display(index_path), source.size), source)
+        with storage.open(source.path, _REMOTE_READ) as file:
+            found = list(tar.members(file, source.size))
+        if found and found[0].damage and source.size and not source.damage and not any(m.name for m in found):
+            raise DatasetError(f"{display(path)} is not a tar file")
+        return self._table(
+            self._group([*found, *[tar.Member("", source.size, 0, source.damage)] * bool(source.damage)]), source
+        )
+
+    def _choose(self, sample: _Sample) -> list[tar.Member | None]:
+        held = [(name if self.case_sensitive else name.lower(), member) for name, member in sample.components.items()]
+        return [next((member for name, member in held if name in wanted), None) for wanted in self.extensions]
+
+    def _group(self, members: Iterable[tar.Member]) -> list[_Sample]:
+        samples: list[_Sample] = []
+        by_key: dict[str, _Sample] = {}
+        gaps: list[tuple[int, tar.Member]] = []
+        for member in members:
+            folder, slash, base = member.name.rpartition("/")
+            stem, _, extension = base.partition(".")
+            if not member.name or (member.damage and not (stem and extension)):
+                gaps.append((len(samples), member))
+            elif stem and extension:
+                # Not only neighbours: GNU tar leaves a folder's files in any order.
+                key = folder + slash + stem
+                if key not in by_key or extension in by_key[key].components:
+                    samples.append(_Sample(key, member.start))
+                    by_key[key] = samples[-1]
+                by_key[key].components[extension] = member
+                if member.damage:
+                    gaps.append((len(samples), member))
+        for place, gap in reversed(gaps):
+            self._blame(samples, place, gap)
+        return samples
+
+    def _blame(self, samples: list[_Sample], place: int, gap: tar.Member) -> None:
+        """Fail the samples beside a gap that it has hurt. If there are none, the gap itself is a failed sample."""
+        beside = samples[max(0, place - 1) : place + 1]
+        hurt = [s for s in beside if s.damage or any(m is None or m.damage for m in self._choose(s))]
+        for sample in hurt:
+            sample.damage = sample.damage or gap.damage or "the file is cut short in this sample"
+        if gap.damage and not hurt:
+            samples.insert(place, _Sample("", gap.start, damage=gap.damage))
+
+    def _table(self, samples: Iterable[_Sample], source: Plain) -> Index:
+        keys: list[bytes] = []
+        ranges: list[int] = []
+        damage: dict[int, str] = {}
+        seen: set[str] = set()
+        complete = [False] * len(self.extensions)
+        for sample in samples:
+            chosen = self._choose(sample)
+            reason = sample.damage or next((member.damage for member in chosen if member and member.damage), None)
+            seen.update(sample.components if len(seen) < 20 else ())
+            complete = [was or member is not None for was, member in zip(complete, chosen, strict=True)]
+            if None in chosen and not reason and self.missing != "empty":
+                if self.missing == "skip":
+                    continue
+                reason = f"the sample has no {';'.join(self.extensions[chosen.index(None)])} component"
+            if reason:
+                damage[len(keys)] = reason
+            keys.append(os.fsencode(sample.key))
+            for member in chosen:
+                ranges += (member.start, member.size) if member else (sample.start, 0)
+        starts, sizes = np.array(ranges, np.int64).reshape(len(keys), len(self.extensions), 2).transpose(2, 0, 1)
+        return shard_index(starts, sizes, damage, source.packed) | {
+            "keys": np.frombuffer(b"".join(keys), np.uint8),
+            "key_ends": narrowed(np.cumsum([len(key) for key in keys])),
+            "found": np.array(complete),
+            "extensions": np.array(sorted(seen), np.str_),
+        }
+
+
+def _listed(text: bytes, name: str, file_size: int) -> Iterator[_Sample]:
+    """The samples in one of DALI's index files: a title, then each one's extensions, offsets, sizes and names."""
+    lines = list(text_lines(text))
+    if not lines or not (title := _INDEX_TITLE.fullmatch(lines[0][1])):
+        raise DatasetError(f"{name} is not an index from wds2idx: it does not start with v1.1 or v1.2 and a count")
+    if int(title[2]) != len(lines) - 1:
+        raise DatasetError(f"{name} promises {title[2]} samples but lists {len(lines) - 1}")
+    # A name may hold spaces, but it ends with its extension.
+    component = re.compile(
+        r"(\S+)\s+([0-9]{1,18})\s+([0-9]{1,18})" + (r"\s+(.*?)\.\1" * (title[1] == "2")) + r"(?:\s+|$)"
+    )
+    for number, line in lines[1:]:
+        sample, at = _Sample("", 0), 0
+        while match := component.match(line, at):
+            start, size, at = int(match[2]), int(match[3]), match.end()
+            damage = cut_short(start + size, file_size) if start + size > file_size else None
+            sample.components.setdefault(match[1], tar.Member(match[1], start, size, damage))
+            sample.key, sample.start = match[4] if title[1] == "2" else "", sample.start or start
+        if at < len(line):
+            raise DatasetError(
+                f"{name}, line {number}: expected an extension, an offset and a size: {line[at:]!r:.200}"
+            )
+        yield sample

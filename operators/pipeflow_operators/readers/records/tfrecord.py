@@ -1,0 +1,156 @@
+"""TensorFlow's TFRecord: a length, its checksum, a message and its checksum, over and over."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Unpack
+
+import numpy as np
+
+from pipeflow.families.source import READER_HINTS
+from pipeflow.graph.node import DataNode, Spec
+from pipeflow.graph.registry import alias, operator
+from pipeflow.native.intrinsics import array_at
+from pipeflow.native.jit import Row, helper, record, task
+from pipeflow.runtime.context import Context
+from pipeflow.runtime.ragged import Ragged
+from pipeflow.runtime.tasks import Task
+from pipeflow.tfrecord import Feature
+from pipeflow.types import Array
+from pipeflow_operators.readers.records import example
+from pipeflow_operators.readers.records.compressed import plain
+from pipeflow_operators.readers.records.crc32c import crc32c
+from pipeflow_operators.readers.records.framing import Framing, little_endian
+from pipeflow_operators.readers.records.shards import (
+    Shards,
+    beyond_the_file,
+    find_index_files,
+    find_shards,
+    number_pairs,
+    shard_index,
+)
+from pipeflow_operators.storage import (
+    STORED_READER,
+    Index,
+    Paths,
+    StoredReaderOptions,
+    StoredSource,
+    emit_stored,
+    file_indexes,
+    path_list,
+)
+
+_HEADER, _FOOTER = 12, 4
+_RECORD = record(data=np.int64, size=np.int64, verify=np.bool_, framed=np.bool_)
+
+
+@helper
+def _checks_out(data: Array, start: int, stop: int) -> bool:
+    """Whether the four bytes after a range are its checksum, which the format rotates and offsets."""
+    crc = crc32c(data, start, stop)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == little_endian(data, stop, 4)
+
+
+@helper
+def _frame(data: Array, at: int) -> tuple[int, bool]:
+    length = little_endian(data, at, 8)
+    return _HEADER + length + _FOOTER if 0 <= length < 1 << 61 and _checks_out(data, at, at + 8) else 0, True
+
+
+@task(_RECORD)
+def _check(row: Row, scratch: int) -> bool:
+    data = array_at(row.data, row.size, np.uint8)
+    row.framed = row.size >= _HEADER + _FOOTER and little_endian(data, 0, 8) == row.size - _HEADER - _FOOTER
+    return bool(row.framed and (not row.verify or _checks_out(data, _HEADER, row.size - _FOOTER)))
+
+
+_FRAMING = Framing("TFRecord", _HEADER, _frame)
+
+
+@dataclass(frozen=True, eq=False)
+class TFRecordReader(StoredSource):
+    paths: tuple[str, ...] = field(repr=False)
+    index_paths: tuple[str, ...] | None = field(repr=False)
+    features: Mapping[str, Feature]
+    verify: bool
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return tuple(Spec(feature.dtype, feature.ndim) for feature in self.features.values())
+
+    def open(self) -> "Examples":
+        storage, paths = self.storage, find_shards(self.storage, self.paths)
+        if self.index_paths is None:
+            indexes = file_indexes(storage, ("tfrecord", 1), paths, lambda path: _FRAMING.index(storage, path))
+        else:
+            pairs = list(zip(paths, find_index_files(storage, self.index_paths, [len(paths)]), strict=True))
+            indexes = storage.each(lambda pair: self._given_index(*pair), pairs, paths)
+        return Examples(self, paths, indexes)
+
+    def _given_index(self, path: str, index_path: str) -> Index:
+        starts, sizes = number_pairs(self.storage, index_path, "a record's offset and size").T
+        source = plain(self.storage, path, _FRAMING.begins)
+        return shard_index(starts, sizes, beyond_the_file(starts, sizes, source.size), source.packed)
+
+
+class Examples(Shards):
+    def __init__(self, reader: TFRecordReader, paths: list[str], indexes: list[Index]) -> None:
+        super().__init__(reader.storage, paths, indexes)
+        self._features, self._verify = reader.features, reader.verify
+        self._limit = int(reader.storage.max_file_bytes)
+        _check.load()
+        example.prepare()
+
+    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
+        self.refuse_damaged(ctx, indices)
+        extractions: list[example.Extraction] = []
+
+        def parsing(records: Ragged) -> list[Task]:
+            rows = np.zeros(len(records), _RECORD)
+            rows["data"], rows["size"], rows["verify"] = records.addresses, records.sizes, self._verify
+            messages = Ragged(records.data, records.shapes - _HEADER - _FOOTER, records.offsets + _HEADER)
+            extractions.extend(example.Extraction(*item, messages) for item in self._features.items())
+            return [Task(_check, rows, lambda i: _complaint(rows[i])), *(each.task for each in extractions)]
+
+        self.files.read(ctx, *self.ranges(indices), then=parsing)
+        outputs, unfilled = zip(*(each.allocate(ctx, self._limit) for each in extractions), strict=True)
+        if any(unfilled):
+            ctx.run(*(each.task for each, todo in zip(extractions, unfilled, strict=True) if todo), light=True)
+        return outputs
+
+
+def _complaint(row: Row) -> ValueError:
+    if row["framed"]:
+        return ValueError("the record is damaged: its checksum is wrong")
+    return ValueError("the record's length is not what the index says: the file is damaged, or the index is another's")
+
+
+@operator(name="readers.tfrecord", hints=(*READER_HINTS, "use_o_direct"), forwards=STORED_READER)
+def tfrecord(
+    *,
+    path: Paths,
+    features: Mapping[str, Feature],
+    index_path: Paths | None = None,
+    verify_checksums: bool = True,
+    **options: Unpack[StoredReaderOptions],
+) -> dict[str, DataNode]:
+    """Read TFRecord files of `tf.train.Example`, plain or compressed, and give a dict of the features.
+
+    >>> fn.readers.tfrecord(path=f"{data}/train-*.tfrecord", features={"image/encoded": pipeflow.tfrecord.FixedLenFeature((), pipeflow.tfrecord.string)})
+
+    Args:
+        path: Files, folders, globs or brace patterns.
+        features: A `pipeflow.tfrecord.FixedLenFeature` or `VarLenFeature` for each name.
+        index_path: Index files from DALI's `tfrecord2idx`, one for each file. Without them an index is made and cached.
+        verify_checksums: Whether a record with a wrong checksum fails.
+    """  # noqa: E501 (an example is one line)
+    if (
+        not isinstance(features, Mapping)
+        or not features
+        or not all(isinstance(k, str) and isinstance(f, Feature) for k, f in features.items())
+    ):
+        raise TypeError("features must be a dict from names to pipeflow.tfrecord's FixedLenFeature or VarLenFeature")
+    index_paths = None if index_path is None else path_list("index_path", index_path)
+    reader = TFRecordReader(path_list("path", path), index_paths, dict(features), bool(verify_checksums))
+    return dict(zip(features, emit_stored(reader, **options), strict=True))
+
+
+alias(tfrecord, "tfrecord_reader")

@@ -1,0 +1,150 @@
+"""WebDataset: tar files in which the members that share a name, up to its first dot, make a sample."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Unpack, cast
+
+import numpy as np
+
+from pipeflow.errors import DatasetError
+from pipeflow.families.source import READER_HINTS
+from pipeflow.graph.node import DataNode, Spec
+from pipeflow.graph.registry import operator
+from pipeflow.runtime.context import Context
+from pipeflow.runtime.ragged import Ragged
+from pipeflow.types import Array, DataType, as_dtype
+from pipeflow_operators.readers.records.shards import Shards, find_index_files, find_shards
+from pipeflow_operators.readers.records.tar_index import Components, Missing
+from pipeflow_operators.storage import (
+    STORED_READER,
+    Index,
+    Paths,
+    Storage,
+    StoredReaderOptions,
+    StoredSource,
+    display,
+    emit_stored,
+    file_indexes,
+    path_list,
+)
+
+_ARCHIVES = ("*.tar", "*.tar.*", "*.tgz", "*.tbz2", "*.txz")
+_SLACK = 8192  # bytes per sample that are cheaper to read than to step over
+
+
+class Archives(Shards):
+    """`starts` and `sizes` have a column for each output."""
+
+    def __init__(self, storage: Storage, paths: list[str], indexes: list[Index], dtypes: Sequence[np.dtype[Any]]):
+        super().__init__(storage, paths, indexes)
+        self._dtypes = dtypes
+        self._keys = [(index["keys"], index["key_ends"]) for index in indexes]
+        # One read for a whole sample, unless much lies between its components or they must be aligned.
+        some = np.arange(0, len(self), len(self) // 4096 + 1)
+        wanted, spanned = self.sizes[some].sum(), self._spans(some)[2].sum()
+        self._at_once = all(dtype == np.uint8 for dtype in dtypes) and spanned <= 1.25 * wanted + _SLACK * len(some)
+
+    def place(self, index: int, shard: int, row: int) -> str:
+        keys, ends = self._keys[shard]
+        key = os.fsdecode(keys[ends[row - 1] if row else 0 : ends[row]].tobytes())
+        return f"sample {key or row} at byte {self.starts[index].min()}"
+
+    def identity(self) -> bytes:
+        """Without the components, so that a run can resume with other outputs."""
+        return self.layout() + b"".join(keys.tobytes() for keys, _ in self._keys)
+
+    def ranges(self, indices: Array) -> tuple[Array, ...]:
+        if self._at_once:
+            return self._spans(indices)
+        shards, starts, sizes = super().ranges(indices)
+        return np.repeat(shards, len(self._dtypes)), starts.ravel(), sizes.ravel()
+
+    def _spans(self, indices: Array) -> tuple[Array, Array, Array]:
+        shards, starts, sizes = super().ranges(indices)
+        ends = np.where(sizes > 0, starts + sizes, 0).max(axis=1)
+        firsts = np.where(sizes > 0, starts, ends[:, None]).min(axis=1)
+        return shards, firsts, ends - firsts
+
+    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
+        self.refuse_damaged(ctx, indices)
+        shards, starts, sizes = super().ranges(indices)
+        if self._at_once:
+            _, firsts, lengths = self._spans(indices)
+            spans = self.files.read(ctx, shards, firsts, lengths)
+            offsets = spans.offsets[:, None] + np.where(sizes > 0, starts - firsts[:, None], 0)
+            return tuple(Ragged(spans.data, sizes[:, [n]], offsets[:, n].copy()) for n in range(len(self._dtypes)))
+        items = np.array([dtype.itemsize for dtype in self._dtypes])
+        kinds = ", ".join(map(str, self._dtypes))
+        ctx.require(sizes % items == 0, lambda i: f"{sizes[i].tolist()} bytes do not divide into values of {kinds}")
+        columns = (self.files.read(ctx, shards, starts[:, n], sizes[:, n]) for n in range(len(items)))
+        return tuple(
+            Ragged.packed(c.data.view(d), c.shapes // d.itemsize) for c, d in zip(columns, self._dtypes, strict=True)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class WebDatasetReader(StoredSource):
+    paths: tuple[str, ...] = field(repr=False)
+    index_paths: tuple[str, ...] | None = field(repr=False)
+    components: Components
+    dtypes: tuple[np.dtype[Any], ...]
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return tuple(Spec(dtype, 1) for dtype in self.dtypes)
+
+    def open(self) -> Archives:
+        storage, components, paths = self.storage, self.components, find_shards(self.storage, self.paths, _ARCHIVES)
+        if self.index_paths is None:
+            indexes = file_indexes(storage, ("tar", 1, components), paths, lambda path: components.index(storage, path))
+        else:
+            pairs = list(zip(paths, find_index_files(storage, self.index_paths, [len(paths)]), strict=True))
+            indexes = storage.each(lambda pair: components.index(storage, *pair), pairs, paths)
+        held = sorted({name for index in indexes for name in index["extensions"].tolist()})
+        if held and not any(index["found"].any() for index in indexes):
+            wanted = ", ".join(";".join(names) for names in components.extensions)
+            raise DatasetError(f"no sample has any of {wanted}. {display(paths[0])} has {', '.join(held[:20])}")
+        return Archives(storage, paths, indexes, self.dtypes)
+
+
+@operator(name="readers.webdataset", hints=READER_HINTS, forwards=STORED_READER)
+def webdataset(
+    *,
+    paths: Paths,
+    ext: str | Sequence[str],
+    index_paths: Paths | None = None,
+    dtypes: DataType | Sequence[DataType] | None = None,
+    missing_component_behavior: str = "",
+    case_sensitive_extensions: bool = True,
+    **options: Unpack[StoredReaderOptions],
+) -> DataNode | tuple[DataNode, ...]:
+    """Read WebDataset tar files, plain or compressed, and give the bytes of some of each sample's components.
+
+    >>> fn.readers.webdataset(paths=f"{data}/train-*.tar", ext=["jpg;png", "cls"])
+
+    Args:
+        paths: Files, folders, globs or brace patterns such as `train-{000..127}.tar`.
+        ext: For each output, what follows the first dot of its member's name. Semicolons separate alternatives, of
+            which the first in the archive is taken.
+        index_paths: Index files from DALI's `wds2idx`, one for each tar. Without them an index is made and cached.
+        dtypes: For each output, the type that its bytes are taken as. By default uint8.
+        missing_component_behavior: For a sample without one of the outputs: "empty" (the default) gives no bytes,
+            "skip" leaves it out of the data set, and "error" fails it.
+        case_sensitive_extensions: Whether `ext` minds case.
+    """
+    if (missing := missing_component_behavior.lower() or "empty") not in ("empty", "skip", "error"):
+        raise ValueError(f'missing_component_behavior must be "empty", "skip" or "error", not {missing!r}')
+    names = (name if case_sensitive_extensions else name.lower() for name in path_list("ext", ext))
+    extensions = tuple(tuple(name.split(";")) for name in names)
+    given: Any = [np.uint8] * len(extensions) if dtypes is None else dtypes
+    listed = given if isinstance(given, list | tuple) else [given]
+    if len(listed) != len(extensions):
+        raise ValueError(f"ext gives {len(extensions)} outputs, but there are {len(listed)} dtypes")
+    reader = WebDatasetReader(
+        path_list("paths", paths),
+        None if index_paths is None else path_list("index_paths", index_paths),
+        Components(extensions, bool(case_sensitive_extensions), cast(Missing, missing)),
+        tuple(map(as_dtype, listed)),
+    )
+    outputs = emit_stored(reader, **options)
+    return outputs[0] if len(outputs) == 1 else outputs
