@@ -11,10 +11,10 @@ from pipeflow.graph.operator import Operator
 from pipeflow.kernels import cpu
 from pipeflow.kernels.filters import Filter
 from pipeflow.kernels.steps import Change
-from pipeflow.kernels.tables import View, dense_view
+from pipeflow.kernels.tables import dense_view
 from pipeflow.kernels.warp import NO_FIELD, SAMPLING, Border, Map
 from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address
+from pipeflow.runtime.ragged import Ragged
 from pipeflow.runtime.tasks import Task
 from pipeflow.types import Array
 
@@ -170,18 +170,20 @@ class HostPixels:
 
     @staticmethod
     def prepare(dtype: np.dtype[Any]) -> None:
-        """Compile what `upload` needs."""
+        """Compile what `write` and `upload` need."""
         cpu.kernels(dtype, dtype, renders=False, copies=True)[0].load()
+
+    def write(self, ctx: Context, addresses: Array, shapes: Array, dtype: np.dtype[Any]) -> None:
+        """Decode the regions to these addresses, as dense images."""
+        size, channels = shapes[:, :2], shapes[:, 2]
+        table = dense_view(size, channels, size[:, 1] * channels).table(dense_view(size, channels, self.pitches))
+        copy = cpu.copy(table, cpu.Memory(self.addresses, self.in_scratch, dtype), cpu.Memory(addresses, False, dtype))
+        ctx.run(*self.tasks, copy, scratch=self.scratch)
 
     def upload(self, ctx: Context, target: Ragged, wanted: Array) -> None:
         """Decode some samples into pinned memory, and copy them to their places in a packed batch on the GPU."""
-        dtype = target.data.dtype
-        staged = ctx.allocate(target.shapes * wanted[:, None], dtype, on_gpu=False)
-        view = View.of(staged, "HWC")
-        table = view.table(dense_view(view.size, view.channels, self.pitches))
-        source = cpu.Memory(self.addresses, self.in_scratch, dtype)
-        copy = cpu.copy(table, source, cpu.Memory(address(staged.data), False, dtype))
-        ctx.run(*self.tasks, copy, scratch=self.scratch)
+        staged = ctx.allocate(target.shapes * wanted[:, None], target.data.dtype, on_gpu=False)
+        self.write(ctx, staged.addresses, staged.shapes, target.data.dtype)
         # One copy for each run of consecutive samples.
         first, end = np.diff(wanted, prepend=False, append=False).nonzero()[0].reshape(-1, 2).T
         sizes = (staged.offsets + staged.sizes)[end - 1] - staged.offsets[first]
@@ -198,6 +200,10 @@ class Decoder(ImageOperator):
     def inspect(self, ctx: Context, /, *inputs: Any, **arguments: Any) -> tuple[Array, Array]:
         """The images' `[N, 3]` shapes as stored, and their EXIF orientations."""
         raise NotImplementedError
+
+    def largest_reduction(self, ctx: Context, /, *inputs: Any, **arguments: Any) -> Array | None:
+        """By what power of two each image may be shrunk while decoding. The one chosen is passed as `reduction`."""
+        return None
 
     def decode_cpu(self, ctx: Context, region: Window, /, *inputs: Any, **arguments: Any) -> HostPixels:
         raise NotImplementedError

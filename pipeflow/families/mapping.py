@@ -60,6 +60,18 @@ class Mapping:
             high=np.where(where, extent - self.low, self.high),
         )
 
+    def reduced_source(self, factor: Array) -> "Mapping":
+        """Nearly the same output, read from a source that is `[N]` times smaller."""
+        factor = factor[:, None]
+        return replace(
+            self,
+            origin=self.origin // factor,
+            step=self.step // factor,
+            radius=np.maximum(self.radius // factor, (SUPPORT[self.filter] * ONE).astype(np.int64)),
+            low=self.low // factor,
+            high=-(-self.high // factor),
+        )
+
     def transposed(self, where: Array) -> "Mapping":
         arrays = (getattr(self, field.name) for field in fields(self))
         return Mapping(*(np.where(where[:, None], array[:, ::-1], array) for array in arrays))

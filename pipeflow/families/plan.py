@@ -197,6 +197,10 @@ def plan_stage(ctx: Context, members: Sequence[Node], inputs: Sequence[Ragged], 
     reading = chain.before_warp or chain.mapping
     if (orientations > 1).any():
         reading = reading.mirrored_source(_MIRRORED[orientations], upright).transposed(transposed)
+    if decoder and (largest := decoder.largest_reduction(contexts[0], *inputs, **checked[0])) is not None:
+        shrinking = np.maximum(abs(reading.step).min(axis=1) >> 32, 1)
+        checked[0]["reduction"] = np.minimum(1 << np.log2(shrinking).astype(np.int64), largest)
+        reading = reading.reduced_source(checked[0]["reduction"])
     channels = source_channels if chain.channels is source_channels else np.full(ctx.size, 3)
     return Plan(
         mapping=chain.mapping if chain.warp else reading,

@@ -63,7 +63,7 @@ class Operator:
         """The outputs' type, rank and layout. Raise ValueError for inputs that can never work."""
         return inputs[0]
 
-    def known_shape(self, node: Node, index: int) -> tuple[int, ...] | None:
+    def known_shape(self, node: Node, index: int) -> tuple[int | None, ...] | None:
         """The shape of every sample of an output, if tracing can tell. See `extents.known_shape`."""
         return None
 

@@ -1,6 +1,7 @@
 """Colour and geometry, as expressions that run under both libraries."""
 
 NN = "interp_type=types.INTERP_NN"
+TILT = "np.float32([[1, 0.2, -20], [0, 1, 0], [0, 4e-4, 1]])"
 CASES = {
     "brightness": "fn.brightness(images, brightness=1.2)",
     "contrast": "fn.contrast(images, contrast=1.2)",
@@ -10,7 +11,7 @@ CASES = {
     "hsv": "fn.hsv(images, hue=30, value=0.9)",
     "color_twist": "fn.color_twist(images, hue=30, saturation=1.2, contrast=0.9)",
     "color_space_conversion": "fn.color_space_conversion(images, image_type=types.RGB, output_type=types.YCbCr)",
-    "color_space_conversion, to grey": "fn.color_space_conversion(images, image_type=types.RGB, output_type=types.GRAY)",
+    "the same, to grey": "fn.color_space_conversion(images, image_type=types.RGB, output_type=types.GRAY)",
     "lookup_table": "fn.lookup_table(images, keys=list(range(256)), values=list(range(256))[::-1], dtype=types.UINT8)",
     "cast": "fn.cast(images, dtype=types.FLOAT)",
     "flip": "fn.flip(images)",
@@ -24,7 +25,7 @@ CASES = {
     "rotate": "fn.rotate(images, angle=25, fill_value=0)",
     "warp_affine": "fn.warp_affine(images, matrix=(1, 0.2, -20, 0.1, 1, -10))",
     "warp_affine, nearest": f"fn.warp_affine(images, matrix=(1, 0.2, -20, 0.1, 1, -10), fill_value=0, {NN})",
-    "warp_perspective": "fn.experimental.warp_perspective(images, matrix=np.float32([[1, 0.2, -20], [0, 1, 0], [0, 4e-4, 1]]))",
+    "warp_perspective": f"fn.experimental.warp_perspective(images, matrix={TILT})",
     "sphere": "fn.sphere(images)",
     "water": "fn.water(images)",
 }

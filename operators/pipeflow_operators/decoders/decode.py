@@ -1,6 +1,6 @@
 """The image decoder: which library decodes which sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.types import Array, DALIImageType
 from pipeflow_operators.decoders import libjpeg, nvjpeg, pillow
+from pipeflow_operators.decoders.cache import ImageCache
 from pipeflow_operators.decoders.jpeg_header import OTHER
 from pipeflow_operators.decoders.peek import as_headers
 from pipeflow_operators.decoders.routing import Routing
@@ -29,6 +30,8 @@ class DecodeImage(Decoder):
     palette_indices: bool
     fast_idct: bool
     routing: Routing
+    reduced_scale: bool
+    cache: ImageCache | None
 
     def infer(self, *inputs: Spec) -> Spec:
         if self.dtype.kind == "b" or (self.dtype.itemsize == 8 and not self.palette_indices):
@@ -37,6 +40,9 @@ class DecodeImage(Decoder):
 
     def prepare(self, node: Node, device: "Device | None") -> None:
         libjpeg.fast_huffman()
+        if self.cache:
+            self.cache.prepare()
+            HostPixels.prepare(self.dtype)
         if device and node.device == "gpu":
             HostPixels.prepare(self.dtype)
             if self._plain and self.routing.uses_nvjpeg:
@@ -48,18 +54,30 @@ class DecodeImage(Decoder):
         if not self._plain:
             return f"decodes with Pillow {host}, because of its output_type, dtype or palette_indices"
         lines = self.routing.describe(device) if device and on_gpu else []
+        if self.reduced_scale:
+            lines.append("JPEGs that this stage shrinks are decoded at a half, a quarter or an eighth of their size")
+        if self.cache:
+            lines.append(f"keeps decoded images: {self.cache.used >> 20:,} of {self.cache.budget >> 20:,} MB in use")
         return "\n".join([*lines, f"JPEG {host}: {libjpeg.description()}", f"other formats {host}: Pillow"])
 
     def inspect(self, ctx: Context, encoded: Ragged, batch: Ragged) -> tuple[Array, Array]:
         headers = as_headers(ctx, batch)
         return self._shapes(headers), headers["orientation"]
 
-    def decode_cpu(self, ctx: Context, region: Window, encoded: Ragged, batch: Ragged) -> HostPixels:
-        return self._on_host(ctx, region, encoded, as_headers(ctx, batch), np.ones(ctx.size, bool))
+    def largest_reduction(self, ctx: Context, encoded: Ragged, batch: Ragged) -> Array | None:
+        return np.where(self._native(as_headers(ctx, batch)), 8, 1) if self.reduced_scale else None
 
-    def decode_gpu(self, ctx: Context, region: Window, encoded: Ragged, batch: Ragged) -> tuple[Ragged, Array]:
+    def decode_cpu(
+        self, ctx: Context, region: Window, encoded: Ragged, batch: Ragged, reduction: Array | int = 1
+    ) -> HostPixels:
+        headers = _reduced(as_headers(ctx, batch), reduction)
+        return self._on_host(ctx, region, encoded, headers, reduction, np.ones(ctx.size, bool))
+
+    def decode_gpu(
+        self, ctx: Context, region: Window, encoded: Ragged, batch: Ragged, reduction: Array | int = 1
+    ) -> tuple[Ragged, Array]:
         """Each decoder in turn takes what it can of what is left."""
-        headers = as_headers(ctx, batch)
+        headers = _reduced(as_headers(ctx, batch), reduction)
         on_hardware, on_workers = self.routing.choose(ctx, headers) & self._plain
         window, shapes = _widened(region, headers, axes=(0, 1)), self._shapes(headers)
         on_hardware &= shapes[:, 2] == pillow.output_channels(self.output_type, 3)  # they take one format a batch
@@ -77,13 +95,34 @@ class DecodeImage(Decoder):
                 if (chosen := eligible & left).any():
                     left[chosen] = ~decode(ctx, jobs[chosen])
         if left.any():
-            self._on_host(ctx, window, encoded, headers, left).upload(ctx, output, left)
+            self._on_host(ctx, window, encoded, headers, reduction, left).upload(ctx, output, left)
         return output, region.start - window.start
 
-    def _on_host(self, ctx: Context, region: Window, encoded: Ragged, headers: Array, wanted: Array) -> HostPixels:
+    def _on_host(
+        self, ctx: Context, region: Window, encoded: Ragged, headers: Array, reduction: Array | int, wanted: Array
+    ) -> HostPixels:
+        if self.cache is None:
+            return self._decoded(ctx, region, encoded, headers, reduction, wanted)
+        shapes, itemsize = self._shapes(headers), self.dtype.itemsize
+
+        def fill(places: Array) -> None:
+            whole = Window(shapes[:, :2] * 0, shapes[:, :2])
+            pixels = self._decoded(ctx, whole, encoded, headers, reduction, places > 0)
+            pixels.write(ctx, places, shapes * (places > 0)[:, None], self.dtype)
+
+        kept = self.cache.addresses(ctx, encoded, np.asarray(reduction), shapes.prod(axis=1) * itemsize, fill)
+        pixels, pitches = self._decoded(ctx, region, encoded, headers, reduction, kept == 0), shapes[:, 1:].prod(axis=1)
+        corners = kept + (region.start[:, 0] * pitches + region.start[:, 1] * shapes[:, 2]) * itemsize
+        return replace(
+            pixels, addresses=np.where(kept, corners, pixels.addresses), pitches=np.where(kept, pitches, pixels.pitches)
+        )
+
+    def _decoded(
+        self, ctx: Context, region: Window, encoded: Ragged, headers: Array, reduction: Array | int, wanted: Array
+    ) -> HostPixels:
         shapes = self._shapes(headers)
         channels = shapes[:, 2]
-        native = wanted & (headers["coding"] != OTHER) & (self._plain and libjpeg.obstacle() is None)
+        native = wanted & self._native(headers)
         window = _widened(region, headers, axes=(1,))
         pitches = np.where(native, window.size[:, 1], region.size[:, 1]) * channels
         addresses = libjpeg.PIXELS_OFFSET + (region.start[:, 1] - window.start[:, 1]) * channels
@@ -97,7 +136,7 @@ class DecodeImage(Decoder):
         files = encoded.addresses, encoded.shapes[:, 0] * native
         fast = libjpeg.fast_huffman()
         task, scratch = libjpeg.decoding(
-            files, headers, window, channels, self.output_type, fast_idct=self.fast_idct, fast=fast
+            files, headers, window, channels, self.output_type, reduction=reduction, fast_idct=self.fast_idct, fast=fast
         )
         return HostPixels(addresses, native, pitches, (task,), scratch, decoded)
 
@@ -105,6 +144,10 @@ class DecodeImage(Decoder):
     def _plain(self) -> bool:
         """Whether a JPEG library gives this output directly."""
         return self.dtype == np.uint8 and self.output_type != types.YCbCr and not self.palette_indices
+
+    def _native(self, headers: Array) -> Array:
+        """Which files libjpeg decodes."""
+        return np.asarray((headers["coding"] != OTHER) & (self._plain and libjpeg.obstacle() is None))
 
     def _shapes(self, headers: Array) -> Array:
         shapes = np.empty((len(headers), 3), np.int64)
@@ -118,6 +161,15 @@ class DecodeImage(Decoder):
             raise ValueError(f"the header promises the shape {tuple(shape.tolist())}, but the image has {pixels.shape}")
         (top, left), (height, width) = region.start[index], region.size[index]
         return np.ascontiguousarray(pixels[top : top + height, left : left + width])
+
+
+def _reduced(headers: Array, reduction: Array | int) -> Array:
+    if isinstance(reduction, int):
+        return headers
+    headers = headers.copy()
+    for name in ("height", "width", "block_height", "block_width"):
+        headers[name] = -(-headers[name] // reduction)
+    return headers
 
 
 def _widened(region: Window, headers: Array, axes: tuple[int, ...]) -> Window:

@@ -38,6 +38,7 @@ STATE = record(
     mcu=np.int64,
     first_column=np.int64,  # the MCUs of each row that the crop needs
     end_column=np.int64,
+    flat_luma=np.int64,  # at an eighth of the size, a luma block is just its mean
     previous_dc=(np.int64, 4),
     codes=(np.int64, 2 * abi.D_MAX_BLOCKS_IN_MCU),  # for each block of an MCU, libjpeg's DC and AC tables
     tables=(np.int64, 2 * abi.D_MAX_BLOCKS_IN_MCU),  # and ours
@@ -95,8 +96,11 @@ def decode_mcu(info: Row, blocks: int) -> bool:
         state.previous_dc[info.MCU_membership[n]] += value
         symbols, k = array_at(state.tables[2 * n + 1], 1 << _PEEK, _SYMBOL_TYPE), u64(0)
         if wanted:
+            array_at(array_at(blocks, info.blocks_in_MCU, np.int64)[n], 1, np.int16)[0] = state.previous_dc[
+                info.MCU_membership[n]
+            ]
+        if wanted and not (state.flat_luma and info.MCU_membership[n] == 0):
             block = array_at(array_at(blocks, info.blocks_in_MCU, np.int64)[n], 64, np.int16)
-            block[0] = state.previous_dc[info.MCU_membership[n]]
             while k < u64(63):
                 bits, advance, value = _symbol(state, 2 * n + 1, symbols, buffer)
                 buffer, count, at = _consume(data, buffer, count, at, bits)

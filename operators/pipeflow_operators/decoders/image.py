@@ -1,14 +1,14 @@
 """The image decoders. Those that crop are a decoder and a crop, which fusion turns into decoding only the crop."""
 
-import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict, Unpack
 
 from pipeflow import types
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, emit, require_nodes, resolve_device
 from pipeflow.types import DALIImageType, DataType, as_dtype
+from pipeflow_operators.decoders.cache import ImageCache
 from pipeflow_operators.decoders.decode import DecodeImage
 from pipeflow_operators.decoders.peek import ReadHeaders
 from pipeflow_operators.decoders.routing import JpegBackend, Routing
@@ -23,7 +23,25 @@ _HINTS = (
     *("affine", "jpeg_fancy_upsampling"),
     *("device_memory_padding", "device_memory_padding_jpeg2k", "host_memory_padding", "host_memory_padding_jpeg2k"),
     *("preallocate_height_hint", "preallocate_width_hint", "memory_stats", "split_stages", "use_chunk_allocator"),
+    *("cache_threshold", "cache_type", "cache_debug", "cache_batch_copy"),
 )
+
+
+class DecoderOptions(TypedDict, total=False):
+    """The keywords of `image`, for operators that pass them on."""
+
+    output_type: DALIImageType
+    dtype: DataType
+    adjust_orientation: bool
+    palette_indices: bool
+    use_fast_idct: bool
+    max_pixels: int
+    reduced_scale: bool
+    cache_size: float
+    hw_decoder_load: float
+    hybrid_huffman_threshold: int
+    jpeg_backend: JpegBackend
+    device: Device | None
 
 
 @operator(name="decoders.image", gpu=True, hints=_HINTS)
@@ -37,6 +55,8 @@ def image(
     palette_indices: bool = False,
     use_fast_idct: bool = False,
     max_pixels: int = MAX_PIXELS,
+    reduced_scale: bool = False,
+    cache_size: float = 0,
     hw_decoder_load: float = 0.0,
     hybrid_huffman_threshold: int = HUFFMAN_THRESHOLD,
     jpeg_backend: JpegBackend = "auto",
@@ -49,6 +69,7 @@ def image(
     >>> fn.decoders.image(encoded, output_type=types.GRAY, device=device)
     >>> fn.decoders.image(encoded, output_type=types.BGR, jpeg_backend="nvjpeg", device=device)
     >>> fn.decoders.image(encoded, output_type=types.ANY_DATA, dtype=types.FLOAT, device=device)
+    >>> fn.decoders.image(encoded, cache_size=0.01, device=device)
 
     Args:
         output_type: RGB, BGR, GRAY, YCbCr, or ANY_DATA for the file's own channels, alpha included.
@@ -57,6 +78,9 @@ def image(
         palette_indices: Give a palette or grey image's stored numbers in one channel: a mask's class ids.
         use_fast_idct: Use libjpeg's faster, less exact transform on the CPU.
         max_pixels: An image whose header claims more is a bad sample, before anything is allocated for it.
+        reduced_scale: Where a resize that follows directly shrinks a JPEG, decode it at a half, a quarter or an eighth
+            of its size, but never below the size needed. It is faster, and changes the pixels a little.
+        cache_size: Megabytes of host memory in which to keep decoded images for later epochs. The output is the same.
         hw_decoder_load: For the GPU, the share of baseline JPEGs to give to its hardware engines, if it has any.
         hybrid_huffman_threshold: For the GPU, the pixels above which nvJPEG does all of a baseline JPEG's work there.
         jpeg_backend: For the GPU, what decodes the other JPEGs. With "auto" libjpeg does, on the workers, and the
@@ -68,13 +92,22 @@ def image(
         raise ValueError('encoded data must stay on the host; use device="mixed" instead of .gpu()')
     if max_pixels < 1:
         raise ValueError(f"max_pixels must be positive, not {max_pixels}")
+    if not 0 <= cache_size < 2**40:
+        raise ValueError(f"cache_size must be 0 or more megabytes, not {cache_size}")
+    cache = ImageCache(max(int(cache_size * 2**20), 1)) if cache_size else None
+    if cache or reduced_scale:
+        if jpeg_backend == "nvjpeg" or hw_decoder_load:
+            raise ValueError("cache_size and reduced_scale decode with libjpeg, so they cannot be used with nvJPEG")
+        jpeg_backend = "libjpeg" if jpeg_backend == "auto" else jpeg_backend
     routing = Routing(jpeg_backend, hw_decoder_load, hybrid_huffman_threshold)
-    decoder = DecodeImage(DALIImageType(output_type), as_dtype(dtype), palette_indices, use_fast_idct, routing)
+    decoder = DecodeImage(
+        DALIImageType(output_type), as_dtype(dtype), palette_indices, use_fast_idct, routing, reduced_scale, cache
+    )
     headers = emit(ReadHeaders(adjust_orientation, max_pixels), encoded)
     return add_node(decoder, (encoded, headers), resolve_device(device or "cpu"), name=name)[0]
 
 
-@operator(name="decoders.image_crop", gpu=True, hints=_HINTS)
+@operator(name="decoders.image_crop", gpu=True, hints=_HINTS, forwards=[image])
 def image_crop(
     encoded: DataNode,
     /,
@@ -85,28 +118,19 @@ def image_crop(
     crop_pos_y: PerSample[float] = 0.5,
     crop_pos_x: PerSample[float] = 0.5,
     rounding: str = "round",
-    output_type: DALIImageType = types.RGB,
-    dtype: DataType = types.UINT8,
-    adjust_orientation: bool = True,
-    palette_indices: bool = False,
-    use_fast_idct: bool = False,
-    max_pixels: int = MAX_PIXELS,
-    hw_decoder_load: float = 0.0,
-    hybrid_huffman_threshold: int = HUFFMAN_THRESHOLD,
-    jpeg_backend: JpegBackend = "auto",
-    device: Device | None = None,
     name: str | None = None,
+    **options: Unpack[DecoderOptions],
 ) -> DataNode:
-    """Decode a window of a fixed size. The arguments are those of `crop` and `decoders.image`.
+    """Decode a window of a fixed size. See `crop` for its place.
 
     >>> fn.decoders.image_crop(encoded, crop=(1, 1), crop_pos_x=0.9, device=device)
     """
-    images = image(encoded, **_decoder_arguments(locals()))
+    images = image(encoded, **options)
     window = {"crop": crop, "crop_h": crop_h, "crop_w": crop_w, "crop_pos_y": crop_pos_y, "crop_pos_x": crop_pos_x}
     return crop_operator(images, **window, rounding=rounding, name=name)  # type: ignore[arg-type]
 
 
-@operator(name="decoders.image_random_crop", gpu=True, hints=_HINTS)
+@operator(name="decoders.image_random_crop", gpu=True, hints=_HINTS, forwards=[image])
 def image_random_crop(
     encoded: DataNode,
     /,
@@ -115,27 +139,18 @@ def image_random_crop(
     random_aspect_ratio: Numbers = (3 / 4, 4 / 3),
     num_attempts: int = 10,
     seed: int | None = None,
-    output_type: DALIImageType = types.RGB,
-    dtype: DataType = types.UINT8,
-    adjust_orientation: bool = True,
-    palette_indices: bool = False,
-    use_fast_idct: bool = False,
-    max_pixels: int = MAX_PIXELS,
-    hw_decoder_load: float = 0.0,
-    hybrid_huffman_threshold: int = HUFFMAN_THRESHOLD,
-    jpeg_backend: JpegBackend = "auto",
-    device: Device | None = None,
     name: str | None = None,
+    **options: Unpack[DecoderOptions],
 ) -> DataNode:
-    """Decode a window of random size and place. The arguments are those of `random_resized_crop` and `decoders.image`.
+    """Decode a window of random size and place. See `random_resized_crop` for how it is drawn.
 
     >>> fn.decoders.image_random_crop(encoded, random_area=(0.2, 0.9), device=device)
     """
-    images = image(encoded, **_decoder_arguments(locals()))
+    images = image(encoded, **options)
     return emit(RandomCrop.of(random_area, random_aspect_ratio, num_attempts), images, name=name, seed=seed)
 
 
-@operator(name="decoders.image_slice", gpu=True, hints=_HINTS)
+@operator(name="decoders.image_slice", gpu=True, hints=_HINTS, forwards=[image])
 def image_slice(
     encoded: DataNode,
     anchor: PerSample[Numbers] | None = None,
@@ -152,19 +167,10 @@ def image_slice(
     axis_names: str | None = None,
     normalized_anchor: bool = True,
     normalized_shape: bool = True,
-    output_type: DALIImageType = types.RGB,
-    dtype: DataType = types.UINT8,
-    adjust_orientation: bool = True,
-    palette_indices: bool = False,
-    use_fast_idct: bool = False,
-    max_pixels: int = MAX_PIXELS,
-    hw_decoder_load: float = 0.0,
-    hybrid_huffman_threshold: int = HUFFMAN_THRESHOLD,
-    jpeg_backend: JpegBackend = "auto",
-    device: Device | None = None,
     name: str | None = None,
+    **options: Unpack[DecoderOptions],
 ) -> DataNode:
-    """Decode a window given by its corners, or by a corner and a size. See `decoders.image` for the other arguments.
+    """Decode a window given by its corners, or by a corner and a size.
 
     >>> fn.decoders.image_slice(encoded, rel_start=(0.1, 0.2), rel_shape=(0.8, 0.7), device=device)
 
@@ -177,12 +183,8 @@ def image_slice(
         axes: The axes that the values are for. By default (1, 0): x, then y.
         axis_names: The same by name, such as "HW".
     """
-    images = image(encoded, **_decoder_arguments(locals()))
+    images = image(encoded, **options)
     bounds = {"start": start, "rel_start": rel_start, "end": end, "rel_end": rel_end}
     bounds |= {"shape": shape, "rel_shape": rel_shape}
     positional = {"start": (anchor, normalized_anchor), "shape": (extent, normalized_shape)}
     return slice_image(images, bounds, positional, axes, axis_names, name)
-
-
-def _decoder_arguments(given: dict[str, Any]) -> dict[str, Any]:
-    return {name: given[name] for name in inspect.signature(image).parameters.keys() - {"encoded", "name"}}

@@ -38,7 +38,8 @@ PIXELS_OFFSET = -(-_STATE.itemsize // 64) * 64  # the scratch memory holds the s
 _JOB = record(
     data=np.int64,
     size=np.int64,  # 0 for a sample that is decoded elsewhere
-    header=HEADER,
+    header=HEADER,  # as it is after the reduction
+    reduction=np.int64,
     top=np.int64,
     left=np.int64,
     height=np.int64,
@@ -87,6 +88,7 @@ def decoding(
     channels: Array,
     output_type: DALIImageType,
     *,
+    reduction: Array | int = 1,
     fast_idct: bool = False,
     fast: bool = False,
 ) -> tuple[Task, int]:
@@ -99,6 +101,7 @@ def decoding(
     (jobs["top"], jobs["left"]), (jobs["height"], jobs["width"]) = window.start.T, window.size.T
     colour = abi.JCS_EXT_BGR if output_type == types.BGR else abi.JCS_RGB
     jobs["color_space"] = np.where(channels == 1, abi.JCS_GRAYSCALE, colour)
+    jobs["reduction"] = reduction
     jobs["dct_method"] = abi.JDCT_IFAST if fast_idct else abi.JDCT_ISLOW
     jobs["on_error"], jobs["on_warning"] = _on_error.address, _on_warning.address
     jobs["decode_mcu"] = (jobs["size"] >= _SMALL_FILE) * huffman.decode_mcu.address if fast else 0
@@ -175,13 +178,16 @@ def _start(job: Row, state: Row, scratch: int) -> bool:
     abi.mem_src(handle, job.data, job.size)
     abi.read_header(handle, 1)
     # The memory was sized from our own reading of the header, so nothing is decoded unless libjpeg agrees with it.
-    if info.image_height != job.header.height or info.image_width != job.header.width:
+    height, width = -(-np.int64(info.image_height) // job.reduction), -(-np.int64(info.image_width) // job.reduction)
+    if height != job.header.height or width != job.header.width:
         return False
     info.out_color_space, info.dct_method = job.color_space, job.dct_method
+    info.scale_num, info.scale_denom = 1, job.reduction
     abi.start(handle)
     if job.decode_mcu and not info.arith_code and not abi.has_multiple_scans(handle):
         huffman.begin(state.huffman, info, scratch + job.huffman_offset)
-        block = 8 if job.header.channels == 1 else job.header.block_width
+        block = 8 // job.reduction if job.header.channels == 1 else job.header.block_width
+        state.huffman.flat_luma = job.reduction == 8
         state.huffman.first_column, state.huffman.end_column = job.left // block, -(-(job.left + job.width) // block)
         array_at(info.entropy, 1, _ENTROPY_DECODER)[0].decode_mcu = job.decode_mcu
     state.crop[0], state.crop[1] = job.left, job.width
