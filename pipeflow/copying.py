@@ -63,11 +63,14 @@ def to_tensor(array: Any, own_layout: str, export: Export | None, target: Any, *
 
 
 def _writable(target: Any) -> Any:
-    # NumPy takes an unversioned capsule as read-only, which protects JAX's and TensorFlow's immutable tensors.
     array = target if isinstance(target, np.ndarray) else np.from_dlpack(target)
-    if not array.flags.writeable:
+    if array.flags.writeable:
+        return array
+    # An unversioned capsule is always read-only. An older torch shares writable memory this way, but JAX does not.
+    view = np.asarray(target)
+    if not (view.flags.writeable and address(view) == address(array)):
         raise ValueError(f"the target, a {type(target).__name__}, is read-only")
-    return array
+    return view
 
 
 @contextlib.contextmanager

@@ -38,6 +38,16 @@ def test_copy_to_a_strided_torch_tensor(batch):
     np.testing.assert_array_equal(target, [IMAGE.transpose(2, 0, 1)] * 2)
 
 
+def test_copy_to_a_tensor_with_unversioned_capsules(batch):
+    torch = pytest.importorskip("torch")
+
+    class Older(torch.Tensor):
+        def __dlpack__(self, stream=None):
+            return torch.utils.dlpack.to_dlpack(self)
+
+    np.testing.assert_array_equal(batch.copy_to(torch.zeros(2, 2, 4, 3).as_subclass(Older)), [IMAGE] * 2)
+
+
 @pytest.mark.parametrize(
     ("values", "dtype", "expected"),
     [

@@ -1,0 +1,5 @@
+"""Where DALI's scripts import `LastBatchPolicy` from. It needs no framework."""
+
+from pipeflow_plugins.iterators import LastBatchPolicy
+
+__all__ = ["LastBatchPolicy"]

@@ -1,0 +1,94 @@
+"""DALI's iterators, where they differ from DALI's or need no DALI to be judged."""
+
+import numpy as np
+import pytest
+
+import pipeflow
+from pipeflow.plugin.base_iterator import LastBatchPolicy
+from qa.support.engine import flat, numbers
+from qa.support.handover import made
+
+plugin = pytest.importorskip("pipeflow.plugin.pytorch")
+
+
+def named(length=10, *arguments, reader=None, **settings):
+    return numbers(length, *arguments, reader={"name": "Reader"} | (reader or {}), **settings)
+
+
+def epoch(iterator):
+    return [flat(outputs["x"][:, 0].tolist() for outputs in step) for step in iterator]
+
+
+@pytest.mark.parametrize(
+    ("options", "last"),
+    [
+        ({}, [[8, 9, 0, 1]]),
+        ({"last_batch_policy": LastBatchPolicy.DROP}, []),
+        ({"last_batch_policy": LastBatchPolicy.PARTIAL}, [[8, 9]]),
+        ({"fill_last_batch": False}, [[8, 9]]),
+    ],
+)
+def test_every_epoch_is_whole_even_after_a_break(options, last):
+    iterator = plugin.DALIGenericIterator(named(), ["x"], reader_name="Reader", **options)
+    expected = [[0, 1, 2, 3], [4, 5, 6, 7], *last]
+    assert len(iterator) == len(expected) and epoch(iterator) == expected
+    iterator.reset()
+    next(iterator)
+    assert epoch(iterator) == expected and iterator.loaders[0].epoch == 3
+
+
+@pytest.mark.parametrize("epochs", [{"reader_name": "Reader"}, {"size": 17}])
+def test_several_pipelines_give_each_sample_once(epochs):
+    pipes = [named(17, reader={"shard_id": shard, "num_shards": 2}) for shard in range(2)]
+    iterator = plugin.DALIGenericIterator(pipes, ["x"], last_batch_policy=LastBatchPolicy.PARTIAL, **epochs)
+    steps = epoch(iterator)
+    assert sorted(flat(steps)) == list(range(17)) and len(steps) == len(iterator)
+
+
+def test_without_size_or_reader_it_is_endless():
+    iterator = plugin.DALIGenericIterator(named(3), ["x"])
+    assert flat(next(iterator)[0]["x"][:, 0].tolist() for _ in range(3)) == [0, 1, 2] * 4
+    with pytest.raises(TypeError, match="has no length"):
+        len(iterator)
+
+
+@pytest.mark.parametrize("epochs", [{"reader_name": "Reader"}, {"size": 4}])
+@pytest.mark.parametrize("keys", [("label", "data"), ("a", "b")])
+def test_dict_and_ragged_outputs(epochs, keys):
+    pipe = named(4, lambda labels: dict(zip(keys, (labels, made(np.arange, labels)), strict=True)))
+    ((outputs,),) = plugin.DALIClassificationIterator(pipe, **epochs)
+    dense, ragged = (outputs[name] for name in (keys if "data" in keys else ("data", "label")))
+    assert dense.tolist() == [[0], [1], [2], [3]] and [len(sample) for sample in ragged] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("epochs", [{"reader_name": "Reader"}, {"size": 8}])
+def test_one_pipelines_bad_sample_costs_the_others_nothing(epochs):
+    def graph(labels):
+        return made(lambda label: np.int32([label + 0 // (label - 3)]), labels)
+
+    pipes = [named(8, graph, reader={"shard_id": shard, "num_shards": 2}) for shard in range(2)]
+    iterator = plugin.DALIGenericIterator(pipes, ["x"], **epochs)
+    with pytest.raises(pipeflow.SampleError):
+        next(iterator)
+    first, second = (outputs["x"][:, 0].tolist() for outputs in next(iterator))
+    assert (first, second[:3]) == ([0, 2, 4, 6], [1, 5, 7])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pipelines": []}, "must be a Pipeline or a list"),
+        ({"pipelines": [named(), named(batch_size=2)]}, r"differ in batch size: \[4, 2\]"),
+        ({"pipelines": [named(), named(20)], "reader_name": "Reader"}, r"differ in steps: \[3, 5\]"),
+        ({"output_map": ["x", "y"]}, r"has 1 output"),
+        ({"output_map": ["x", "x"]}, "distinct names"),
+        ({"reader_name": "Other"}, "no reader is named 'Other'"),
+        ({"reader_name": "Reader", "size": 5}, "one or the other"),
+        ({"size": 0}, "must not be 0"),
+        ({"last_batch_policy": "drop"}, "must be a LastBatchPolicy"),
+        ({"auto_reset": "maybe"}, "auto_reset must be"),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises((TypeError, ValueError, KeyError), match=message):
+        plugin.DALIGenericIterator(**{"pipelines": named(), "output_map": ["x"]} | options)
