@@ -1,18 +1,26 @@
 """A built pipeline as text."""
 
+from pipeflow.families.elementwise import Expression
 from pipeflow.families.fused import Fused
+from pipeflow.graph.builtin import Merge, Split
+from pipeflow.graph.node import Node, Origin
 from pipeflow.runtime.program import Program
 
 
 def explain(program: Program) -> str:
-    """One line per stage: its device, the operators in it, the stages that it reads, and its outputs."""
+    """One line per stage: its device, the operators in it, the stages that it reads, its outputs and its branch."""
     numbers = {node: number for number, node in enumerate(program.graph.nodes, 1)}
     lines = []
     for node, number in numbers.items():
-        members = node.operator.members if isinstance(node.operator, Fused) else (node,)
-        names = " + ".join(origin.operator for origin in dict.fromkeys(member.origin for member in members))
-        reads = ", ".join(f"#{n}" for n in dict.fromkeys(numbers[value.node] for value in node.dependencies))
-        lines.append(f"#{number} {node.device}  {names}({reads}) -> {', '.join(map(str, node.specs))}")
+        names = " + ".join(origin.operator for origin in dict.fromkeys(_origins(node)))
+        read = node.dependencies if node.guard is None else node.dependencies[:-1]
+        reads = ", ".join(f"#{n}" for n in dict.fromkeys(numbers[value.node] for value in read))
+        outputs = f"{len(node.specs)} branches" if isinstance(node.operator, Split) else ", ".join(map(str, node.specs))
+        if isinstance(node.operator, Merge):
+            names = f"end of {names}"
+        if node.guard is not None:
+            outputs += f", in branch {node.guard.index} of #{numbers[node.guard.node]}"
+        lines.append(f"#{number} {node.device}  {names}({reads}) -> {outputs}")
         remark = (
             f"{len(program.datasets[node])} samples"
             if node in program.datasets
@@ -20,3 +28,9 @@ def explain(program: Program) -> str:
         )
         lines += [f"        {line}" for line in remark.splitlines()]
     return "\n".join(lines)
+
+
+def _origins(node: Node) -> list[Origin]:
+    if isinstance(node.operator, Fused):
+        return [member.origin for member in node.operator.members]
+    return [*node.operator.origins, node.origin] if isinstance(node.operator, Expression) else [node.origin]

@@ -1,6 +1,7 @@
 """Enumerations and constants, under DALI's names and with its values."""
 
 import contextlib
+import importlib
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -9,6 +10,7 @@ import numpy.typing as npt
 
 if TYPE_CHECKING:
     from pipeflow.graph.node import DataNode
+    from pipeflow.graph.scalar import ScalarConstant as ScalarConstant
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -83,8 +85,23 @@ def Constant(
     shape: int | tuple[int, ...] | list[int] | None = None,
     layout: str | None = None,
     device: str | None = None,
+    name: str | None = None,
 ) -> "DataNode":
-    """A node whose every sample is `value`. Python numbers become int32 or float32."""
-    from pipeflow.graph.trace import constant  # the graph is built on this module
+    """A node whose every sample is `value`. A plain number gives a `ScalarConstant`.
 
-    return constant(value, dtype=dtype, shape=shape, layout=layout, device=device)
+    Without a `dtype`, floats become float32, Python's integers int32, and 64-bit arrays 32-bit ones if they fit.
+    """
+    from pipeflow.graph.scalar import ScalarConstant  # the graph is built on this module
+    from pipeflow.graph.trace import constant
+
+    if np.isscalar(value) and not (shape is not None or layout or device or name):
+        return ScalarConstant(value, dtype)
+    return constant(value, dtype=dtype, shape=shape, layout=layout, device=device, name=name)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name != "ScalarConstant":
+            raise AttributeError(f"module 'pipeflow.types' has no attribute {name!r}")
+        return importlib.import_module("pipeflow.graph.scalar").ScalarConstant

@@ -30,8 +30,18 @@ from pipeflow_operators.image.random_crop import random_crop, random_resized_cro
 from pipeflow_operators.image.resize import resize, tensor_resize
 from pipeflow_operators.image.resize_presets import pixelate, resize_crop, resize_crop_mirror, resize_mirror_normalize
 from pipeflow_operators.random.choice import batch_permutation
-from pipeflow_operators.tensor.cast import cast
+from pipeflow_operators.tensor.arithmetic import tensor_add_tensor_float, tensor_mul_scalar_float
+from pipeflow_operators.tensor.cast import cast, cast_like
+from pipeflow_operators.tensor.choose import cond, switch
+from pipeflow_operators.tensor.fill import constant, full, full_like, ones, ones_like, zeros, zeros_like
+from pipeflow_operators.tensor.join import cat, stack
 from pipeflow_operators.tensor.one_hot import one_hot
+from pipeflow_operators.tensor.pad import pad
+from pipeflow_operators.tensor.properties import get_property, shapes
+from pipeflow_operators.tensor.rearrange import copy, permute_batch, sequence_rearrange, transpose
+from pipeflow_operators.tensor.reshape import expand_dims, nop, per_frame, reinterpret, reshape, squeeze
+from pipeflow_operators.tensor.slice import slice_array as slice
+from pipeflow_operators.tensor.subscript import element_extract
 from pipeflow_operators.warps.fields import remap, water
 from pipeflow_operators.warps.lenses import fish_eye, lens_correction, sphere
 from pipeflow_operators.warps.projective import rotate, warp_affine, warp_perspective
@@ -43,18 +53,28 @@ __all__ = [
     "brightness_contrast",
     "brightness_fixed",
     "cast",
+    "cast_like",
+    "cat",
     "center_crop",
     "color_space_conversion",
     "color_temp",
     "color_twist",
+    "cond",
+    "constant",
     "contrast",
+    "copy",
     "crop",
     "crop_mirror_normalize",
     "decoders",
+    "element_extract",
+    "expand_dims",
     "exposure",
     "fish_eye",
     "flip",
+    "full",
+    "full_like",
     "gamma_correction",
+    "get_property",
     "hsv",
     "hue",
     "io",
@@ -63,8 +83,14 @@ __all__ = [
     "mel_filter_bank",
     "mfcc",
     "nonsilent_region",
+    "nop",
     "one_hot",
+    "ones",
+    "ones_like",
+    "pad",
     "peek_image_shape",
+    "per_frame",
+    "permute_batch",
     "pixelate",
     "posterize",
     "power_spectrum",
@@ -73,22 +99,35 @@ __all__ = [
     "random_crop",
     "random_resized_crop",
     "readers",
+    "reinterpret",
     "remap",
+    "reshape",
     "resize",
     "resize_crop",
     "resize_crop_mirror",
     "resize_mirror_normalize",
     "rotate",
     "saturation",
+    "sequence_rearrange",
+    "shapes",
+    "slice",
     "solarize",
     "spec_augment",
     "spectrogram",
     "sphere",
+    "squeeze",
+    "stack",
+    "switch",
+    "tensor_add_tensor_float",
+    "tensor_mul_scalar_float",
     "tensor_resize",
     "to_decibels",
+    "transpose",
     "warp_affine",
     "warp_perspective",
     "water",
+    "zeros",
+    "zeros_like",
 ]
 
 

@@ -1,17 +1,35 @@
-"""The shapes that are known while tracing. A node that holds a shape needs its own known, to give its user a rank."""
+"""The shapes that are known while tracing. A node that holds a shape needs its own known, to give its user a rank.
 
-from pipeflow.graph.builtin import Constant, Transfer
-from pipeflow.graph.node import DataNode
+`Operator.known_shape` tells them, with None for each extent that only the data will tell.
+"""
+
+import math
+from collections.abc import Iterable
+
+from pipeflow.graph.node import DataNode, Extents
+
+SMALL_SAMPLE = 512  # elements; up to here NumPy takes a whole batch in less time than waking the workers does
 
 
 def known_shape(value: DataNode) -> tuple[int, ...] | None:
-    """The shape of every sample, or None. An operator tells it with a method `known_shape(node, output index)`."""
-    node = value.node
-    if value.spec.ndim == 0:
-        return ()
-    if isinstance(node.operator, Constant):
-        return node.operator.value.shape
-    if isinstance(node.operator, Transfer):
-        return known_shape(node.inputs[0])
-    method = getattr(node.operator, "known_shape", None)
-    return None if method is None else method(node, value.index)
+    """The shape of every sample, or None."""
+    known = tuple(extent for extent in value.extents if extent is not None)
+    return known if len(known) == value.spec.ndim else None
+
+
+def is_bulky(value: DataNode) -> bool:
+    """Whether samples are probably too large for NumPy. Otherwise a kernel is compiled when one first is."""
+    shape = known_shape(value)
+    return value.spec.ndim > 2 or bool(value.spec.layout) if shape is None else math.prod(shape) > SMALL_SAMPLE
+
+
+def broadcast_extents(shapes: Iterable[Extents]) -> Extents:
+    """What is known of the shape that these broadcast to."""
+    listed = list(shapes)
+    result: list[int | None] = []
+    for axis in range(-max(map(len, listed)), 0):
+        extents = {shape[axis] for shape in listed if len(shape) >= -axis} - {1}
+        if len(extents - {None}) > 1:
+            raise ValueError(f"the shapes {' and '.join(map(str, listed))} cannot be broadcast together")
+        result.append(next(iter(extents - {None} or extents), 1))
+    return tuple(result)

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from pipeflow.errors import GraphError
+from pipeflow.graph.syntax import Syntax
 from pipeflow.types import Array
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 Place: TypeAlias = Literal["cpu", "gpu"]
 Slot: TypeAlias = tuple["Node", int]  # a hashable name for one output of a node
+Extents: TypeAlias = tuple[int | None, ...]  # a shape, with None for what only the data will tell
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,16 @@ class Node:
     key: str  # selects this node's random stream
     name: str | None = None
     seed: int | None = None
+    guard: "DataNode | None" = None  # the branch that it is in; see branches.py
+    extents: tuple[Extents | None, ...] = ()  # of the outputs; see extents.py
 
     @property
     def dependencies(self) -> tuple["DataNode", ...]:
-        return self.inputs + tuple(value for value in self.arguments.values() if isinstance(value, DataNode))
+        return self.inputs + tuple(v for v in (*self.arguments.values(), self.guard) if isinstance(v, DataNode))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DataNode:
+class DataNode(Syntax):
     """One output of an operator: a batch that does not exist yet."""
 
     node: Node
@@ -72,6 +76,11 @@ class DataNode:
     @property
     def spec(self) -> Spec:
         return self.node.specs[self.index]
+
+    @property
+    def extents(self) -> Extents:
+        known = self.node.extents[self.index] if self.node.extents else None
+        return (None,) * self.spec.ndim if known is None else known
 
     @property
     def device(self) -> Place:
@@ -90,21 +99,37 @@ class DataNode:
 
         return transfer(self, device)
 
-    def __bool__(self) -> NoReturn:
+    def check_visible(self, guard: "DataNode | None") -> None:
+        """Raise unless every sample of that branch, or of the whole batch, has this value."""
+        own = self.node.guard
+        while guard is not None and guard is not own:
+            guard = guard.node.guard
+        if own is not None and guard is None:
+            raise GraphError(
+                f"the output of {self.node.origin} exists only in one branch of {own.node.origin}, but is used "
+                "outside it. Return it from every branch, or assign it to the same variable in each"
+            )
+
+    def __bool__(self) -> bool:
         raise GraphError(
             f"{self!r} has no truth value: it stands for a batch that is computed later. "
-            "Pass it as a per-sample argument instead, as in fn.flip(images, horizontal=coin)."
+            "To decide sample by sample, use fn.cond(condition, if_true, if_false), or give pipeline_def "
+            "enable_conditionals=True, which converts `if`, `and`, `or` and `not` in functions whose source it finds."
         )
 
     def __repr__(self) -> str:
         return f"<DataNode {self.spec} on the {self.device.upper()}, from {self.node.origin}>"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     """The outputs and all that they depend on. Anything else that was traced is dead and is not part of it."""
 
     outputs: tuple[DataNode, ...]
+
+    def __post_init__(self) -> None:
+        for output in self.outputs:
+            output.check_visible(None)
 
     @cached_property
     def nodes(self) -> Sequence[Node]:
@@ -133,5 +158,6 @@ class Graph:
 
         for node in self.nodes:
             arguments = {k: updated(v) if isinstance(v, DataNode) else v for k, v in node.arguments.items()}
-            replacements[node] = rule(node, replace(node, inputs=tuple(map(updated, node.inputs)), arguments=arguments))
+            inputs, guard = tuple(map(updated, node.inputs)), None if node.guard is None else updated(node.guard)
+            replacements[node] = rule(node, replace(node, inputs=inputs, arguments=arguments, guard=guard))
         return Graph(tuple(map(updated, self.outputs)))

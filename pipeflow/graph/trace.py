@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -14,9 +14,10 @@ import numpy as np
 
 from pipeflow import cuda
 from pipeflow.errors import DeviceError, GraphError, PipeflowError
-from pipeflow.graph.builtin import Constant, Transfer
+from pipeflow.graph.builtin import Constant, Merge, Transfer
 from pipeflow.graph.node import DataNode, Node, Origin, Place
 from pipeflow.graph.operator import Operator
+from pipeflow.kernels.tables import saturated
 from pipeflow.types import CPU_ONLY_DEVICE_ID, Array, DataType, as_dtype
 
 T = TypeVar("T")
@@ -37,15 +38,16 @@ class Trace:
 
 current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 _current_call: ContextVar[Origin | None] = ContextVar("current_call", default=None)
+_current_guard: ContextVar[DataNode | None] = ContextVar("current_guard", default=None)
 
 
 @contextlib.contextmanager
-def calling(name: str) -> Iterator[Origin]:
+def calling(name: str | Origin) -> Iterator[Origin]:
     """Attribute nodes and mistakes to the outermost operator call, which is the one that the user wrote."""
     if outer := _current_call.get():
         yield outer
         return
-    origin = Origin(name, _users_line())
+    origin = name if isinstance(name, Origin) else Origin(name, _users_line())
     token = _current_call.set(origin)
     try:
         yield origin
@@ -54,6 +56,17 @@ def calling(name: str) -> Iterator[Origin]:
         raise kind(f"{origin}: {error}").with_traceback(error.__traceback__) from None
     finally:
         _current_call.reset(token)
+
+
+@contextlib.contextmanager
+def guarded(guard: DataNode | None, origin: Origin | None) -> Iterator[None]:
+    """Put new nodes into a branch, and attribute them to `origin` or else each to its own call."""
+    tokens = _current_guard.set(guard), _current_call.set(origin)
+    try:
+        yield
+    finally:
+        _current_guard.reset(tokens[0])
+        _current_call.reset(tokens[1])
 
 
 def emit(primitive: Operator, /, *inputs: DataNode, **options: Any) -> DataNode:
@@ -73,19 +86,22 @@ def emit_all(
 ) -> tuple[DataNode, ...]:
     """Add a node that runs where `device` says, or else where its inputs are. Arguments that are None are left out."""
     with calling(type(primitive).__name__):
-        require_nodes(*inputs)
-        on_gpu = any(value.device == "gpu" for value in inputs)
-        if device == "mixed":
-            raise ValueError('device="mixed" is for decoders; use "gpu"')
-        if device is None or (device == "auto" and (on_gpu or not primitive.has_gpu_form)):
-            device = "gpu" if on_gpu else "cpu"
-        if device == "gpu" and not primitive.has_gpu_form:
-            raise ValueError("it has no GPU form. Run it before the data moves to the GPU, or call .cpu() on its input")
-        if device == "cpu" and on_gpu:
-            raise ValueError('device="cpu" was given, but the input is on the GPU. Call .cpu() on it first')
-        place = resolve_device(device)
-        inputs = tuple(value.gpu() for value in inputs) if place == "gpu" else inputs
-        return add_node(primitive, inputs, place, name=name, seed=seed, **arguments)
+        nodes = [as_node(value) for value in inputs]
+        place = place_for(primitive, nodes, device)
+        return add_node(primitive, tuple(transfer(v, place) for v in nodes), place, name=name, seed=seed, **arguments)
+
+
+def place_for(primitive: Operator, inputs: Sequence[DataNode], device: Device | None) -> Place:
+    on_gpu = any(value.device == "gpu" for value in inputs)
+    if device == "mixed":
+        raise ValueError('device="mixed" is for decoders; use "gpu"')
+    if device is None or (device == "auto" and (on_gpu or not primitive.has_gpu_form)):
+        device = "gpu" if on_gpu else "cpu"
+    if device == "gpu" and not primitive.has_gpu_form:
+        raise ValueError("it has no GPU form. Run it before the data moves to the GPU, or call .cpu() on its input")
+    if device == "cpu" and on_gpu:
+        raise ValueError('device="cpu" was given, but the input is on the GPU. Call .cpu() on it first')
+    return resolve_device(device)
 
 
 def add_node(
@@ -100,13 +116,17 @@ def add_node(
 ) -> tuple[DataNode, ...]:
     """Add a node whose outputs are at `place`, and leave its inputs where they are."""
     with calling(type(primitive).__name__) as origin:
-        require_nodes(*inputs)
+        inputs = tuple(map(as_node, inputs))
         given = {key: _argument(primitive, key, value) for key, value in arguments.items() if value is not None}
         inferred = primitive.infer(*(value.spec for value in inputs))
         specs = inferred if isinstance(inferred, tuple) else (inferred,)
         seed = as_seed(seed)
         key = _random_key(f"{origin.operator}/{type(primitive).__name__}", name, seed)
-        node = Node(primitive, inputs, MappingProxyType(given), specs, place, origin, key, name, seed)
+        guard = None if isinstance(primitive, Constant) else _current_guard.get()
+        node = Node(primitive, inputs, MappingProxyType(given), specs, place, origin, key, name, seed, guard)
+        for value in () if isinstance(primitive, Merge) else node.dependencies:
+            value.check_visible(guard)
+        node = replace(node, extents=tuple(primitive.known_shape(node, index) for index in range(len(specs))))
         return tuple(DataNode(node, index) for index in range(len(specs)))
 
 
@@ -117,16 +137,35 @@ def constant(
     shape: Any = None,
     layout: str | None = None,
     device: str | None = None,
+    name: str | None = None,
 ) -> DataNode:
     with calling("types.Constant"):
         array = np.array(value, order="C")
+        as_dtype(array.dtype)
         if dtype is not None:
-            array = array.astype(as_dtype(dtype))
-        elif not isinstance(value, np.ndarray | np.generic) and array.dtype.kind in "if":
-            array = np.array(value, np.int32 if array.dtype.kind == "i" else np.float32)
+            array = np.asarray(saturated(np, array, as_dtype(dtype)))
+        elif array.dtype == np.float64:
+            array = np.asarray(saturated(np, array, np.dtype(np.float32)))
+        elif array.dtype.kind == "i" and not isinstance(value, np.ndarray | np.generic):
+            array = np.array(value, np.int32)
+        elif array.dtype.itemsize == 8 and isinstance(value, np.ndarray):
+            narrow = array.astype(f"{array.dtype.kind}4")
+            array = narrow if (narrow == array).all() else array
         if shape is not None:
             array = np.full(shape, array.item(), array.dtype) if array.size == 1 else array.reshape(shape)
-        return transfer(emit(Constant(array, layout or "")), resolve_device(device or "cpu"))
+        return transfer(emit(Constant(array, layout or ""), name=name), resolve_device(device or "cpu"))
+
+
+def as_node(value: Any) -> DataNode:
+    """A node as it is, and numbers or an array as a constant one."""
+    if (
+        isinstance(value, int | float | list | tuple | np.ndarray | np.generic)
+        and np.asarray(value).dtype.kind in "biuf"
+    ):
+        return constant(value)
+    require_nodes(value)
+    node: DataNode = value
+    return node
 
 
 def transfer(value: DataNode, device: Place) -> DataNode:

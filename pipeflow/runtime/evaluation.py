@@ -1,18 +1,25 @@
 """How one set of samples goes through a built graph."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from pipeflow.errors import SampleError
-from pipeflow.graph.node import DataNode, Slot
+from pipeflow.graph.builtin import Merge, SourceNames, Split
+from pipeflow.graph.node import DataNode, Graph, Node, Slot
+from pipeflow.graph.registry import entries
+from pipeflow.runtime import strided
 from pipeflow.runtime.context import Cancelled, Context, Rejected, Resources
 from pipeflow.runtime.program import Program
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.runtime.sampler import Sampler, Samples
 from pipeflow.types import Array
+
+_schedules: WeakKeyDictionary[Graph, Sequence[Node]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -24,45 +31,72 @@ class Result:
     failures: dict[int, SampleError] = field(default_factory=dict)  # by requested row
 
 
+class _Value(NamedTuple):
+    """A node's output, for the requested rows that were alive and in its branch. A guard has only rows."""
+
+    rows: Array
+    batch: Any = None
+
+    def at(self, rows: Array) -> Ragged:
+        batch: Ragged = self.batch if len(rows) == len(self.rows) else self.batch.take(self.rows.searchsorted(rows))
+        return batch
+
+
 def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Resources) -> Result:
-    """Run every node. A sample that fails is taken out of all values at once, so no operator sees it again."""
-    result = Result(np.arange(len(samples)))
-    values: dict[Slot, Ragged] = {}
+    """Run every node on the samples of its branch. No operator sees a sample again once it has failed."""
+    result, alive = Result(np.arange(len(samples))), np.ones(len(samples), bool)
+    values: dict[Slot, _Value] = {}
     uses_left = Counter(program.graph.uses)
-    for node in program.graph.nodes:
-        outputs = None
+    for node in _schedule(program.graph):
+        outputs: Sequence[_Value] | None = None
         while outputs is None:
-            ctx = Context(resources, node, samples, sampler.seed)
-            outputs = _run_node(program, ctx, sampler, values)
-            values.update({(node, n): batch for n, batch in enumerate(outputs or ()) if uses_left[node, n]})
+            rows = result.rows if node.guard is None else values[node.guard.slot].rows
+            rows = rows[alive[rows]] if result.failures else rows
+            ctx = Context(resources, node, samples if len(rows) == len(samples) else samples.take(rows), sampler.seed)
+            outputs = _run_node(program, ctx, sampler, rows, values) if len(rows) else [_Value(rows)] * len(node.specs)
             if ctx.failures:
-                result.failures |= {int(result.rows[i]): _error(program, ctx, sampler, i) for i in ctx.failures}
-                kept = np.delete(np.arange(len(samples)), list(ctx.failures))
+                result.failures |= {int(rows[i]): _error(program, ctx, sampler, i) for i in ctx.failures}
+                alive[rows[list(ctx.failures)]] = False
                 ctx.failures.clear()  # their tracebacks refer to `ctx`, and the cycle would hold buffers
-                result.rows, samples = result.rows[kept], samples.take(kept)
-                values = {slot: batch.take(kept) for slot, batch in values.items()}
-                if not len(kept):
+                result.rows = np.flatnonzero(alive)
+                if not len(result.rows):
                     return result
+        values.update({(node, n): value for n, value in enumerate(outputs) if uses_left[node, n]})
         for value in node.dependencies:
             uses_left[value.slot] -= 1
             if not uses_left[value.slot]:
                 del values[value.slot]
-    result.outputs = [values[output.slot] for output in program.graph.outputs]
+    for output in program.graph.outputs:
+        batch, ctx = values[output.slot].at(result.rows), Context(resources, output.node, samples, sampler.seed)
+        # Reshaping shares memory, and writing to one output must not change another.
+        shared = any(address(batch.data) == address(other.data) for other in result.outputs)
+        result.outputs.append(strided.copied(ctx, batch) if shared else batch)
     return result
 
 
+def _schedule(graph: Graph) -> Sequence[Node]:
+    """Operators that mix samples run late and together, so that they see the same survivors in the same rows."""
+    if graph not in _schedules:
+        turns: dict[Node, int] = {}
+        for node in graph.nodes:
+            latest = max((turns[value.node] for value in node.dependencies), default=0)
+            mixes = node.origin.operator in entries and entries[node.origin.operator].mixes
+            turns[node] = latest + latest % 2 + mixes  # odd turns are for those that mix
+        _schedules[graph] = sorted(graph.nodes, key=turns.__getitem__)
+    return _schedules[graph]
+
+
 def _run_node(
-    program: Program, ctx: Context, sampler: Sampler, values: dict[Slot, Ragged]
-) -> tuple[Ragged, ...] | None:
+    program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]
+) -> list[_Value] | None:
     node = ctx.node
     try:
-        arguments = {name: _per_sample(ctx, name, value, values) for name, value in node.arguments.items()}
+        given = {name: _per_sample(ctx, name, value, rows, values) for name, value in node.arguments.items()}
         if node in program.sources:
-            outputs = program.fetch(ctx, sampler, **ctx.checked(arguments))
+            outputs: Any = program.fetch(ctx, sampler, **ctx.checked(given))
         else:
             run = node.operator.run_gpu if node.device == "gpu" else node.operator.run_cpu
-            outputs = run(ctx, *(values[value.slot] for value in node.inputs), **ctx.checked(arguments))
-        return outputs if isinstance(outputs, tuple) else (outputs,)
+            outputs = run(ctx, *_inputs(program, ctx, sampler, rows, values), **ctx.checked(given))
     except Rejected:
         return None
     except Cancelled:
@@ -70,6 +104,23 @@ def _run_node(
     except Exception as error:
         error.add_note(f"in {node.origin}")
         raise
+    if isinstance(node.operator, Split):
+        return [_Value(rows[taken]) for taken in outputs]
+    return [_Value(rows, batch) for batch in (outputs if isinstance(outputs, tuple) else (outputs,))]
+
+
+def _inputs(program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]) -> list[Any]:
+    node = ctx.node
+    if isinstance(node.operator, SourceNames):
+        reader = program.reader_of(node)
+        return [program.source_name(i, reader) for i in program.indices(sampler, ctx.samples, reader).tolist()]
+    inputs = [values[value.slot] for value in node.inputs]
+    if not isinstance(node.operator, Merge):
+        return [value.at(rows) for value in inputs]
+    results, branches = inputs[: len(inputs) // 2], [guard.rows for guard in inputs[len(inputs) // 2 :]]
+    if sum(map(len, branches)) > len(rows):  # some have failed since
+        branches = [np.intersect1d(taken, rows, assume_unique=True) for taken in branches]
+    return [(rows.searchsorted(t), result.at(t)) for result, t in zip(results, branches, strict=True) if len(t)]
 
 
 def _error(program: Program, ctx: Context, sampler: Sampler, row: int) -> SampleError:
@@ -82,13 +133,16 @@ def _error(program: Program, ctx: Context, sampler: Sampler, row: int) -> Sample
     return error
 
 
-def _per_sample(ctx: Context, name: str, value: DataNode | Array, values: dict[Slot, Ragged]) -> Any:
+def _per_sample(ctx: Context, name: str, value: DataNode | Array, rows: Array, values: dict[Slot, _Value]) -> Any:
     if not isinstance(value, DataNode):
         repeated = np.broadcast_to(value, (ctx.size, *value.shape))
         return Ragged.dense(repeated) if name in ctx.node.operator.ragged_arguments else repeated
-    batch = values[value.slot]
+    batch = values[value.slot].at(rows)
     if name in ctx.node.operator.ragged_arguments:
         return batch
     if not batch.is_uniform:
         raise ValueError(f"{name} must have the same shape for every sample of a batch")
-    return np.asarray(ctx.pack(batch).as_dense())
+    if batch.is_packed:
+        return np.asarray(batch.as_dense())
+    shape = batch.shapes[0].tolist()
+    return batch.data[batch.offsets[:, None] + np.arange(batch.sizes[0])].reshape(ctx.size, *shape)

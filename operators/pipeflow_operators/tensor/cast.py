@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.families.array import ArrayOperator
+from pipeflow.families import functions
+from pipeflow.families.elementwise import Convertible, Expression
 from pipeflow.families.image import LAYOUTS, Pointwise, fits_float32
-from pipeflow.graph.node import DataNode, Spec
+from pipeflow.graph.node import DataNode, Node, Spec
 from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit, require_nodes
-from pipeflow.kernels.tables import saturated
+from pipeflow.graph.trace import Device, as_node, emit
+from pipeflow.native.terms import Operand
 from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array, DataType, as_dtype
+from pipeflow_operators.tensor.arithmetic import expression
 
 
 @dataclass(frozen=True)
-class CastImage(Pointwise):
+class CastImage(Pointwise, Convertible):
     dtype: np.dtype[Any]
 
     def infer(self, *inputs: Spec) -> Spec:
@@ -26,18 +27,9 @@ class CastImage(Pointwise):
     def plan(self, ctx: Context, channels: Array) -> tuple[float, float]:
         return 1, 0
 
-
-@dataclass(frozen=True)
-class Cast(ArrayOperator):
-    dtype: np.dtype[Any]
-
-    def infer(self, *inputs: Spec) -> Spec:
-        return replace(inputs[0], dtype=self.dtype)
-
-    def compute(self, xp: Any, ctx: Context, batch: Ragged) -> Ragged:
-        output = ctx.allocate(batch.shapes, self.dtype)
-        output.data[...] = saturated(xp, batch.data, self.dtype)
-        return output
+    def as_expression(self, node: Node) -> Expression:
+        term = functions.cast(Operand(0, node.inputs[0].spec.dtype), self.dtype)
+        return Expression(term, (None,), node.specs[0].layout)
 
 
 @operator(gpu=True)
@@ -47,7 +39,16 @@ def cast(data: DataNode, /, *, dtype: DataType, device: Device | None = None, na
     >>> fn.cast(images, dtype=types.INT8)
     >>> fn.cast(labels, dtype=types.INT64)
     """
-    require_nodes(data)
-    target = as_dtype(dtype)
-    fusible = data.spec.layout in LAYOUTS and fits_float32(data.spec.dtype) and fits_float32(target)
-    return emit(CastImage(target) if fusible else Cast(target), data, device=device, name=name)
+    data, target = as_node(data), as_dtype(dtype)
+    if data.spec.layout in LAYOUTS and fits_float32(data.spec.dtype) and fits_float32(target):
+        return emit(CastImage(target), data, device=device, name=name)
+    return expression(lambda term: functions.cast(term, target), data, device=device, name=name)
+
+
+@operator(gpu=True)
+def cast_like(data: DataNode, like: DataNode, /, *, device: Device | None = None, name: str | None = None) -> DataNode:
+    """Convert to the type of another node, as `cast` does. That node is not computed for this.
+
+    >>> fn.cast_like(labels, audio)
+    """
+    return cast(data, dtype=as_node(like).spec.dtype, device=device, name=name)
