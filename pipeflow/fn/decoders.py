@@ -4,9 +4,10 @@ from typing import Any
 
 from pipeflow.graph.registry import Namespace
 from pipeflow_operators.decoders.image import image, image_crop, image_random_crop, image_slice
+from pipeflow_operators.decoders.numpy import numpy
 from pipeflow_operators.decoders.raw import image_raw
 
-__all__ = ["image", "image_crop", "image_random_crop", "image_raw", "image_slice"]
+__all__ = ["image", "image_crop", "image_random_crop", "image_raw", "image_slice", "numpy"]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,13 +3,30 @@
 from typing import Any
 
 from pipeflow.graph.registry import Namespace
+from pipeflow_operators.readers.arrays.readers import hdf5, npz, numpy
+from pipeflow_operators.readers.coco.reader import coco
 from pipeflow_operators.readers.file import file
 from pipeflow_operators.readers.records.caffe import caffe, caffe2
 from pipeflow_operators.readers.records.recordio import mxnet
 from pipeflow_operators.readers.records.tfrecord import tfrecord
 from pipeflow_operators.readers.records.webdataset import webdataset
+from pipeflow_operators.readers.tables.csv import csv
+from pipeflow_operators.readers.tables.parquet import parquet
 
-__all__ = ["caffe", "caffe2", "file", "mxnet", "tfrecord", "webdataset"]
+__all__ = [
+    "caffe",
+    "caffe2",
+    "coco",
+    "csv",
+    "file",
+    "hdf5",
+    "mxnet",
+    "npz",
+    "numpy",
+    "parquet",
+    "tfrecord",
+    "webdataset",
+]
 
 
 def __getattr__(name: str) -> Any:

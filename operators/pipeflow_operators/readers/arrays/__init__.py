@@ -1,0 +1,1 @@
+"""Arrays in .npy, .npz and HDF5 files."""

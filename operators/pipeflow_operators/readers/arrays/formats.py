@@ -1,0 +1,193 @@
+"""Where the arrays of a file are, and how to get those that are not simply stored."""
+
+import contextlib
+import functools
+import math
+import struct
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeflow.errors import import_extra
+from pipeflow.types import Array
+from pipeflow_operators.readers.arrays import npy
+from pipeflow_operators.readers.arrays.region import Window
+from pipeflow_operators.storage import Storage, is_url
+
+_OPEN_FILES = 32
+_GZIP, _SHUFFLE = 1, 2  # HDF5's numbers for these filters
+
+
+class Member(NamedTuple):
+    """One array of a file."""
+
+    layout: npy.Layout
+    unit: tuple[int, ...] | None = None  # the least that can be decoded; None if the bytes are at `layout.offset`
+    ragged: bool = False  # each element is a vector of any length
+
+
+class Format(ABC):
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+
+    @abstractmethod
+    def keys(self, path: str) -> list[str]: ...
+
+    @abstractmethod
+    def members(self, path: str, keys: Sequence[str]) -> list[Member]: ...
+
+    def decode(self, path: str, key: str, window: Window, target: Array) -> None:
+        """Put a window of a member that has a `unit` in `target`."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Close the files that are kept open."""
+
+
+@contextlib.contextmanager
+def naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError:
+        raise ValueError(f"it has no array {key!r}") from None
+    except ValueError as error:
+        raise ValueError(f"the array {key!r}: {error}" if key else str(error)) from None
+
+
+class Npy(Format):
+    def keys(self, path: str) -> list[str]:
+        return [""]
+
+    def members(self, path: str, keys: Sequence[str]) -> list[Member]:
+        with self.storage.open(path, 1 << 12) as file:
+            size = file.seek(0, 2)
+            file.seek(0)
+            return [Member(npy.read_layout(file, size))]
+
+
+class Npz(Format):
+    def keys(self, path: str) -> list[str]:
+        with self.storage.open(path, 1 << 12) as file, zipfile.ZipFile(file) as archive:
+            return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+    def members(self, path: str, keys: Sequence[str]) -> list[Member]:
+        with self.storage.open(path, 1 << 12) as file, zipfile.ZipFile(file) as archive:
+            return [self._member(file, archive, key) for key in keys]
+
+    def _member(self, file: Any, archive: zipfile.ZipFile, key: str) -> Member:
+        with naming(key), archive.open(entry := archive.getinfo(f"{key}.npy")) as member:
+            layout = npy.read_layout(member, entry.file_size)
+            if entry.compress_type != zipfile.ZIP_STORED:
+                if entry.file_size > (limit := self.storage.max_file_bytes):
+                    raise ValueError(f"it unpacks to {entry.file_size:,} bytes; max_file_bytes is {limit:,}")
+                return Member(layout, layout.shape)
+            file.seek(entry.header_offset + 26)  # the local header ends with the lengths of what precedes the data
+            start = entry.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
+            return Member(layout._replace(offset=start + layout.offset).within(file.seek(0, 2)))
+
+    def decode(self, path: str, key: str, window: Window, target: Array) -> None:
+        with self.storage.open(path, 1 << 12) as file, zipfile.ZipFile(file) as archive, naming(key):
+            with archive.open(entry := archive.getinfo(f"{key}.npy")) as member:
+                array = npy.load(member.read(entry.file_size))[window]
+            _copy(target, array)
+
+
+def _copy(target: Array, source: Array) -> None:
+    """In slices that fit in the CPU's cache, which makes moving the sample axis to the front several times faster."""
+    step = max(1, len(source) * (1 << 20) // max(1, source.nbytes)) if source.ndim else 0
+    for part in [slice(first, first + step) for first in range(0, len(source), step)] if step else [...]:
+        target[part] = source[part]
+
+
+class Hdf5(Format):
+    """h5py lets one thread in at a time, so it is only asked where the bytes are, whenever that is enough."""
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage)
+        self._h5py = import_extra("h5py", "formats")
+        self._dataset = functools.lru_cache(_OPEN_FILES)(lambda path, key: self._open(path)[key])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hdf5, (self.storage,)
+
+    def _open(self, path: str) -> Any:
+        try:
+            return self._h5py.File(self.storage.open(path, 1 << 16) if is_url(path) else path, "r", locking=False)
+        except OSError as error:
+            if error.errno is None and str(error).startswith("Unable to"):
+                raise ValueError(f"not an HDF5 file, or a damaged one: {error}") from None
+            raise
+
+    def keys(self, path: str) -> list[str]:
+        names: list[str] = []
+        with self._open(path) as file:
+            file.visit(names.append)
+            return [name for name in dict.fromkeys([*file, *names]) if isinstance(file.get(name), self._h5py.Dataset)]
+
+    def members(self, path: str, keys: Sequence[str]) -> list[Member]:
+        with self._open(path) as file:
+            return [self._member(file, key) for key in keys]
+
+    def _member(self, file: Any, key: str) -> Member:
+        with naming(key):
+            if not isinstance(data := file[key], self._h5py.Dataset) or data.shape is None:
+                raise KeyError(key)
+            if data.ndim == 1 and (element := self._element(data.dtype)) is not None:
+                return Member(npy.Layout(npy.checked_dtype(element), data.shape, False, 0), (1,), ragged=True)
+            if data.dtype.hasobject:
+                raise ValueError("elements of varying length can be read only from a 1-d data set")
+            layout = npy.Layout(npy.checked_dtype(np.dtype(data.dtype.str)), data.shape, False, 0)
+            simple = data.id.get_type() == self._h5py.h5t.py_create(data.dtype, logical=True)
+            if simple and data.file == file and data.id.get_storage_size() and (offset := data.id.get_offset()):
+                return Member(layout._replace(offset=offset))
+            filtered = data.chunks and data.id.get_create_plist().get_nfilters()
+            return Member(layout, data.chunks if filtered else (1,) * data.ndim)
+
+    def _element(self, dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+        if self._h5py.check_string_dtype(dtype):
+            return np.dtype(np.uint8)
+        element = self._h5py.check_vlen_dtype(dtype)
+        return None if element is None else np.dtype(element)
+
+    def decode(self, path: str, key: str, window: Window, target: Array) -> None:
+        data = self._dataset(path, key)
+        properties = data.id.get_create_plist()
+        filters = [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
+        simple = data.id.get_type() == self._h5py.h5t.py_create(data.dtype, logical=True)
+        if target.dtype.hasobject or not simple or filters not in ([_GZIP], [_SHUFFLE, _GZIP]):
+            target[...] = data[window]
+            return
+        dtype, unit = data.dtype, data.chunks
+        for piece in data.iter_chunks(window):
+            corner = tuple(part.start - part.start % side for part, side in zip(piece, unit, strict=True))
+            chunk = _inflated(data, corner, dtype, unit, _SHUFFLE in filters)
+            inside = _shifted(piece, [part.start for part in window])
+            target[inside] = data[piece] if chunk is None else chunk[_shifted(piece, corner)]
+
+    def close(self) -> None:
+        self._dataset.cache_clear()
+
+
+def _inflated(data: Any, corner: Any, dtype: np.dtype[Any], unit: tuple[int, ...], shuffled: bool) -> Array | None:
+    """A chunk, decompressed outside h5py's lock. None leaves it to h5py: it was never written, or skipped a filter."""
+    try:
+        skipped, packed = data.id.read_direct_chunk(corner)
+    except (RuntimeError, OSError):
+        return None
+    if skipped:
+        return None
+    size, inflater = math.prod(unit) * dtype.itemsize, zlib.decompressobj()
+    raw = np.frombuffer(inflater.decompress(packed, size + 1), np.uint8)
+    if len(raw) != size or not inflater.eof:
+        raise ValueError(f"the chunk at {corner} is damaged")
+    if shuffled and dtype.itemsize > 1:
+        raw = np.stack(list(raw.reshape(dtype.itemsize, -1)), axis=1)
+    return raw.view(dtype).reshape(unit)
+
+
+def _shifted(window: Window, origin: Sequence[int]) -> Window:
+    return tuple(slice(part.start - start, part.stop - start) for part, start in zip(window, origin, strict=True))

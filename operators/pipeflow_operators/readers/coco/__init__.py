@@ -1,0 +1,1 @@
+"""COCO-style detection data."""

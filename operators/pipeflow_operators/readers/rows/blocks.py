@@ -1,0 +1,215 @@
+"""Decoded blocks of rows, kept so that none is decoded once per row: in memory, and then in a temporary file."""
+
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from pipeflow.errors import DatasetError
+from pipeflow.graph.node import Spec
+from pipeflow.runtime.context import Context
+from pipeflow.runtime.ragged import Ragged, address
+from pipeflow.types import Array
+from pipeflow_operators.readers.rows import records
+from pipeflow_operators.storage.disk import cache_folder
+
+Decoded: TypeAlias = tuple[Sequence[records.Column], Mapping[int, str]]  # and what is wrong with each bad row
+
+_DISK_RESERVE = 1 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """Room for decoded blocks.
+
+    Args:
+        memory_bytes: How much memory may keep decoded blocks, such as row groups and compressed arrays.
+        spill_bytes: How much of the cache directory's disk may keep those that a shuffled epoch cannot fit in memory.
+            By default, all but the last GiB.
+    """
+
+    memory_bytes: int = 1 << 30
+    spill_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("memory_bytes", self.memory_bytes), ("spill_bytes", self.spill_bytes or 0)):
+            if not hasattr(value, "__float__") or not value >= 0:
+                raise ValueError(f"{name} must be a number, at least 0, not {value!r}")
+
+
+@dataclass(frozen=True)
+class _Block:
+    data: Array | None  # None if the records are in the spill file
+    bounds: Array
+    problems: Mapping[int, str]
+    place: tuple[int, int, bool]  # where the records and the bounds are, and whether the records are in the file
+
+    @property
+    def size(self) -> int:
+        return int(self.bounds[-1]) + self.bounds.nbytes
+
+
+class Blocks:
+    """`decode(n)` gives block n. One that fails is not tried again until the next epoch.
+
+    Reading in order, the blocks used longest ago make room, though the latest `least` always stay. A scattered order,
+    or one that turns out to come back to a block within an epoch, sends those that do not fit to disk instead.
+    """
+
+    def __init__(self, decode: Callable[[int], Decoded], budget: Budget, scattered: bool, least: int = 3) -> None:
+        self._decode, self._budget, self._scattered, self._least = decode, budget, scattered, least
+        self._lock = threading.Lock()
+        self._resident: OrderedDict[int, _Block] = OrderedDict()
+        self._spilled: dict[int, _Block] = {}
+        self._failed: dict[int, Exception] = {}
+        self._decoded_in: dict[int, int] = {}  # the epoch
+        self._decoding: dict[int, threading.Lock] = {}
+        self._announced: deque[Array] = deque(maxlen=1024)
+        self._bytes = 0
+        self._spill = _SpillFile(budget.spill_bytes)
+        records.prepare()
+
+    def anticipate(self, numbers: Array) -> None:
+        if not self._scattered:
+            self._announced.append(numbers)
+
+    def close(self) -> None:
+        with self._lock:
+            self._resident, self._spilled, self._bytes = OrderedDict(), {}, 0
+            self._spill = _SpillFile(0)
+
+    def gather(self, ctx: Context, numbers: Array, rows: Array, specs: Sequence[Spec]) -> list[Ragged]:
+        """For each sample, row `rows[i]` of block `numbers[i]`."""
+        spill = self._spill
+        distinct, which = np.unique(numbers, return_inverse=True)
+        blocks = self._obtain(ctx, distinct.tolist())
+        self._read_ahead(ctx, int(ctx.samples.epochs[-1]))
+        for n, block in enumerate(blocks):
+            if isinstance(block, Exception):
+                ctx.fail_all(dict.fromkeys(np.flatnonzero(which == n).tolist(), block))
+            elif block.problems:
+                for sample in np.flatnonzero(which == n).tolist():
+                    if problem := block.problems.get(int(rows[sample])):
+                        ctx.fail(sample, ValueError(problem))
+        ctx.stop_at_failures()
+        bases, bounds, on_disk = np.array([block.place for block in blocks if isinstance(block, _Block)])[which].T
+        firsts, ends = records.fetched(bounds + 8 * rows, 2).T
+        places = bases + firsts
+        if len(spilled := np.flatnonzero(on_disk)):
+            copies = ctx.allocate((ends - firsts)[spilled, None], np.uint8, on_gpu=False)
+            spill.read(places[spilled], copies)
+            places[spilled] = copies.addresses
+        return records.unpack(ctx, places, specs)
+
+    def _obtain(self, ctx: Context, numbers: list[int]) -> list[_Block | Exception]:
+        with self._lock:
+            found: dict[int, _Block | Exception | None] = {number: self._kept(number) for number in numbers}
+        missing = [number for number in numbers if found[number] is None]
+        unclaimed, epoch = iter(missing), int(ctx.samples.epochs[-1])
+
+        def work() -> None:
+            for number in unclaimed:
+                if not ctx.resources.cancelled[0]:
+                    found[number] = self._load(number, epoch)
+
+        if missing:
+            ctx.share(work, len(missing) - 1, join_in=True)
+        return [block for block in found.values() if block is not None]
+
+    def _read_ahead(self, ctx: Context, epoch: int) -> None:
+        with self._lock:
+            announced = [self._announced.popleft() for _ in range(len(self._announced))]
+            for number in dict.fromkeys(n for numbers in announced for n in np.unique(numbers).tolist()):
+                if self._kept(number) is None and number not in self._decoding and number not in self._failed:
+                    self._decoding[number] = threading.Lock()
+                    ctx.resources.workers.submit(partial(self._load, number, epoch, ahead=True))  # type: ignore[arg-type]
+
+    def _kept(self, number: int) -> _Block | None:
+        if number in self._resident:
+            self._resident.move_to_end(number)
+        return self._resident.get(number) or self._spilled.get(number)
+
+    def _load(self, number: int, epoch: int, ahead: bool = False) -> _Block | Exception:
+        with self._lock:
+            decoding = self._decoding.setdefault(number, threading.Lock())
+        with decoding:
+            try:
+                with self._lock:
+                    if (block := self._kept(number)) is not None:
+                        return block
+                    again = self._decoded_in.get(number) == epoch
+                    if again and number in self._failed:
+                        return self._failed[number]
+                    self._decoded_in[number] = epoch
+                try:
+                    columns, problems = self._decode(number)
+                    data, bounds = records.pack(columns)
+                except Exception as error:
+                    self._failed[number] = error.with_traceback(None)
+                    return error
+                self._failed.pop(number, None)
+                block = _Block(data, bounds, problems, (address(data), address(bounds), False))
+                return self._keep(number, block, may_spill=not ahead and (again or self._scattered))
+            finally:
+                with self._lock:
+                    self._decoding.pop(number, None)
+
+    def _keep(self, number: int, block: _Block, may_spill: bool) -> _Block:
+        assert block.data is not None
+        if may_spill and self._bytes + block.size > self._budget.memory_bytes:
+            try:
+                position = self._spill.write(block.data)
+            except OSError as error:
+                if self._scattered:  # going on would decode a block for every row
+                    raise DatasetError(
+                        f"a shuffled epoch keeps the decoded data set at hand, but memory_bytes is full and {error}. "
+                        "Raise a limit, set PIPEFLOW_CACHE_DIR to a larger disk, or use samplers.BlockShuffle"
+                    ) from None
+            else:
+                self._spilled[number] = block = replace(block, data=None, place=(position, block.place[1], True))
+                return block
+        with self._lock:
+            self._resident[number] = block
+            self._bytes += block.size
+            while not self._scattered and self._bytes > self._budget.memory_bytes and len(self._resident) > self._least:
+                self._bytes -= self._resident.popitem(last=False)[1].size
+        return block
+
+
+class _SpillFile:
+    """It has no name, so it goes with the process, however that ends."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._descriptor = -1
+        self._size = 0
+
+    def write(self, data: Array) -> int:
+        folder = cache_folder("spill")
+        with self._lock:
+            if self._limit is not None and self._size + len(data) > self._limit:
+                raise OSError(f"spill_bytes is {self._limit:,}")
+            if self._limit is None and shutil.disk_usage(folder).free < len(data) + _DISK_RESERVE:
+                raise OSError(f"the disk of {folder} is nearly full")
+            if self._descriptor < 0:
+                with tempfile.TemporaryFile(dir=folder) as file:
+                    self._descriptor = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self._descriptor).atexit = False
+            position, self._size = self._size, self._size + len(data)
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._descriptor, data[done:].data, position + done)
+        return position
+
+    def read(self, positions: Array, target: Ragged) -> None:
+        if not records.read_pieces(target.addresses, positions, target.sizes, self._descriptor):
+            raise OSError("cannot read decoded rows back from the cache directory's disk")

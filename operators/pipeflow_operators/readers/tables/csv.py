@@ -1,0 +1,177 @@
+"""CSV files."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, Unpack
+
+import numpy as np
+
+from pipeflow.families.source import READER_HINTS, emit_reader
+from pipeflow.graph.node import Spec
+from pipeflow.graph.registry import operator
+from pipeflow.types import Array, DataType, as_dtype
+from pipeflow_operators.readers.rows import records
+from pipeflow_operators.readers.rows.blocks import Decoded
+from pipeflow_operators.readers.rows.source import ROWS_READER, Found, RowsOptions, RowsSource, select, taken
+from pipeflow_operators.readers.tables import cells, text
+from pipeflow_operators.readers.tables.dialect import MISSING, Dialect, Settings, is_number, sniff
+from pipeflow_operators.readers.tables.fields import Fields, data_lines
+from pipeflow_operators.readers.tables.table import Table, per_column
+from pipeflow_operators.storage import Storage
+
+Names: TypeAlias = str | Sequence[str]
+
+BLOCK_BYTES = 1 << 22
+
+_HEAD_BYTES, _HEAD_LINES = 1 << 18, 8
+_FILTERS = tuple(f"*.{kind}{packing}" for kind in ("csv", "tsv") for packing in ("", ".gz", ".bz2", ".xz", ".zip"))
+
+
+class CsvOptions(RowsOptions, total=False):
+    """With the keywords of `Settings`."""
+
+    delimiter: str | None
+    decimal: str | None
+    header: bool | None
+    index_column: bool | None
+    skip_lines: int | None
+
+
+@dataclass(frozen=True)
+class Output:
+    columns: tuple[str, ...]
+    vector: bool
+    dtype: np.dtype[Any] | None  # None is text
+    fill: float | None
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(np.dtype(np.uint8), 1) if self.dtype is None else Spec(self.dtype, int(self.vector))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CsvReader(RowsSource):
+    settings: Settings
+    outputs: tuple[Output, ...]
+    whole_rows: bool
+
+    def open(self) -> Table:
+        dialect = functools.lru_cache(64)(lambda path: sniff(_head(self.storage, path, self.settings), self.settings))
+        kind = "csv", 1, self.settings, BLOCK_BYTES, self.storage.max_file_bytes
+        return Table(self, kind, functools.partial(self._survey, dialect), functools.partial(self.decode, dialect))
+
+    def _survey(self, dialect: Callable[[str], Dialect], path: str) -> Array:
+        """Each block's number of rows, first byte, size and first line."""
+        form, blocks, start, line = dialect(path), [], 0, 1
+        with text.opened(self.storage, path) as file:
+            for piece in text.pieces(file, BLOCK_BYTES):
+                content = text.decoded(piece)
+                if count := len(data_lines(content, form, line)[0]):
+                    blocks.append((count, start, len(piece), line))
+                start, line = start + len(piece), line + content.count("\n")
+        return np.array(blocks, np.int64).reshape(-1, 4)
+
+    def decode(self, dialect: Callable[[str], Dialect], path: str, start: int, size: int, line: int) -> Decoded:
+        with text.opened(self.storage, path) as file:
+            file.seek(start)
+            fields = Fields.of(text.decoded(file.read(size)), dialect(path), line)
+        places = {name: n for n, name in enumerate(fields.form.names) if name}
+        if self.whole_rows and len(places) != (expected := len(self.outputs[0].columns)):
+            raise ValueError(f"it has {len(places)} columns, but the first file has {expected}")
+        return [self._column(output, fields, places) for output in self.outputs], fields.problems
+
+    def _column(self, output: Output, fields: Fields, places: Mapping[str, int]) -> records.Column:
+        if absent := [name for name in output.columns if name not in places]:
+            raise ValueError(f"it has no column {absent[0]!r}, as the first file has")
+        positions = [places[name] for name in output.columns]
+        if output.dtype is None:
+            return cells.Cells("", None, self.storage.max_file_bytes, {}).values(fields.select(positions))
+        values = fields.numbers(positions, output.dtype, output.fill)
+        return values if output.vector else values[:, 0]
+
+
+def _head(storage: Storage, path: str, settings: Settings) -> str:
+    with text.opened(storage, path) as file:
+        return text.decoded(next(text.pieces(file, _HEAD_BYTES, _HEAD_LINES + (settings.skip_lines or 0)), b""))
+
+
+@operator(name="readers.csv", hints=READER_HINTS, forwards=(Settings, *ROWS_READER))
+def csv(
+    *,
+    file_filter: Names = _FILTERS,
+    columns: Names | Mapping[str, Names] | None = None,
+    dtype: DataType | Mapping[str, DataType] | None = None,
+    fill_value: float | Mapping[str, float] | None = None,
+    **options: Unpack[CsvOptions],
+) -> Any:
+    """Read the rows of CSV files, which may be compressed: each as one vector, or as a dict of `columns`.
+
+    >>> fn.readers.csv(files=f"{data}/table.csv")
+    >>> fn.readers.csv(files=f"{data}/table.csv", columns={"x": "pixel.*", "y": "label"}, dtype={"x": types.UINT8})
+
+    Args:
+        file_filter: Glob patterns for the files in folders.
+        columns: Names, or regular expressions that match whole names, each giving a scalar. Or a dict from an output's
+            name to one column's name, for a scalar, or to a pattern or a list, for a vector.
+        dtype: The type of all outputs, or a dict with those of some. By default vectors are float32, and a single
+            column is int64, float32 or UTF-8 bytes, as its first rows suggest.
+        fill_value: Stands in for empty fields and "NA", or a dict with a value for each of some outputs. Without one,
+            such a row is a bad sample.
+    """
+    rest = dict[str, Any](options)
+    settings, found = taken(Settings, rest), Found.by(rest, file_filter)
+
+    def look(path: str) -> Fields:
+        head = _head(found.storage, path, settings)
+        if not len((fields := Fields.of(head, sniff(head, settings), 1)).lines):
+            raise ValueError("it has no rows of data")
+        return fields
+
+    fields = found.first(look)
+    groups = _groups(dict.fromkeys(filter(None, fields.form.names)), columns)
+    outputs = []
+    for (names, vector), kind, fill in zip(
+        groups.values(), per_column("dtype", dtype, groups), per_column("fill_value", fill_value, groups), strict=True
+    ):
+        suggested = np.dtype(np.float32) if vector else _suggested(fields, names[0])
+        outputs.append(Output(tuple(names), vector, suggested if kind is None else as_dtype(kind), fill))
+        if vector and (words := _first_text(fields, names)):
+            raise ValueError(f"the column {words!r} holds text, which cannot be part of a vector; choose columns=")
+    reader = CsvReader(
+        storage=found.storage,
+        found=found,
+        specs=tuple(output.spec for output in outputs),
+        settings=settings,
+        outputs=tuple(outputs),
+        whole_rows=columns is None,
+    )
+    nodes = emit_reader(reader, **rest)
+    return nodes[0] if columns is None else dict(zip(groups, nodes, strict=True))
+
+
+def _groups(names: dict[str, None], wanted: Names | Mapping[str, Names] | None) -> dict[str, tuple[list[str], bool]]:
+    """Each output's columns, and whether it is a vector."""
+    if wanted is None:
+        return {"": (list(names), True)}
+    if not isinstance(wanted, Mapping):
+        return {name: ([name], False) for name in select(names, wanted, "column")}
+    if not wanted:
+        raise ValueError("choose at least one column")
+    return {key: (select(names, v, "column"), not (isinstance(v, str) and v in names)) for key, v in wanted.items()}
+
+
+def _suggested(fields: Fields, name: str) -> np.dtype[Any] | None:
+    values = [v for v in fields.select([fields.form.names.index(name)]).to_pylist() if v.lower() not in MISSING]
+    numbers = list(filter(is_number, values))
+    if 2 * len(numbers) < len(values):
+        return None
+    whole = numbers and all(re.fullmatch(r"[-+]?[0-9]+|true|false", number, re.IGNORECASE) for number in numbers)
+    return np.dtype(np.int64 if whole else np.float32)
+
+
+def _first_text(fields: Fields, names: Sequence[str]) -> str | None:
+    row = fields.texts[fields.firsts[0] :][: len(fields.form.names)].to_pylist()
+    words = {name for name, field in zip(fields.form.names, row, strict=False) if not is_number(field)}
+    return next((name for name in names if name in words and _suggested(fields, name) is None), None)

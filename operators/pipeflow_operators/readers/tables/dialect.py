@@ -1,0 +1,179 @@
+"""Working out how a CSV file was saved, and splitting it into fields."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|nan)|true|false"
+MISSING = ("", "na", "n/a", "#n/a", "null", "none")
+BLANKS = " \t\u00a0"
+
+_DELIMITERS = "\t;|, "  # the earlier wins a tie, because a decimal comma or a space may be in any field
+_ROWS_TO_SEE, _CHARACTERS_TO_SEE = 200, 1 << 16
+_is_number = re.compile(NUMBER, re.IGNORECASE).fullmatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How the files are laid out. What is None is worked out for each file.
+
+    Args:
+        delimiter: The character between fields; " " means any white space. By default a comma, semicolon, tab, bar or
+            white space is recognised.
+        decimal: The decimal mark, "." or ",".
+        header: Whether the first row names the columns. If not, they are named "0", "1" and so on.
+        index_column: Whether the first column only numbers the rows. By default, if its name is empty.
+        skip_lines: The lines before the header or the data. By default, titles and comments are recognised.
+    """
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    index_column: bool | None = None
+    skip_lines: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.delimiter is not None and not re.fullmatch(r'[^"\r\n\w]', self.delimiter):
+            raise ValueError(f"delimiter must be one punctuation or space character, not {self.delimiter!r}")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f'decimal must be "." or ",", not {self.decimal!r}')
+        if not all(isinstance(value, bool | None) for value in (self.header, self.index_column)):
+            raise TypeError("header and index_column must each be True, False or None")
+        if self.skip_lines is not None and not (isinstance(self.skip_lines, int) and self.skip_lines >= 0):
+            raise ValueError(f"skip_lines must be a count, not {self.skip_lines!r}")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    decimal: str
+    names: tuple[str, ...]  # of all fields; "" for those that are not data
+    first_line: int  # of the data, from 1
+
+
+def rows(text: str, delimiter: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the fields of each row that is not blank."""
+    lines = io.StringIO(text, newline="\n")
+    split: Iterator[tuple[int, list[str]]]
+    if '"' not in text:  # the csv module limits the length of a field
+        numbered = enumerate(lines, first_line)
+        split = ((number, line.split(None if delimiter == " " else delimiter)) for number, line in numbered)
+    else:
+        split = _quoted(lines, delimiter, first_line)
+    for number, fields in split:
+        if any(stripped := [field.strip(BLANKS + "\n") for field in fields]):
+            yield number, stripped
+
+
+def _quoted(lines: io.StringIO, delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
+    source = (line.replace("\t", " ").strip() for line in lines) if delimiter == " " else lines
+    reader, done = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    try:
+        for fields in reader:
+            yield first_line + done, fields
+            done = reader.line_num
+    except csv.Error as error:
+        raise ValueError(f"line {first_line + done}: {error}; is a quotation mark missing?") from None
+
+
+def is_number(field: str) -> bool:
+    return bool(_is_number(field.replace(",", ".")))
+
+
+def sniff(text: str, settings: Settings) -> Dialect:
+    """From the start of a file."""
+    skipped = settings.skip_lines or 0
+    text = "".join(text.split("\n", skipped)[skipped:])
+    if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's
+        text, skipped = text[declared.end() :], skipped + 1
+    candidates = settings.delimiter or (declared[1] if declared else _DELIMITERS)
+    seen = {delimiter: _first_rows(text, delimiter, skipped + 1, len(candidates) == 1) for delimiter in candidates}
+    delimiter = max(seen, key=lambda delimiter: _fit(seen[delimiter], delimiter))
+    if not _fit(seen[delimiter], delimiter) and len(candidates) > 1:
+        delimiter = ","
+    if not (found := seen[delimiter] or _first_rows(text, delimiter, skipped + 1, True)):
+        return Dialect(delimiter, ".", (), skipped + 1)
+    found = [(line, fields[delimiter == " " and fields[0] == "#" and len(fields) > 1 :]) for line, fields in found]
+    width = _usual_width(found)[0]
+    while settings.skip_lines is None and len(found) > 1 and _is_title(found[0][1], found[1][1], width):
+        found = found[1:]
+    (line, first), below = found[0], [fields for _, fields in found[1:] if len(fields) == width]
+    if len(first) == width - 1 and settings.header is not False and not any(map(is_number, first)):
+        first = ["", *first]  # R leaves the row names without a heading
+    header = _is_header(first, below, line) if settings.header is None else settings.header
+    names = [name.removeprefix("#").strip() for name in first] if header else list(map(str, range(width)))
+    data = below if header else [first, *below]
+    index = settings.index_column
+    if index is None:
+        index = header and len(names) > 1 and names[0] in ("", "Unnamed: 0")
+    if index and not header:
+        names = ["", *names[:-1]]
+    for n, name in enumerate(names):
+        unused = n == len(names) - 1 and n and data and not any(fields[n : n + 1] != [""] for fields in data)
+        if (index and not n) or (unused and not (header and name)):
+            names[n] = ""
+        elif not name:
+            names[n] = str(n)
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise ValueError(f"line {line}: the header has {repeated[0]!r} twice; if that is data, give header=False")
+    start = (found[1][0] if len(found) > 1 else line + 1 + sum(name.count("\n") for name in first)) if header else line
+    return Dialect(delimiter, settings.decimal or _decimal(data), tuple(names), start)
+
+
+def _first_rows(text: str, delimiter: str, first_line: int, strict: bool) -> list[tuple[int, list[str]]]:
+    found, characters = [], 0
+    try:
+        for row in islice(rows(text, delimiter, first_line), _ROWS_TO_SEE):
+            found.append(row)
+            if (characters := characters + sum(map(len, row[1]))) > _CHARACTERS_TO_SEE and len(found) > 3:
+                break
+    except ValueError:
+        if strict and not found:
+            raise
+    return found
+
+
+def _usual_width(found: Sequence[tuple[int, list[str]]]) -> tuple[int, int]:
+    """The commonest number of fields, and how many rows have it. Later rows win a tie, since titles come first."""
+    return Counter(len(fields) for _, fields in reversed(found)).most_common(1)[0]
+
+
+def _fit(found: Sequence[tuple[int, list[str]]], delimiter: str) -> float:
+    """How many rows a delimiter splits alike. White space counts only if it gives numbers, and then for less."""
+    if not found or (usual := _usual_width(found))[0] == 1:
+        return 0
+    if delimiter == " ":
+        return 0.5 * usual[1] * any(map(_is_number, found[-1][1])) * ("," not in "".join(found[-1][1]))
+    return usual[1] * (0.6 if delimiter == "," else 1)
+
+
+def _is_title(fields: list[str], following: list[str], width: int) -> bool:
+    if is_number(fields[0]) and (len(fields) == width or all(map(is_number, fields))):
+        return False
+    if len(fields) not in (width, width - 1) or (len(fields) == 1 and width > 1):
+        return True
+    sparse = sum(map(bool, fields)) <= max(1, width // 4) and bool(fields[0])
+    more_text = not any(map(is_number, following)) or following[:2] == ["", "0"]
+    return (sparse and width > 1) or ((fields[0].startswith("#") or len(fields) < width) and more_text)
+
+
+def _is_header(first: list[str], below: list[list[str]], line: int) -> bool:
+    counting = list(map(str, range(len(first))))
+    if len(first) > 1 and first == ["", *counting[:-1]]:  # a data frame's default names, after its index
+        return True
+    numeric = [n for n in range(len(first)) if any(is_number(field) for row in below for field in row[n : n + 1])]
+    words = [n for n in numeric if not is_number(first[n]) and first[n].lower() not in MISSING]
+    numbers = [n for n in range(len(first)) if is_number(first[n])]
+    if (words and numbers) or (first == counting and below):
+        raise ValueError(f"line {line} may be a header or data: {', '.join(first):.80}. Give header=True or False")
+    return not numbers
+
+
+def _decimal(data: list[list[str]]) -> str:
+    """A comma only where it cannot be separating thousands. Otherwise such a number is a bad value."""
+    fields = (field for row in data for field in row if "," in field and is_number(field))
+    return "," if any(not re.fullmatch(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}", field) for field in fields) else "."

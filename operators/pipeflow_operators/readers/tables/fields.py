@@ -1,0 +1,112 @@
+"""CSV text as numbers. Arrow does the work, on all fields at once and without the GIL."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeflow.kernels.tables import saturated
+from pipeflow.types import Array
+from pipeflow_operators.readers.tables import dialect
+from pipeflow_operators.readers.tables.cells import arrow
+
+
+def data_lines(text: str, form: dialect.Dialect, first_line: int) -> tuple[Array, Any]:
+    """The line number of each row that is not blank, and the row: as text, or as a list if there are quotes."""
+    pa, delimiter, skipped = arrow(), form.delimiter, max(0, form.first_line - first_line)
+    text, first_line = "".join(text.split("\n", skipped)[skipped:]), first_line + skipped
+    if '"' in text:
+        found = list(dialect.rows(text, delimiter, first_line))
+        return np.array([row[0] for row in found], int), pa.array(
+            [row[1] for row in found], pa.list_(pa.large_string())
+        )
+    lines = pa.compute.split_pattern(pa.array([text], pa.large_string()), "\n").flatten()
+    filled = pa.compute.match_substring_regex(lines, f"[^{dialect.BLANKS}{re.escape(delimiter.strip())}]")
+    return first_line + np.flatnonzero(filled.to_numpy(zero_copy_only=False)), lines.filter(filled)
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A block of rows, with what is wrong with them."""
+
+    form: dialect.Dialect
+    lines: Array
+    texts: Any  # of all fields, row after row
+    firsts: Array  # each row's place in them
+    problems: dict[int, str]
+
+    @classmethod
+    def of(cls, text: str, form: dialect.Dialect, first_line: int) -> "Fields":
+        pa, width = arrow(), len(form.names)
+        lines, rows = data_lines(text, form, first_line)
+        if not pa.types.is_list(rows.type) and form.delimiter == " ":
+            rows = pa.compute.utf8_split_whitespace(pa.compute.utf8_trim_whitespace(rows))
+        elif not pa.types.is_list(rows.type):
+            rows = pa.compute.split_pattern(rows, form.delimiter)
+        bounds, texts = rows.offsets.to_numpy(), rows.flatten()
+        if any(blank in text for blank in dialect.BLANKS):
+            texts = pa.compute.utf8_trim(texts, dialect.BLANKS)
+        counts, problems = np.diff(bounds), {}
+        needed = max((n + 1 for n, name in enumerate(form.names) if name), default=0)
+        for row in np.flatnonzero(counts != width).tolist():
+            if counts[row] < needed or any(texts[bounds[row] + width : bounds[row + 1]].to_pylist()):
+                problems[row] = f"line {lines[row]} has {counts[row]} fields, but the table has {needed}"
+        return cls(form, lines, texts, bounds[:-1], problems)
+
+    def select(self, positions: list[int]) -> Any:
+        """Those fields of each row, row after row. A row that is too short gets others, which nobody sees."""
+        return self.texts.take(np.minimum(self.firsts[:, None] + np.array(positions), len(self.texts) - 1).ravel())
+
+    def numbers(self, positions: list[int], dtype: np.dtype[Any], fill: float | None) -> Array:
+        """`[rows, len(positions)]` values."""
+        pa, written = arrow(), self.select(positions)
+        texts = written
+        if self.form.decimal == ",":  # a point is then no part of a number
+            texts = pa.compute.replace_substring(pa.compute.replace_substring(texts, ".", "?"), ",", ".")
+        with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return np.asarray(texts.cast(pa.from_numpy_dtype(dtype)).to_numpy(False).reshape(-1, len(positions)))
+        values, bad = _carefully(pa.compute.utf8_lower(texts), dtype, fill)
+        for n in np.flatnonzero(bad).tolist():
+            row, name, text = n // len(positions), self.form.names[positions[n % len(positions)]], written[n].as_py()
+            self.problems.setdefault(row, f"line {self.lines[row]}, column {name!r}: {_complaint(text, dtype, fill)}")
+        return values.reshape(-1, len(positions))
+
+
+def _carefully(texts: Any, dtype: np.dtype[Any], fill: float | None) -> tuple[Array, Array]:
+    """The values, and which are bad."""
+    pa = arrow()
+
+    def parsed(pattern: str, kind: Any) -> tuple[Any, Array]:
+        fits = pa.compute.match_substring_regex(texts, f"^(?:{pattern})$")
+        return pa.compute.if_else(fits, texts, "0").cast(kind), fits.to_numpy(zero_copy_only=False)
+
+    for word, digit in (("true", "1"), ("false", "0")):
+        texts = pa.compute.if_else(pa.compute.equal(texts, word), digit, texts)
+    doubles, valid = parsed(dialect.NUMBER, pa.float64())
+    floats = doubles.to_numpy()
+    if fill is not None:
+        missing = pa.compute.is_in(texts, pa.array(dialect.MISSING, texts.type)).to_numpy(zero_copy_only=False)
+        floats, valid = np.where(missing, fill, floats), valid | missing
+    if dtype.kind == "f":
+        return saturated(np, floats, dtype), ~valid
+    values = saturated(np, np.nan_to_num(floats), dtype)
+    valid = valid & (values == floats)
+    if dtype.itemsize == 8:  # beyond 53 bits, a float is not exact
+        wholes, exact = parsed("[-+]?[0-9]{1,20}", pa.decimal128(21))
+        low, high = np.frombuffer(wholes.buffers()[1], np.int64, 2 * len(wholes)).reshape(-1, 2).T
+        exact &= high == (low >> 63 if dtype.kind == "i" else 0)
+        values, valid = np.where(exact, low.astype(dtype), values), valid & (exact | (abs(floats) < 2**53))
+    return values, ~valid
+
+
+def _complaint(text: str, dtype: np.dtype[Any], fill: float | None) -> str:
+    if text.lower() in dialect.MISSING:
+        cure = "fill_value= would stand in for it" if fill is None else f"{dtype} cannot hold the fill_value {fill}"
+        return f"the value is missing; {cure}"
+    if dialect.is_number(text) and (dtype.kind == "f" or "," in text):
+        return f"{text!r} has another decimal mark than expected, or separates thousands; decimal= sets the mark"
+    return f"{text!r:.60} is not " + (
+        f"a value of {dtype}; dtype= sets the type" if dialect.is_number(text) else "a number"
+    )

@@ -1,0 +1,81 @@
+"""Text files, however they were compressed and encoded, in pieces of whole rows."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from pipeflow_operators.storage import Storage
+from pipeflow_operators.storage.paths import is_junk
+
+_CHUNK = 1 << 20
+_LONGEST_QUOTATION = 1 << 24
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def _only_member(file: BinaryIO) -> Any:
+    archive = zipfile.ZipFile(file)
+    names = [name for name in archive.namelist() if not name.endswith("/") and not any(map(is_junk, name.split("/")))]
+    if len(names) != 1:
+        raise ValueError(f"it is a zip archive of {len(names)} files; if it is a spreadsheet, save it as CSV")
+    return archive.open(names[0])
+
+
+_UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh91AY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"PK\x03\x04": _only_member,
+}
+
+
+def opened(storage: Storage, path: str) -> BinaryIO:
+    """A seekable file of 8-bit text: the file itself, or a copy that is made once."""
+    file = storage.open(path, 1 << 16)
+    start = file.read(8)
+    unpack = next((unpack for magic, unpack in _UNPACKERS.items() if start.startswith(magic)), None)
+    if unpack is None and not start.startswith(_WIDE_MARKS):
+        file.seek(0)
+        return file
+    file.close()
+    return open(storage.copy(path, "unpacking", lambda source: _converted(unpack(source) if unpack else source)), "rb")
+
+
+def _converted(file: Any) -> Iterator[bytes]:
+    try:
+        if file.peek(2)[:2] in _WIDE_MARKS:
+            text = io.TextIOWrapper(file, "utf-16", "replace", newline="")
+            yield from iter(lambda: text.read(_CHUNK).encode(), b"")
+            text.detach()
+        else:
+            yield from iter(lambda: file.read(_CHUNK), b"")
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
+        raise ValueError(f"it cannot be unpacked: {error}") from None
+
+
+def pieces(file: BinaryIO, size: int, lines: int = 1) -> Iterator[bytes]:
+    """Each has `size` bytes and then `lines` line ends, and does not end within a quotation."""
+    while piece := file.read(size):
+        parts = [piece, *(file.readline() for _ in range(lines))]
+        quotes, extra = sum(part.count(b'"') for part in parts), 0
+        while quotes % 2 and extra < _LONGEST_QUOTATION and (line := file.readline()):
+            parts.append(line)
+            quotes, extra = quotes + line.count(b'"'), extra + len(line)
+        yield b"".join(parts)
+
+
+def decoded(piece: bytes) -> str:
+    """With plain line ends, and without the marks that editors put at either end of a file."""
+    piece = piece.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a\0")
+    if b"\0" in piece:
+        raise ValueError("it is not text in UTF-8 or a Windows code page, nor UTF-16 with a byte order mark")
+    try:
+        text = piece.decode()
+    except UnicodeDecodeError:
+        text = piece.decode("cp1252", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
