@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeflow.fn import decoders, io, random, readers
+from pipeflow.fn import decoders, io, noise, random, readers
 from pipeflow.graph.registry import Namespace
 from pipeflow_operators.audio.augment import spec_augment
 from pipeflow_operators.audio.decibels import to_decibels
@@ -23,6 +23,19 @@ from pipeflow_operators.colour.spaces import color_space_conversion
 from pipeflow_operators.colour.tables import gamma_correction, lookup_table, posterize, solarize
 from pipeflow_operators.colour.twist import color_twist, hsv, hue, saturation
 from pipeflow_operators.decoders.peek import peek_image_shape
+from pipeflow_operators.effects.erase import erase, grid_mask
+from pipeflow_operators.effects.jitter import jitter
+from pipeflow_operators.effects.jpeg import jpeg_compression_distortion
+from pipeflow_operators.effects.noise import snp_noise
+from pipeflow_operators.effects.paste import multi_paste, paste
+from pipeflow_operators.effects.shading import blend, vignette
+from pipeflow_operators.effects.weather import fog, rain, snow
+from pipeflow_operators.filters.clahe import clahe
+from pipeflow_operators.filters.custom import filter
+from pipeflow_operators.filters.histogram import autocontrast, equalize
+from pipeflow_operators.filters.linear import blur, gaussian_blur, laplacian
+from pipeflow_operators.filters.median import median_blur
+from pipeflow_operators.filters.sharpness import sharpness
 from pipeflow_operators.image.crop import center_crop, crop
 from pipeflow_operators.image.flip import flip
 from pipeflow_operators.image.normalize import crop_mirror_normalize
@@ -48,7 +61,10 @@ from pipeflow_operators.warps.projective import rotate, warp_affine, warp_perspe
 
 __all__ = [
     "audio_resample",
+    "autocontrast",
     "batch_permutation",
+    "blend",
+    "blur",
     "brightness",
     "brightness_contrast",
     "brightness_fixed",
@@ -56,6 +72,7 @@ __all__ = [
     "cast_like",
     "cat",
     "center_crop",
+    "clahe",
     "color_space_conversion",
     "color_temp",
     "color_twist",
@@ -67,27 +84,40 @@ __all__ = [
     "crop_mirror_normalize",
     "decoders",
     "element_extract",
+    "equalize",
+    "erase",
     "expand_dims",
     "exposure",
+    "filter",
     "fish_eye",
     "flip",
+    "fog",
     "full",
     "full_like",
     "gamma_correction",
+    "gaussian_blur",
     "get_property",
+    "grid_mask",
     "hsv",
     "hue",
     "io",
+    "jitter",
+    "jpeg_compression_distortion",
+    "laplacian",
     "lens_correction",
     "lookup_table",
+    "median_blur",
     "mel_filter_bank",
     "mfcc",
+    "multi_paste",
+    "noise",
     "nonsilent_region",
     "nop",
     "one_hot",
     "ones",
     "ones_like",
     "pad",
+    "paste",
     "peek_image_shape",
     "per_frame",
     "permute_batch",
@@ -95,6 +125,7 @@ __all__ = [
     "posterize",
     "power_spectrum",
     "preemphasis_filter",
+    "rain",
     "random",
     "random_crop",
     "random_resized_crop",
@@ -110,7 +141,10 @@ __all__ = [
     "saturation",
     "sequence_rearrange",
     "shapes",
+    "sharpness",
     "slice",
+    "snow",
+    "snp_noise",
     "solarize",
     "spec_augment",
     "spectrogram",
@@ -123,6 +157,7 @@ __all__ = [
     "tensor_resize",
     "to_decibels",
     "transpose",
+    "vignette",
     "warp_affine",
     "warp_perspective",
     "water",

@@ -1,0 +1,1 @@
+"""Operators that mask, paste, degrade or decorate images."""

@@ -1,0 +1,1 @@
+"""Operators whose output depends on a neighbourhood or a histogram."""
