@@ -65,7 +65,7 @@ def read_list(path: str, root: str, storage: Storage | None = None) -> tuple[lis
         if (label := int(match["sign"] + match["digits"][:20])) not in _LABELS:
             raise DatasetError(f"{path}, line {number}: the label does not fit in 32 bits: {display(line)!r:.200}")
         name = match["name"]
-        names.append(_as_on_disk(name[1:-1] if len(name) > 2 and name[0] == name[-1] == '"' else name, root))
+        names.append(as_on_disk(name[1:-1] if len(name) > 2 and name[0] == name[-1] == '"' else name, root))
         labels.append(label)
     if not names:
         raise DatasetError(f"{path} lists no files")
@@ -75,7 +75,7 @@ def read_list(path: str, root: str, storage: Storage | None = None) -> tuple[lis
     return names, labels
 
 
-def _as_on_disk(name: str, root: str) -> str:
+def as_on_disk(name: str, root: str) -> str:
     """The spelling that exists, for a list made on Windows (backslashes, its code page) or macOS (split accents)."""
     if (name.isascii() and "\\" not in name) or os.path.lexists(os.path.join(root, name)):
         return name

@@ -12,6 +12,7 @@ Paths: TypeAlias = PathLike | Iterable[PathLike]
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]*://")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\0]*@")
 _QUERY = re.compile(r"(https?://[^?\0]*)\?[^\s\0'\"]*", re.IGNORECASE)
+_TAIL = re.compile(r"(https?://[^?]*)(\?.*)|(\w+://.*?)(::\w+://.*)")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{},]*(?:,[^{},]*)+))\}")
 _SYSTEM_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
@@ -37,17 +38,23 @@ def absolute(path: PathLike) -> str:
 
 def join(folder: str, name: str) -> str:
     """`name` relative to `folder`, unless it is absolute or a URL. A signed folder passes its query on."""
-    if is_url(name):
+    if name.startswith("/") or is_url(name):
         return name
-    if not is_web(folder) or name.startswith("/"):
-        return os.path.join(folder, name)
-    folder, mark, query = folder.partition("?")
-    return os.path.join(folder, name.replace("#", "%23").replace("?", "%3F")) + mark + query
+    if "://" not in folder:
+        return folder + name if folder.endswith("/") or not folder else f"{folder}/{name}"
+    head, tail = _split(folder)
+    return os.path.join(head, name.replace("#", "%23").replace("?", "%3F") if is_web(head) else name) + tail
 
 
 def parent(path: str) -> str:
-    path, mark, query = path.partition("?") if is_web(path) else (path, "", "")
-    return os.path.dirname(path) + mark + query
+    head, tail = _split(path)
+    return os.path.dirname(head) + tail
+
+
+def _split(path: str) -> tuple[str, str]:
+    """A path, and what must stay at its end: a web address's query, or the store that an archive is in."""
+    match = _TAIL.fullmatch(path)
+    return (match[1] or match[3], match[2] or match[4]) if match else (path, "")
 
 
 def path_list(argument: str, values: Paths) -> tuple[str, ...]:

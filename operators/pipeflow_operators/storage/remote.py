@@ -6,6 +6,8 @@ import io
 import os
 import random
 import re
+import select
+import selectors
 from collections.abc import Coroutine, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -26,7 +28,7 @@ class Remote:
 
     def __init__(self, options: Mapping[str, Any], retries: int, timeout: float) -> None:
         self._fsspec = import_extra("fsspec", "formats")
-        self.loop: asyncio.AbstractEventLoop = import_extra("fsspec.asyn", "formats").get_loop()
+        self.loop = _event_loop(os.getpid())
         self._options, self._retries, self._timeout = options, retries, timeout
         self._systems: dict[str, Any] = {}
 
@@ -168,6 +170,24 @@ def _is_lasting(error: BaseException) -> bool:
     if isinstance(status := getattr(error, "status", None), int):
         return 400 <= status < 500 and status not in (408, 429)
     return isinstance(error, (*_LASTING, TypeError, NotImplementedError)) or "Credentials" in type(error).__name__
+
+
+@functools.cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """fsspec's loop, made safe from forked children.
+
+    A child shares its parent's epoll instance. When it exits and closes the connections that it inherited, it would
+    take them out of that instance, and the parent would never hear from them again.
+    """
+    loop: asyncio.AbstractEventLoop = import_extra("fsspec.asyn", "formats").get_loop()
+    if hasattr(select, "epoll") and isinstance(selector := getattr(loop, "_selector", None), selectors.EpollSelector):
+
+        def detach() -> None:
+            with select.epoll() as private:
+                os.dup2(private.fileno(), selector.fileno(), inheritable=False)
+
+        os.register_at_fork(after_in_child=detach)
+    return loop
 
 
 @functools.cache

@@ -147,7 +147,8 @@ class Storage:
         return list(text.files_under(folder))
 
     def _relative(self, folder: str, paths: Iterable[str]) -> list[str]:
-        prefix = self.remote.locate(folder)[1].rstrip("/") + "/"
+        inner = self.remote.locate(folder)[1]
+        prefix = inner.rstrip("/") + "/" if inner else ""
         parts = (path.removeprefix(prefix).split("/") for path in paths if path.startswith(prefix))
         return ["/".join(name) for name in sorted(parts) if name[-1] and not any(map(text.is_junk, name))]
 

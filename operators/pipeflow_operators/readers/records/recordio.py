@@ -13,7 +13,7 @@ from pipeflow.errors import DatasetError
 from pipeflow.families.source import READER_HINTS
 from pipeflow.graph.node import DataNode, Spec
 from pipeflow.graph.registry import alias, operator
-from pipeflow.native.intrinsics import array_at
+from pipeflow.native.intrinsics import address_of, array_at
 from pipeflow.native.jit import Row, helper, record, task
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, starts
@@ -63,6 +63,16 @@ def _frame(data: Array, at: int) -> tuple[int, bool]:
     return _PART_HEADER + (length + 3) // 4 * 4 if flag >= 0 else 0, flag <= _FIRST
 
 
+@helper
+def _holds_a_part(content: Array) -> bool:
+    """If so, a damaged length has swallowed the next record. With no checksum, nothing else would show that."""
+    words = array_at(address_of(content), len(content) // 4, np.uint32)
+    for n in range(len(words) - 1):
+        if words[n] == _MAGIC and 4 * n + (words[n + 1] & (1 << 29) - 1) < len(content):
+            return True
+    return False
+
+
 @task(_RECORD)
 def _join(row: Row, scratch: int) -> bool:
     """Join a record's parts where they lie, and find the labels and the image."""
@@ -73,6 +83,8 @@ def _join(row: Row, scratch: int) -> bool:
             return False
         flag, length = _part(data, at)
         if flag < 0 or (flag <= _FIRST) != (at == 0) or at + _PART_HEADER + length > len(data):
+            return False
+        if _holds_a_part(data[at + _PART_HEADER : at + _PART_HEADER + length]):
             return False
         if at:
             for n in range(4):

@@ -1,0 +1,255 @@
+"""Reading over HTTP, from a server on loopback, and through a file system that is not asynchronous."""
+
+import gzip
+import time
+import traceback
+import zipfile
+from collections import Counter
+
+import fsspec
+import numpy as np
+import pytest
+
+from pipeflow import DatasetError, GraphError, Loader, SampleError, fn
+from pipeflow_operators.storage import Storage, remote
+from qa.support.conformance import run_on
+from qa.support.files import run_python, write_tree
+from qa.support.records import datum, write_formats, write_lmdb
+from qa.support.server import Server
+from qa.support.stored import FORMATS, blobs, pipeline, read, read_bytes, salvage, samples_of
+
+IMAGES = blobs(24)
+NAMES = [f"class {n // 12}/{n:02}.jpg" for n in range(24)]
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "_FIRST_PAUSE", 0.001)
+    write_tree(tmp_path, dict(zip(NAMES, IMAGES, strict=True)))
+    write_formats(tmp_path, IMAGES, range(24), shards=2)
+    with Server(tmp_path) as serving:
+        yield serving
+
+
+def files(server, names=NAMES, **options):
+    return fn.readers.file(file_root=server.url, files=names, **options)
+
+
+def first(samples):
+    return [sample[0] for sample in samples]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_records(server, tmp_path, suffix):
+    local = read_bytes(FORMATS[suffix], tmp_path / f"train-*.{suffix}", random_shuffle=True)
+    assert read_bytes(FORMATS[suffix], f"{server.url}/train-{{0..1}}.{suffix}", random_shuffle=True) == local
+    assert read_bytes(FORMATS[suffix], f"{server.url}/train-*.{suffix}", random_shuffle=True, batch_size=5) == local
+    write_tree(tmp_path, {"packed.gz": gzip.compress((tmp_path / f"train-1.{suffix}").read_bytes())})
+    mixed = [f"{server.url}/train-0.{suffix}", f"{server.url}/packed.gz"]
+    assert first(read_bytes(FORMATS[suffix], mixed)) == IMAGES
+
+
+def test_class_folders_file_lists_and_databases(server, tmp_path):
+    local = read_bytes(fn.readers.file, file_root=tmp_path)
+    assert first(local) == IMAGES and read_bytes(fn.readers.file, file_root=server.url) == local
+    write_tree(tmp_path, {"list.txt": "".join(f"{name} {n // 12}\n" for n, name in enumerate(NAMES))})
+    assert read_bytes(fn.readers.file, file_list=f"{server.url}/list.txt") == local
+    write_lmdb(tmp_path / "db", [datum(image, n // 12) for n, image in enumerate(IMAGES)])
+    assert read_bytes(fn.readers.caffe, path=f"{server.url}/db") == local
+
+
+def test_other_file_systems(tmp_path):
+    memory, expected = fsspec.filesystem("memory"), [(b"1", bytes(4)), (b"2", b"\1\0\0\0")]
+    contents = {"a/1.jpg": b"1", "b/deep/2.jpg": b"2", "b/.hidden.jpg": b"?", "__MACOSX/3.jpg": b"?"}
+    memory.pipe({f"{tmp_path}/{name}": content for name, content in contents.items()})
+    assert read_bytes(fn.readers.file, file_root=f"memory://{tmp_path}") == expected
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a/1.jpg", b"1")
+        archive.writestr("b/2.jpg", b"2")
+    assert (
+        read_bytes(fn.readers.file, files=[f"zip://{n}::file://{tmp_path}/a.zip" for n in ("a/1.jpg", "b/2.jpg")])
+        == expected
+    )
+    assert read_bytes(fn.readers.file, file_root=f"zip://::file://{tmp_path}/a.zip") == expected
+    with pytest.raises(DatasetError, match="Protocol not known"):
+        read(fn.readers.file, files="nosuch://a/b")
+
+
+def test_requests_run_together_within_their_limit(server):
+    server.latency = 0.2
+    assert first(read_bytes(files, server, max_requests=10)) == IMAGES
+    assert server.most_waiting == 10
+
+
+@pytest.mark.parametrize(("budget", "expected"), [(1 << 20, 24), (0, 8)])
+def test_samples_are_read_ahead_within_a_budget(server, budget, expected):
+    with Loader(pipeline(files, server, batch_size=2, max_requests=12, prefetch_bytes=budget)) as loader:
+        batches = iter(loader)
+        next(batches), next(batches)
+        eventually(lambda: len({target for _, target, _ in server.gets()}) >= expected)
+        time.sleep(0.1)
+        assert len({target for _, target, _ in server.gets()}) == expected
+        assert [bytes(image) for batch in batches for image in batch[0]] == IMAGES[4:]
+
+
+def test_what_was_read_ahead_is_not_read_again_even_beside_a_bad_sample(server, tmp_path):
+    names = [f"many/{n}" for n in range(100)]
+    write_tree(tmp_path, {name: name for name in names if name != "many/9"})
+    pipe = pipeline(files, server, names, batch_size=4, max_requests=8, on_error="skip")
+    with pytest.warns(match="No such file.*many/9"), Loader(pipe) as loader:
+        assert len([batch for _, batch in zip(range(10), loader, strict=False)]) == 10
+    assert set(Counter(target for _, target, _ in server.gets()).values()) == {1}
+
+
+@pytest.mark.parametrize("fault", [500, 503, 429, "drop", "stall"])
+def test_passing_failures_are_retried(server, fault):
+    attempts = Counter()
+    server.fault = lambda path: attempts.update([path]) or (fault if attempts[path] <= 2 and "03" in path else None)
+    assert first(read_bytes(files, server, NAMES[2:4], request_timeout=1 if fault == "stall" else 60)) == IMAGES[2:4]
+
+
+def test_indexing_survives_failures(server):
+    attempts = Counter()
+    server.fault = lambda path: attempts.update([path]) or (503 if attempts[path] in (1, 2, 4, 6) else None)
+    assert first(read_bytes(FORMATS["tar"], f"{server.url}/train-0.tar")) == IMAGES[:12]
+
+
+@pytest.mark.parametrize(("status", "attempts", "words"), [(503, 3, "in 3 attempts: HTTP status 503"), (403, 1, "403")])
+def test_retries_are_bounded_and_the_sample_follows_on_error(server, status, attempts, words):
+    server.fault = lambda path: status if "05" in path else None
+    good, (failure,) = salvage(files, server, retries=2)
+    assert good == IMAGES[:5] + IMAGES[6:] and words in failure and "05.jpg" in failure
+    server.log.clear()
+    with pytest.raises(OSError, match=words):
+        Storage(retries=2).read_bytes(f"{server.url}/{NAMES[5]}?again")
+    assert len(server.gets("?again")) == attempts
+
+
+def test_a_server_that_ignores_ranges_is_named(server):
+    server.fault = lambda path: "whole"
+    with pytest.raises(DatasetError, match="ignores range requests"):
+        read(FORMATS["tar"], f"{server.url}/train-0.tar")
+
+
+def test_closing_does_not_wait_for_a_stalled_server(server):
+    server.fault = lambda path: "stall" if "class 1" in path else None
+    with Loader(pipeline(files, server, batch_size=12)) as loader:
+        next(iter(loader))
+        eventually(lambda: len(server.gets("class%201")) >= 12)
+        stalled = len(server.connections)
+    eventually(lambda: len(server.connections) <= stalled - 12)
+
+
+def test_credentials_are_never_shown(server, cache, capfd, tmp_path):
+    signed = server.url.replace("//", "//user:hunter2@") + "/{}?signature=hunter2"
+    shown = []
+    with Loader(pipe := pipeline(FORMATS["tar"], signed.format("train-0.tar"), cache_bytes=1 << 20)) as loader:
+        assert len(samples_of(loader)) == 12
+        shown += [*loader.info.sources, pipe.explain(), str(loader.state_dict())]
+    assert all("hunter2" in target for _, target, _ in server.log)
+    secret = {"storage_options": {"headers": {"X-Token": "hunter2"}}, "retries": 0}
+    for fault in (404, 403, 500, "drop"):
+        server.fault = lambda path, fault=fault: fault
+        for reader, argument in (
+            (fn.readers.file, "files"),
+            (fn.readers.file, "file_list"),
+            (fn.readers.mxnet, "path"),
+        ):
+            with pytest.raises((SampleError, DatasetError)) as caught:
+                read(reader, **{argument: signed.format("train-0.rec")}, **secret)
+            shown += traceback.format_exception(caught.value, limit=0)
+    shown += [*capfd.readouterr(), *(f"{path} {path.is_file() and path.read_bytes()}" for path in cache.rglob("*"))]
+    assert f"{server.url}/train-0.tar, sample 00000" in shown[0] and "hunter2" not in "".join(shown)
+
+
+def test_the_local_cache_serves_later_runs_and_notices_changes(server, tmp_path, cache):
+    def run():
+        server.log.clear()
+        return first(read_bytes(FORMATS["rec"], f"{server.url}/train-0.rec", cache_bytes=1 << 20))
+
+    assert run() == IMAGES[:12] and server.gets()
+    assert run() == IMAGES[:12] and not server.gets()
+    next((cache / "samples").glob("??/*")).write_bytes(b"damaged")
+    assert run() == IMAGES[:12] and len({span for _, _, span in server.gets()}) == 1
+    write_formats(tmp_path, [image[::-1] for image in IMAGES], range(24), shards=2)
+    assert run() == [image[::-1] for image in IMAGES[:12]]
+
+
+def test_a_full_cache_keeps_what_this_run_uses_and_drops_the_rest(server, cache):
+    def run(names):
+        time.sleep(0.1)
+        server.log.clear()
+        assert len(read(files, server, names, cache_bytes=5 * 4096)) == len(names)
+        assert len(list((cache / "samples").glob("??/[!.]*"))) == 5
+        return len({target for _, target, _ in server.gets()})
+
+    assert [run(NAMES[:12]), run(NAMES[:12]), run(NAMES[12:]), run(NAMES[12:])] == [12, 7, 12, 7]
+
+
+def test_a_remote_file_seeks_and_is_copied(server, tmp_path):
+    url, content = f"{server.url}/train-0.tar", (tmp_path / "train-0.tar").read_bytes()
+    with Storage().open(url, 100) as file:
+        assert (file.seek(-700, 2), file.read(300), file.read()) == (
+            len(content) - 700,
+            content[-700:-400],
+            content[-400:],
+        )
+        assert (file.seek(1500), file.read(500), file.seek(10**9), file.read(1)) == (
+            1500,
+            content[1500:2000],
+            10**9,
+            b"",
+        )
+    copy = Storage().local_path(url)
+    server.log.clear()
+    assert Storage().local_path(url) == copy and copy.endswith(".tar") and not server.gets()
+    (tmp_path / "train-0.tar").write_bytes(b"new")
+    with open(Storage().local_path(url), "rb") as file:
+        assert file.read() == b"new" and not Storage().exists(copy)
+
+
+def test_a_forked_child_makes_its_own_connection(server):
+    code = f"""
+        import os, sys
+        from pipeflow import fn
+        from qa.support.stored import read_bytes
+        from pipeflow_operators.storage import Storage
+        storage, url = Storage(), "{server.url}/{NAMES[0]}"
+        content = storage.read_bytes(url)
+        if (child := os.fork()) == 0:
+            sys.exit(storage.read_bytes(url) != content or read_bytes(fn.readers.file, files=url)[0][0] != content)
+        print(os.waitpid(child, 0)[1], storage.read_bytes(url) == content)
+    """
+    assert run_python(code)[0].split() == ["0", "True"]
+
+
+def test_reading_paths_from_the_graph(server, tmp_path):
+    def paths(*names):
+        return [np.frombuffer(str(name).encode(), np.uint8) for name in names]
+
+    local, url = tmp_path / NAMES[0], f"{server.url}/{NAMES[1]}"
+    assert list(map(bytes, run_on(fn.io.file.read, paths(local, f"{local}\0\0")))) == [IMAGES[0]] * 2
+    assert list(map(bytes, run_on(fn.io.file.read, paths(local, url)))) == IMAGES[:2]
+    for bad, message in (
+        ("absent", "No such file.*absent"),
+        ("", "empty"),
+        ("a\0b", "NUL"),
+        ("nosuch://a", "Protocol"),
+    ):
+        with pytest.raises(SampleError, match=message):
+            run_on(fn.io.file.read, paths(local, bad))
+
+
+@pytest.mark.parametrize(
+    "option", [{"retries": -1}, {"max_requests": 0}, {"cache_bytes": "1G"}, {"storage_options": "x"}]
+)
+def test_bad_settings_fail_while_tracing(option):
+    with pytest.raises(GraphError, match=next(iter(option))):
+        pipeline(fn.readers.file, files="a", **option)

@@ -1,0 +1,1 @@
+from qa.support.stored import cache  # noqa: F401
