@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeflow.fn import decoders, io, noise, random, readers
+from pipeflow.fn import decoders, io, noise, random, readers, segmentation, transforms
 from pipeflow.graph.registry import Namespace
 from pipeflow_operators.audio.augment import spec_augment
 from pipeflow_operators.audio.decibels import to_decibels
@@ -22,7 +22,13 @@ from pipeflow_operators.colour.brightness import (
 from pipeflow_operators.colour.spaces import color_space_conversion
 from pipeflow_operators.colour.tables import gamma_correction, lookup_table, posterize, solarize
 from pipeflow_operators.colour.twist import color_twist, hsv, hue, saturation
+from pipeflow_operators.coordinates.points import coord_flip, coord_transform
+from pipeflow_operators.coordinates.windows import random_crop_generator, roi_random_crop
 from pipeflow_operators.decoders.peek import peek_image_shape
+from pipeflow_operators.detection.anchors import box_encoder, box_iou_matcher
+from pipeflow_operators.detection.crop import random_bbox_crop, ssd_random_crop
+from pipeflow_operators.detection.moves import bb_flip, bbox_paste, bbox_rotate
+from pipeflow_operators.detection.together import warp_together
 from pipeflow_operators.effects.erase import erase, grid_mask
 from pipeflow_operators.effects.jitter import jitter
 from pipeflow_operators.effects.jpeg import jpeg_compression_distortion
@@ -42,6 +48,7 @@ from pipeflow_operators.image.normalize import crop_mirror_normalize
 from pipeflow_operators.image.random_crop import random_crop, random_resized_crop
 from pipeflow_operators.image.resize import resize, tensor_resize
 from pipeflow_operators.image.resize_presets import pixelate, resize_crop, resize_crop_mirror, resize_mirror_normalize
+from pipeflow_operators.mixing.operators import cutmix, mixup, mosaic
 from pipeflow_operators.random.choice import batch_permutation
 from pipeflow_operators.tensor.arithmetic import tensor_add_tensor_float, tensor_mul_scalar_float
 from pipeflow_operators.tensor.cast import cast, cast_like
@@ -63,8 +70,13 @@ __all__ = [
     "audio_resample",
     "autocontrast",
     "batch_permutation",
+    "bb_flip",
+    "bbox_paste",
+    "bbox_rotate",
     "blend",
     "blur",
+    "box_encoder",
+    "box_iou_matcher",
     "brightness",
     "brightness_contrast",
     "brightness_fixed",
@@ -79,9 +91,12 @@ __all__ = [
     "cond",
     "constant",
     "contrast",
+    "coord_flip",
+    "coord_transform",
     "copy",
     "crop",
     "crop_mirror_normalize",
+    "cutmix",
     "decoders",
     "element_extract",
     "equalize",
@@ -109,6 +124,8 @@ __all__ = [
     "median_blur",
     "mel_filter_bank",
     "mfcc",
+    "mixup",
+    "mosaic",
     "multi_paste",
     "noise",
     "nonsilent_region",
@@ -127,7 +144,9 @@ __all__ = [
     "preemphasis_filter",
     "rain",
     "random",
+    "random_bbox_crop",
     "random_crop",
+    "random_crop_generator",
     "random_resized_crop",
     "readers",
     "reinterpret",
@@ -137,8 +156,10 @@ __all__ = [
     "resize_crop",
     "resize_crop_mirror",
     "resize_mirror_normalize",
+    "roi_random_crop",
     "rotate",
     "saturation",
+    "segmentation",
     "sequence_rearrange",
     "shapes",
     "sharpness",
@@ -150,16 +171,19 @@ __all__ = [
     "spectrogram",
     "sphere",
     "squeeze",
+    "ssd_random_crop",
     "stack",
     "switch",
     "tensor_add_tensor_float",
     "tensor_mul_scalar_float",
     "tensor_resize",
     "to_decibels",
+    "transforms",
     "transpose",
     "vignette",
     "warp_affine",
     "warp_perspective",
+    "warp_together",
     "water",
     "zeros",
     "zeros_like",

@@ -1,0 +1,1 @@
+"""Affine matrices, points and windows."""

@@ -1,0 +1,223 @@
+"""mixup, CutMix and mosaic."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pipeflow.families.grid import GridKernel
+from pipeflow.families.image import fits_float32, image_layout
+from pipeflow.graph.node import DataNode, Node, Spec
+from pipeflow.graph.operator import Argument, between
+from pipeflow.graph.registry import operator
+from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, require_nodes
+from pipeflow.runtime.context import Context
+from pipeflow.runtime.ragged import Ragged
+from pipeflow.types import Array
+from pipeflow_operators.detection.boxes import BoxLayout, fraction, on_device
+from pipeflow_operators.mixing.kernels import BLEND, blender
+from pipeflow_operators.mixing.mixture import Mixture, Recipe, partners, require_alike
+from pipeflow_operators.random.gamma import BETA_DRAWS, POSITIVE, beta_values
+from pipeflow_operators.tensor.one_hot import one_hot
+
+_QUADRANTS = np.array([(0, 0), (1, 0), (0, 1), (1, 1)], bool)  # whether each lies right of the centre, and below it
+
+
+class Pair(Mixture):
+    rules: ClassVar = {"alpha": POSITIVE, "probability": between(0, 1)}
+
+    def draw(self, ctx: Context, images: Ragged, alpha: Array, probability: Array) -> tuple[Array, Array, Array]:
+        """Each sample with its partner, the partner's share, and two draws to spare."""
+        require_alike("the images' shapes", images.shapes, ". Resize or crop them first")
+        draws = ctx.uniform(4 + BETA_DRAWS)
+        share = beta_values(draws[:, 4:], alpha, alpha) * (draws[:, 1] < probability) * (ctx.size > 1)
+        return partners(draws[:, 0], 2), share, draws[:, 2:4]
+
+
+class Mixup(Pair):
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        if not fits_float32(inputs[0].dtype):
+            raise ValueError(f"images are blended in float32, which cannot hold {inputs[0].dtype}. Cast them first")
+        return super().infer(*inputs)
+
+    def kernels(self, node: Node) -> list[GridKernel]:
+        return [blender(node.specs[0].dtype)]
+
+    def recipe(self, ctx: Context, images: Ragged, extents: Array, alpha: Array, probability: Array) -> Recipe:
+        sources, share, _ = self.draw(ctx, images, alpha, probability)
+        whole = np.broadcast_to([[0, 0], extents[0]], (ctx.size, 2, 1, 2, 2))
+        return Recipe(extents, sources, whole[:, :, 0, 0], whole, np.stack([1 - share, share], axis=1))
+
+    def paint(self, ctx: Context, recipe: Recipe, images: Ragged, output: Ragged, y_axis: int) -> None:
+        rows = np.empty(ctx.size, BLEND)
+        rows["own"], rows["target"], rows["share"] = images.offsets, output.offsets, recipe.weights[:, 1]
+        rows["other"] = np.where(rows["share"] > 0, images.offsets[recipe.sources[:, 1]], images.offsets)
+        rows["height"], rows["width"] = 1, images.sizes
+        blender(images.data.dtype).run(ctx, rows, images.data, output.data)
+
+
+class CutMix(Pair):
+    def recipe(self, ctx: Context, images: Ragged, extents: Array, alpha: Array, probability: Array) -> Recipe:
+        sources, share, draws = self.draw(ctx, images, alpha, probability)
+        centre, half = (draws * extents).astype(np.int64), (np.sqrt(share)[:, None] * extents / 2).astype(np.int64)
+        (left, top), (right, bottom) = np.maximum(centre - half, 0).T, np.minimum(centre + half, extents).T
+        (width, height), zero = extents.T, 0 * left
+        around = [(zero, zero, width, top), (zero, top, left, bottom), (right, top, width, bottom)]
+        around += [(zero, bottom, width, height)]
+        patch = [(left, top, right, bottom), *[(zero,) * 4] * 3]
+        windows = np.moveaxis(np.array([around, patch]), -1, 0).reshape(ctx.size, 2, 4, 2, 2)
+        return Recipe.by_area(extents, sources, np.zeros((ctx.size, 2, 2), np.int64), windows)
+
+
+class Mosaic(Mixture):
+    rules: ClassVar = {
+        "size": between(1, 2**15, width=2),
+        "center_range": Argument(2, lambda r: np.diff(r, prepend=0, append=1) >= 0, "a range within 0 to 1"),
+        "probability": between(0, 1),
+    }
+
+    def recipe(
+        self, ctx: Context, images: Ragged, extents: Array, size: Array, center_range: Array, probability: Array
+    ) -> Recipe:
+        others = [n for n, axis in enumerate(image_layout(ctx.node.specs[0])) if axis not in "HW"]
+        require_alike("the numbers of channels and frames", images.shapes[:, others])
+        draws, canvas = ctx.uniform(8), size[:, ::-1].astype(np.int64)
+        sources, after = partners(draws[:, 0], 4), _QUADRANTS[draws[:, 4:].argsort(axis=1)]
+        low, high = np.hsplit(center_range, 2)
+        centre = np.round((low + draws[:, 2:4] * (high - low)) * canvas).astype(np.int64)
+        sides = extents[sources]
+        origins = centre[:, None] - np.where(after, 0, sides)
+        alone = draws[:, 1] >= probability
+        origins[alone, 0], sides[alone, 1:] = (canvas - extents)[alone] // 2, 0
+        windows = np.stack([origins, origins + sides], axis=2).clip(0, canvas[:, None, None])
+        return Recipe.by_area(canvas, sources, origins, windows[:, :, None])
+
+
+@operator(gpu=True, mixes=True)
+def mixup(
+    images: DataNode,
+    /,
+    *targets: DataNode,
+    num_classes: int | None = None,
+    alpha: PerSample[float] = 1.0,
+    probability: PerSample[float] = 1.0,
+    bbox_layout: str = "xyXY",
+    normalized: bool = True,
+    output_weights: bool = False,
+    seed: int | None = None,
+    device: Device | None = None,
+    name: str | None = None,
+) -> DataNode | tuple[DataNode, ...]:
+    """Blend each image or clip with another of its batch. All must have one shape. Gives them, and then the targets.
+
+    Each sample draws its own weight, and one that is alone in its batch stays as it is. All outputs are on the
+    images' device.
+
+    >>> fn.mixup(squares, labels, num_classes=3, alpha=0.4)
+    >>> fn.mixup(squares, boxes, box_labels, alpha=32.0, output_weights=True)
+
+    Args:
+        targets: One input is the labels, which are mixed by the same weights into float32: class ids, or vectors of
+            floats. Two or more are boxes and what has an entry for each box; both samples' are put together.
+        num_classes: The length of the vectors that class ids become.
+        alpha: The partner's weight is drawn from Beta(alpha, alpha).
+        probability: The chance that a sample is mixed at all.
+        bbox_layout: "xyXY" for corners, or "xyWH" for a corner and a size.
+        normalized: Boxes are in fractions of their image, and otherwise in pixels.
+        output_weights: With boxes, add an output: the weight of each box's image.
+        seed: Operators of one kind with the same seed and arguments mix alike, as an image and its mask need.
+    """
+    if output_weights and len(targets) < 2:
+        raise ValueError("output_weights needs boxes and their labels")
+    primitive = Mixup(normalized=normalized, output_weights=bool(output_weights))
+    options = {"alpha": alpha, "probability": probability, "seed": seed, "name": name}
+    return _emit(primitive, images, targets, num_classes, bbox_layout, device, options)
+
+
+@operator(gpu=True, mixes=True)
+def cutmix(
+    images: DataNode,
+    /,
+    *targets: DataNode,
+    num_classes: int | None = None,
+    alpha: PerSample[float] = 1.0,
+    probability: PerSample[float] = 1.0,
+    bbox_layout: str = "xyXY",
+    normalized: bool = True,
+    min_visibility: float = 0.0,
+    seed: int | None = None,
+    device: Device | None = None,
+    name: str | None = None,
+) -> DataNode | tuple[DataNode, ...]:
+    """Replace a rectangle of each image or clip by that of another of its batch. See `mixup` for the other arguments.
+
+    >>> fn.cutmix(squares, labels, num_classes=3, alpha=2.0)
+    >>> fn.cutmix(squares, boxes, box_labels, min_visibility=0.3)
+
+    Args:
+        alpha: The rectangle's share of the area is drawn from Beta(alpha, alpha). Its centre is anywhere in the image,
+            whose edges cut it; labels are weighted by the area that is left.
+        min_visibility: Boxes shrink to what is seen of them, and are dropped if that is nothing or below this share.
+    """
+    primitive = CutMix(normalized=normalized, min_visibility=fraction("min_visibility", min_visibility))
+    options = {"alpha": alpha, "probability": probability, "seed": seed, "name": name}
+    return _emit(primitive, images, targets, num_classes, bbox_layout, device, options)
+
+
+@operator(gpu=True, mixes=True)
+def mosaic(
+    images: DataNode,
+    /,
+    *targets: DataNode,
+    size: PerSample[Numbers],
+    center_range: PerSample[Numbers] = (0.25, 0.75),
+    fill_value: float = 0,
+    num_classes: int | None = None,
+    probability: PerSample[float] = 1.0,
+    bbox_layout: str = "xyXY",
+    normalized: bool = True,
+    min_visibility: float = 0.0,
+    seed: int | None = None,
+    device: Device | None = None,
+    name: str | None = None,
+) -> DataNode | tuple[DataNode, ...]:
+    """Lay each image and three others of its batch corner to corner on a canvas. See `cutmix` for the other arguments.
+
+    The images may differ in size. They are not scaled, and the canvas cuts them. A batch of fewer than four repeats
+    some. A sample that is not mixed is alone in the middle.
+
+    >>> fn.mosaic(images, boxes, box_labels, size=(150, 170), fill_value=114)
+
+    Args:
+        size: The canvas's (height, width), usually twice the images'.
+        center_range: The range, in fractions of the canvas, from which x and y of the shared corner are drawn.
+        fill_value: The canvas where no image covers it.
+    """
+    least = fraction("min_visibility", min_visibility)
+    primitive = Mosaic(normalized=normalized, min_visibility=least, fill=float(fill_value))
+    options = {"size": size, "center_range": center_range, "probability": probability, "seed": seed, "name": name}
+    return _emit(primitive, images, targets, num_classes, bbox_layout, device, options)
+
+
+def _emit(
+    primitive: Mixture,
+    images: DataNode,
+    targets: tuple[DataNode, ...],
+    num_classes: int | None,
+    bbox_layout: str,
+    device: Device | None,
+    options: dict[str, Any],
+) -> DataNode | tuple[DataNode, ...]:
+    require_nodes(images, *targets)
+    if "HW" not in image_layout(images.spec):
+        raise ValueError(f"the width must come straight after the height, unlike in {images.spec}")
+    images, targets = on_device(images, device), tuple(target.cpu() for target in targets)
+    ids = len(targets) == 1 and targets[0].spec.dtype.kind != "f"
+    if ids != (num_classes is not None):
+        raise ValueError("labels that are class ids need num_classes, and no other targets take it")
+    if num_classes is not None:
+        targets = (one_hot(targets[0], num_classes=num_classes),)
+    if len(targets) > 1:
+        primitive = replace(primitive, boxes=BoxLayout.of(bbox_layout))
+    outputs = add_node(primitive, (images, *targets), images.device, **options)
+    return outputs if targets else outputs[0]
