@@ -1,6 +1,7 @@
 """Epochs over a pipeline. Framework plugins subclass `Loader` and only convert the tensors."""
 
 import operator
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self
 
@@ -11,6 +12,7 @@ from pipeflow.errors import GraphError
 from pipeflow.pipeline import Pipeline
 from pipeflow.runtime.delivery import BatchInfo
 from pipeflow.runtime.sampler import Step
+from pipeflow.runtime.streams import Ended
 from pipeflow.tensors import Batch, Tensor
 
 
@@ -32,8 +34,8 @@ class Loader:
             raise TypeError(f"Loader takes a Pipeline, not {type(pipe).__name__}{hint}")
         if last_batch not in ("partial", "drop", "pad"):
             raise ValueError(f'last_batch must be "partial", "drop" or "pad", not {last_batch!r}')
-        if not pipe.program.sources:
-            raise GraphError("a pipeline without a reader has no epochs; use pipe.run()")
+        if not (pipe.program.sources or pipe.program.streams):
+            raise GraphError("a pipeline without a reader or an external source has no epochs; use pipe.run()")
         sampler = pipe.program.sampler(pipe.batch_size, pipe.seed, last_batch)
         self.pipe = pipe
         self._ragged: set[int] = set()  # outputs that stay lists, even in a last batch of one sample
@@ -56,10 +58,13 @@ class Loader:
     @property
     def samples_left(self) -> int:
         """How many samples this rank has yet to get in that epoch, without padding."""
-        return self._step.samples_left()
+        return self._counted_step.samples_left()
 
     def __len__(self) -> int:
-        return self._step.sampler.steps
+        return self._counted_step.sampler.steps
+
+    def __bool__(self) -> bool:
+        return True  # whether or not it has a length
 
     def __iter__(self) -> Iterator[Any]:
         if self._begun:
@@ -69,8 +74,12 @@ class Loader:
         return iter(()) if spent else _Epoch(self)
 
     def peek(self) -> list[Batch]:
-        """The next batch's outputs, without taking it or reporting its failures. There are none if all of it failed."""
-        return self.pipe.peek(self._step)
+        """The next batch's outputs, without taking it or reporting its failures. Empty if there is no such batch."""
+        self._place_streams()
+        try:
+            return self.pipe.peek(self._step)
+        except Ended:
+            return []
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. Naming the epoch of a state just loaded keeps its position."""
@@ -90,7 +99,11 @@ class Loader:
         sampler = self._step.sampler
         # Ranks that were seeded one by one must not all take the seed of the rank that saved.
         keep_seed = self.pipe.seeded and sampler.ranks > 1
-        self._move_to(state.restore(state_dict, sampler, self._fingerprints(), keep_seed=keep_seed))
+        streams = self.pipe.program.streams
+        step = state.restore(state_dict, sampler, self._fingerprints(), keep_seed=keep_seed, streams=bool(streams))
+        if step != self._step and not all(stream.rewinds for stream in streams):
+            warnings.warn("an external source cannot be rewound, so it carries on from where it is", stacklevel=2)
+        self._move_to(step)
         self._restored = state_dict["epoch"]
 
     def close(self) -> None:
@@ -102,6 +115,16 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _counted_step(self) -> Step:
+        if not self.pipe.program.sources:
+            raise TypeError("the length of an external source is not known before it ends")
+        return self._step
+
+    def _place_streams(self) -> None:
+        if self.pipe.program.streams:
+            self.pipe.seek(self._step.epoch, self._step.iteration)
+
     def _fingerprints(self) -> list[str]:
         return [dataset.fingerprint for dataset in self.pipe.program.datasets.values()]
 
@@ -111,11 +134,23 @@ class Loader:
 
     def _next_batch(self) -> Any:
         self._begun, self._restored = True, None
-        batches, self.info = self.pipe.fetch(self._step)
+        while not (batches := self._fetch()):  # a stream's batch that was dropped, or failed as a whole
+            self._step = self._step.next
         outputs = self.pipe.structured([self._converted(n, batch) for n, batch in enumerate(batches)])
         self._step = self._step.next
         self._begun = self._step.position > 0
         return outputs
+
+    def _fetch(self) -> list[Batch]:
+        self._place_streams()
+        try:
+            batches, self.info = self.pipe.fetch(self._step)
+        except Ended:
+            if self.pipe.program.sources:
+                raise RuntimeError("an external source ended before the readers' epoch; give it cycle=True") from None
+            self._step, self._begun = self._step.sampler.step(self.epoch + 1), False
+            raise StopIteration from None
+        return batches
 
     def _converted(self, output: int, batch: Batch) -> Any:
         if not batch.is_dense_tensor():
@@ -140,6 +175,7 @@ class _Epoch:
             raise StopIteration
         if self._loop is not self._loader._loop:
             raise RuntimeError("this loop was ended by a newer loop over the loader, set_epoch or load_state_dict")
-        batch = self._loader._next_batch()
-        self._finished = self._loader.epoch != self._epoch
-        return batch
+        try:
+            return self._loader._next_batch()
+        finally:
+            self._finished = self._loader.epoch != self._epoch

@@ -1,42 +1,30 @@
-"""The pipeline: its settings, its graph and its executor."""
+"""The pipeline as users run it."""
 
+import contextlib
 import functools
 import inspect
-import operator
 import os
-import secrets
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import Token
-from typing import TYPE_CHECKING, Any, Self, get_args, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
 
-from pipeflow import cuda
+from pipeflow.definition import Definition
 from pipeflow.errors import DeviceError, GraphError, SampleError
 from pipeflow.explain import explain
-from pipeflow.graph.node import DataNode, Graph
-from pipeflow.graph.registry import refuse_unknown
-from pipeflow.graph.trace import Trace, as_seed, calling, constant, current_trace
-from pipeflow.passes import compile_graph
-from pipeflow.runtime.delivery import BatchInfo, Delivery, OnError
+from pipeflow.graph.node import DataNode
+from pipeflow.runtime.delivery import BatchInfo, Delivery
 from pipeflow.runtime.executor import Executor
 from pipeflow.runtime.failures import FailureLog
+from pipeflow.runtime.feeds import Feed
+from pipeflow.runtime.intake import stream_handle
 from pipeflow.runtime.program import Program
 from pipeflow.runtime.sampler import Step
-from pipeflow.runtime.workers import usable_cores
+from pipeflow.runtime.streams import Ended, Stream
+from pipeflow.settings import SETTINGS
 from pipeflow.tensors import Batch
 
-if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
 
-# DALI's settings for its own executor, which are accepted and have no effect.
-_HINTS = (
-    *("exec_async", "exec_dynamic", "experimental_exec_dynamic", "concurrency", "stream_policy"),
-    *("bytes_per_sample", "set_affinity", "max_streams", "default_cuda_stream_priority", "enable_memory_stats"),
-    *("py_num_workers", "py_start_method"),
-)
-
-
-class Pipeline:
+class Pipeline(Definition):
     """A graph of operators and the threads that run it.
 
     Define the graph with `@pipeline_def`, in a with-block that calls `set_outputs`, or by overriding `define_graph`.
@@ -52,153 +40,176 @@ class Pipeline:
         error_budget: How many samples this rank may skip or replace in an epoch. By default 100, or 1% of the data
             set if that is more.
         optimize: False runs every operator by itself.
+        py_num_workers: Processes for each source with `parallel=True`. By default `num_threads`; 0 starts none.
+        output_dtype: The type that the outputs must have: one for all, or a list with None for any.
+        output_ndim: Likewise their rank.
+        output_layout: Likewise their layout.
     """
 
-    def __init__(
-        self,
-        batch_size: int | None = None,
-        num_threads: int | None = None,
-        device_id: int | None = None,
-        seed: int | None = None,
-        exec_pipelined: bool = True,  # a hint, named here to keep DALI's positions
-        prefetch_queue_depth: int | Mapping[str, int] = 2,
-        *,
-        enable_conditionals: bool = False,
-        on_error: OnError = "raise",
-        error_budget: int | None = None,
-        optimize: bool = True,
-        **hints: Any,
-    ) -> None:
-        with calling("Pipeline"):
-            refuse_unknown(hints, SETTINGS)
-            if enable_conditionals:
-                raise ValueError("enable_conditionals=True is not supported yet")
-            if on_error not in get_args(OnError):
-                raise ValueError(f'on_error must be "raise", "skip" or "replace", not {on_error!r}')
-            if isinstance(prefetch_queue_depth, Mapping):  # DALI's separate CPU and GPU queues
-                prefetch_queue_depth = max(prefetch_queue_depth.values())
-            self.batch_size = self.max_batch_size = _integer("batch_size", batch_size)
-            self.num_threads = usable_cores() if num_threads in (None, -1) else _integer("num_threads", num_threads)
-            self.prefetch_queue_depth = _integer("prefetch_queue_depth", prefetch_queue_depth)
-            budget = None if error_budget is None else _integer("error_budget", error_budget, least=0)
-            seed = as_seed(seed)
-            if device_id is not None and not hasattr(device_id, "__index__"):
-                raise TypeError(f"device_id must be an integer or None, not {device_id!r}")
-        self.device_id = None if device_id == -1 else device_id
-        self.seeded = seed is not None
-        self.seed = secrets.randbits(52) if seed is None else seed  # small enough for any JSON reader
-        self.optimize = optimize
+    def _begin(self) -> None:
+        super()._begin()
         self.executor_type: Callable[..., Executor] = Executor
-        self._log = FailureLog(on_error, budget)
-        self._trace = Trace(device_id)
-        self._tokens: list[Token[Trace | None]] = []
-        self._graph: Graph | None = None
-        self._structure: Callable[[Sequence[Any]], Any] = tuple
-        self._program: Program | None = None
-        self._device: Device | None = None
+        self._log = FailureLog(self.on_error, self.error_budget)
         self._executor: Executor | None = None
         self._stop: weakref.finalize[[], Pipeline] = weakref.finalize(self, lambda: None)
+        self._close_streams = weakref.finalize(self, _close_all, self._streams.values())
         self._closed = False
         self._next_run: Step | None = None
-
-    # Defining
-
-    def __enter__(self) -> Self:
-        self._tokens.append(current_trace.set(self._trace))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        current_trace.reset(self._tokens.pop())
-
-    def define_graph(self) -> Any:
-        """Override this to return the outputs: a node, a tuple or a dict."""
-        raise GraphError("the pipeline has no outputs: call set_outputs, or override define_graph")
-
-    def set_outputs(self, *outputs: Any) -> None:
-        """Name the outputs: one or more nodes, or one dict of them."""
-        if self._program:
-            raise GraphError("the pipeline is already built")
-        returned = outputs[0] if len(outputs) == 1 else outputs
-        if isinstance(returned, Mapping):
-            keys, values = list(returned), list(returned.values())
-            self._structure = lambda items: dict(zip(keys, items, strict=True))
-        elif isinstance(returned, tuple | list):
-            values, self._structure = list(returned), tuple
-        else:
-            values, self._structure = [returned], operator.itemgetter(0)
-        if not values or any(value is None or isinstance(value, tuple | list | Mapping) for value in values):
-            raise GraphError(f"a pipeline's outputs are a node, or a flat tuple or dict of nodes, not {returned!r}")
-        graph = Graph(tuple(value if isinstance(value, DataNode) else constant(value) for value in values))
-        names = [node.name for node in graph.nodes if node.name is not None]
-        if repeated := {name for name in names if names.count(name) > 1}:
-            raise GraphError(f"operator names must be unique, but {min(repeated)!r} is used more than once")
-        self._graph = graph
-        if not self._tokens:  # the nodes were made outside any pipeline; the next ones start afresh
-            current_trace.set(None)
-
-    # Running
+        self._fed: list[Feed] = []  # the built graph's
+        self._set_up = 0  # calls of `iter_setup` whose batches have not been taken
 
     def build(self) -> None:
-        """List the data and compile the kernels. Anything that needs this calls it."""
-        if self._program:
-            return
-        if self._graph is None:
-            with self:
-                self.set_outputs(self.define_graph())
-        assert self._graph is not None
-        graph = compile_graph(self._graph, optimize=self.optimize)
-        if any(node.device == "gpu" for node in graph.nodes):
-            self._device = cuda.open_device(self.device_id)
-            self.device_id = self._device.id
-        self._program = Program(graph, self._device)
-        self._stop = weakref.finalize(self, self._program.close)
+        """List the data and compile the kernels. Anything that needs this calls it.
+
+        If the graph has a source that is fed, this waits until its first batch shows its type.
+        """
+        self._begin_tracing()
+        if all(feed.seen for feed in self._feeds):
+            self._build()
 
     @property
     def program(self) -> Program:
-        self.build()
+        if self._program is None:
+            self._begin_tracing()
+            with contextlib.suppress(Ended):
+                self._call_iter_setup(self._feeds, 1)
+            while not self._build():
+                next(feed for feed in self._feeds if not feed.seen).wait_for_first()
         assert self._program is not None
         return self._program
 
-    def run(self) -> Any:
+    def _build(self) -> bool:
+        if self._program is None and (graph := self._settled_graph()):
+            self._check_outputs(graph.outputs)
+            self._program, self._fed = self._compile(graph), self._feeds
+            self._stop = weakref.finalize(self, self._program.close)
+        return self._program is not None
+
+    # Running
+
+    def run(self, **inputs: Any) -> Any:
         """The next batch of an endless stream: a tuple of `Batch`, or a dict if the outputs were one.
 
         Batches are full, except where a bad sample is left out. `on_error="replace"` keeps those full too.
+        An external source may give shorter ones, and when it ends this raises `StopIteration` until `reset`.
+        `inputs` are first fed to the sources that they name.
         """
-        if self._next_run is None:
-            self._next_run = self.program.endless_sampler(self.batch_size, self.seed).step(0)
-        batches, _ = self.fetch(self._next_run)
-        self._next_run = self._next_run.next
+        for name, data in inputs.items():
+            self.feed_input(name, data)
+        batches: list[Batch] = []
+        while not batches:
+            try:
+                batches, _ = self.fetch(step := self._run_step())
+            except Ended:
+                raise StopIteration from None
+            self._next_run = step.next
         outputs = self.structured(batches)
         return (outputs,) if isinstance(outputs, Batch) else outputs
 
+    def schedule_run(self) -> None:
+        """Start on the batch that `share_outputs` will give, without waiting for it."""
+        self._running_executor().start(self._run_step())
+
+    def share_outputs(self) -> Any:
+        """The same as `run`."""
+        return self.run()
+
+    outputs = share_outputs
+
+    def release_outputs(self) -> None:
+        """Does nothing: a batch is released when nothing refers to it any more."""
+
+    def reset(self) -> None:
+        """Start the external sources' next epoch, if one of them has ended. Readers go on by themselves."""
+        if self._program and any(stream.has_ended() for stream in self._program.streams):
+            self.seek(epoch := self._program.streams.epoch + 1, 0)
+            if not self._program.sources:
+                self._next_run = self._run_step().sampler.step(epoch)
+
+    def close(self) -> None:
+        """Stop the threads and free the buffers. Batches already taken stay valid."""
+        self._closed = True
+        self._close_streams()
+        self._stop()
+        self._executor = None
+
+    def _run_step(self) -> Step:
+        if self._next_run is None:
+            self._next_run = self.program.endless_sampler(self.batch_size, self.seed).step(0)
+        return self._next_run
+
+    # Feeding
+
+    def feed_input(
+        self,
+        data_node: DataNode | str,
+        data: Any,
+        layout: str | None = None,
+        cuda_stream: Any = None,
+        use_copy_kernel: bool = False,
+    ) -> None:
+        """Queue one batch for an `fn.external_source` that has no `source`, given by its node or its name.
+
+        `cuda_stream` is one that may still be writing `data`. `use_copy_kernel` is a hint.
+        """
+        feed = self._feed_of(data_node)
+        if self._program and layout and layout != feed.spec.layout:
+            raise GraphError(f"the pipeline is built, so the layout {layout!r} must be given to fn.external_source")
+        feed.feed(data, layout or "", stream_handle(cuda_stream), self.batch_size)
+
+    def iter_setup(self) -> None:
+        """Override this to call `feed_input` for one batch, or to raise `StopIteration` at the end of an epoch."""
+
+    def _call_iter_setup(self, feeds: list[Feed], ahead: int) -> None:
+        while self._set_up < ahead and not any(feed.is_ending for feed in feeds):
+            try:
+                self.iter_setup()
+                self._set_up += 1
+            except StopIteration:
+                if not feeds:
+                    raise Ended from None
+                for feed in feeds:
+                    feed.put(Ended())
+
+    # For loaders
+
     def fetch(self, step: Step) -> tuple[list[Batch], BatchInfo]:
-        """The batch of one step, for loaders. If this raises, asking for the same step again carries on."""
-        executor = self._running_executor()
-        delivery = executor.peek(step)
+        """The batch of one step. If this raises, asking for the same step again carries on.
+
+        Where there are only streams, a batch that is dropped or fails as a whole has no outputs.
+        """
+        delivery = self._delivery(step)
         self._log.settle(delivery, step)
-        executor.advance()
+        if not delivery.outputs and (self.program.sources or not self.program.streams):
+            raise self._log.nothing_left()
+        self._running_executor().advance()
+        self._set_up -= 1
         return self._batches(delivery), delivery.info
 
     def peek(self, step: Step) -> list[Batch]:
         """What `fetch` will give, with nothing consumed or reported."""
-        return self._batches(self._running_executor().peek(step))
+        return self._batches(self._delivery(step))
 
-    def _batches(self, delivery: Delivery) -> list[Batch]:
-        parts = zip(delivery.outputs, self.program.graph.outputs, delivery.exports, strict=False)
-        return [Batch(data, node.spec.layout, export, delivery.info) for data, node, export in parts]
+    def seek(self, epoch: int, iteration: int) -> None:
+        """Say which of the external sources' batches the next step gets."""
+        if (streams := self.program.streams).epoch != epoch or streams.iteration != iteration:
+            self._running_executor().cancel()
+            streams.seek(epoch, iteration)
 
     def structured(self, items: Sequence[Any]) -> Any:
         """One item per output, arranged as the outputs were: alone, in a tuple or in a dict."""
         return self._structure(items)
 
-    def reset(self) -> None:
-        """Does nothing: readers go on to the next epoch by themselves, as DALI's do."""
+    def _delivery(self, step: Step) -> Delivery:
+        executor = self._running_executor()
+        self._call_iter_setup(self._fed, self.prefetch_queue_depth if self._fed else 1)
+        for feed in self._fed:
+            feed.demand()
+        return executor.peek(step)
 
-    def close(self) -> None:
-        """Stop the threads and free the buffers. Batches already taken stay valid."""
-        self._closed = True
-        self._stop()
-        self._executor = None
+    def _batches(self, delivery: Delivery) -> list[Batch]:
+        parts = zip(delivery.outputs, self.program.graph.outputs, delivery.exports, strict=False)
+        return [Batch(data, node.spec.layout, export, delivery.info) for data, node, export in parts]
 
     def _running_executor(self) -> Executor:
         if self._closed:
@@ -207,6 +218,8 @@ class Pipeline:
             program = self.program
             if self._device and self._device.pid != os.getpid():
                 raise DeviceError("CUDA cannot be used after fork. Build the pipeline in a spawned process instead")
+            if self._executor and program.streams:
+                raise RuntimeError("an external source that has run cannot be used after fork. Make a new pipeline")
             depth, on_error = self.prefetch_queue_depth, self._log.on_error
             self._executor = self.executor_type(program, self.num_threads, depth, on_error, self._device)
             self._stop.detach()  # the executor closes the program, once its threads are done with it
@@ -250,9 +263,6 @@ class Pipeline:
         return f"batch size {self.batch_size}, {self.num_threads} threads, {where}\n{stages}"
 
 
-SETTINGS = {*inspect.signature(Pipeline).parameters, *_HINTS} - {"hints"}
-
-
 @overload
 def pipeline_def(function: Callable[..., Any], /, **settings: Any) -> Callable[..., Pipeline]: ...
 @overload
@@ -271,14 +281,13 @@ def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any)
     def create(*arguments: Any, **keywords: Any) -> Pipeline:
         own = {k: v for k, v in keywords.items() if k in parameters or (open_ended and k not in SETTINGS)}
         given = {k: v for k, v in keywords.items() if k in SETTINGS or k not in own}
-        with Pipeline(**(settings | given)) as pipe:
-            pipe.set_outputs(function(*arguments, **own))
+        pipe = Pipeline(**(settings | given))
+        pipe.define(functools.partial(function, *arguments, **own))
         return pipe
 
     return create
 
 
-def _integer(name: str, value: Any, least: int = 1) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
-    return operator.index(value)
+def _close_all(streams: Iterable[Stream]) -> None:
+    for stream in streams:
+        stream.close()

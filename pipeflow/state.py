@@ -19,7 +19,8 @@ def save(step: Step, fingerprints: list[str]) -> dict[str, Any]:
         "epoch": step.epoch,
         "position": step.position,
         "seed": sampler.seed,
-        "length": sampler.length,
+        "length": sampler.length if sampler.orders else 0,
+        "step": [sampler.batch_size, sampler.ranks],
         "readers": [
             {"fingerprint": mark, "shuffle": order.shuffle, "seed": order.seed, "sampler": order.fingerprint}
             for mark, order in readers
@@ -28,12 +29,17 @@ def save(step: Step, fingerprints: list[str]) -> dict[str, Any]:
     }
 
 
-def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed: bool) -> Step:
-    """The step that a state names, under the seeds that it was saved with."""
+def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed: bool, streams: bool = False) -> Step:
+    """The step that a state names, under the seeds that it was saved with. Streams can only count whole batches."""
     if (version := _field(state, "version", int)) != FORMAT_VERSION:
         raise StateError(f"the loader state has format version {version}, but this pipeflow reads {FORMAT_VERSION}")
     epoch, position, length, seed = (_field(state, name, int) for name in ("epoch", "position", "length", "seed"))
-    readers = _field(state, "readers", list)
+    readers, shape = _field(state, "readers", list), _field(state, "step", list)
+    length = length if readers else sampler.length
+    if streams and position and shape != [sampler.batch_size, sampler.ranks]:
+        raise StateError(
+            f"an external source resumes only with the batch size and ranks that it had, which are {shape}"
+        )
     for reader, order in zip(readers, sampler.orders, strict=False):
         if (saved := _field(reader, "sampler", str)) != order.fingerprint:
             then, now = (name or "none" for name in (saved, order.fingerprint))

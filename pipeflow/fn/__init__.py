@@ -36,6 +36,8 @@ from pipeflow_operators.effects.noise import snp_noise
 from pipeflow_operators.effects.paste import multi_paste, paste
 from pipeflow_operators.effects.shading import blend, vignette
 from pipeflow_operators.effects.weather import fog, rain, snow
+from pipeflow_operators.external.function import python_function
+from pipeflow_operators.external.source import external_source
 from pipeflow_operators.filters.clahe import clahe
 from pipeflow_operators.filters.custom import filter
 from pipeflow_operators.filters.histogram import autocontrast, equalize
@@ -103,6 +105,7 @@ __all__ = [
     "erase",
     "expand_dims",
     "exposure",
+    "external_source",
     "filter",
     "fish_eye",
     "flip",
@@ -142,6 +145,7 @@ __all__ = [
     "posterize",
     "power_spectrum",
     "preemphasis_filter",
+    "python_function",
     "rain",
     "random",
     "random_bbox_crop",

@@ -5,6 +5,7 @@ from typing import Any
 from pipeflow.graph.registry import Namespace
 from pipeflow_operators.readers.arrays.readers import hdf5, npz, numpy
 from pipeflow_operators.readers.coco.reader import coco
+from pipeflow_operators.readers.dataset import dataset
 from pipeflow_operators.readers.file import file
 from pipeflow_operators.readers.records.caffe import caffe, caffe2
 from pipeflow_operators.readers.records.recordio import mxnet
@@ -18,6 +19,7 @@ __all__ = [
     "caffe2",
     "coco",
     "csv",
+    "dataset",
     "file",
     "hdf5",
     "mxnet",

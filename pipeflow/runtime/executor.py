@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ from pipeflow.runtime.lookahead import Lookahead
 from pipeflow.runtime.pool import Pool, map_pages
 from pipeflow.runtime.program import Program
 from pipeflow.runtime.sampler import Step
+from pipeflow.runtime.streams import Ended
 from pipeflow.runtime.workers import Threads, thread_resource
 from pipeflow.types import Array
 
@@ -57,22 +58,28 @@ class Executor:
         self._lock = threading.RLock()  # `close` may come from another thread, or from a signal handler
         self._closed = False
 
-    def peek(self, step: Step) -> Delivery:
-        """Wait for a step's batch. It stays at the head of the queue until `advance`.
-
-        The same `step` object gets the same delivery again. An equal one is a new pass, and gets all failures anew.
-        """
+    def start(self, step: Step) -> _Request:
+        """Have a step's batch made, unless that is under way."""
         with self._lock:
             if self._closed:
                 raise RuntimeError("the pipeline is closed")
             head = self._requests[0] if self._requests else None
             if head is None or (head.step != step if head.asked is None else head.asked is not step):
-                self._cancel()
+                self.cancel()
                 self._submit(step)
-            request = self._requests[0]
-            request.asked = step
-        if request.future.exception() is not None:
-            self._cancel()  # so that asking again tries again
+            return self._requests[0]
+
+    def peek(self, step: Step) -> Delivery:
+        """Wait for a step's batch. It stays at the head of the queue until `advance`.
+
+        The same `step` object gets the same delivery again. An equal one is a new pass, and gets all failures anew.
+        """
+        request = self.start(step)
+        request.asked = step
+        if (error := request.future.exception()) is not None:
+            self.cancel()  # so that asking again tries again
+            for stream in () if isinstance(error, Ended) else self._program.streams:
+                stream.forget(error)
         return request.future.result()
 
     def advance(self) -> None:
@@ -80,7 +87,16 @@ class Executor:
             if not self._closed:
                 last = self._requests[-1].step
                 self._requests.popleft()
+                self._program.streams.advance()
                 self._submit(last.next)
+
+    def cancel(self) -> None:
+        """Throw away the batches in flight."""
+        with self._lock:
+            while self._requests:
+                self._requests.pop().cancelled[0] = 1
+        for stream in self._program.streams:
+            stream.wake()
 
     def make(self, step: Step) -> Delivery:
         """One step's batch, with no guess at the next. Several threads may ask at once."""
@@ -96,11 +112,15 @@ class Executor:
         resources = Resources(self._workers, self._pool, self._queue(), cancelled)
         return produce(self._program, step, self._on_error, resources)
 
+    def anticipate(self, step: Step) -> None:
+        """Tell the data sets what follows the batches in flight."""
+        self._lookahead.announce_from(step)
+
     def close(self) -> None:
         if os.getpid() != self.pid:  # a forked child has none of the threads
             return
         self._closed = True
-        self._cancel()
+        self.cancel()
         self._lanes.stop(then=self._release)
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in (*self._lanes.threads, *self._workers.threads):
@@ -114,16 +134,11 @@ class Executor:
 
     def _submit(self, step: Step) -> None:
         while len(self._requests) < self._depth:
-            request = _Request(step)
+            request = _Request(replace(step, turn=self._program.streams.turn + len(self._requests)))
             self._lanes.submit(partial(self._run, request))
             self._requests.append(request)  # last, so that Ctrl-C cannot leave one that never runs
             step = step.next
-        self._lookahead.announce_from(step)
-
-    def _cancel(self) -> None:
-        with self._lock:
-            while self._requests:
-                self._requests.pop().cancelled[0] = 1
+        self.anticipate(step)
 
     def _run(self, request: _Request) -> None:
         try:

@@ -18,7 +18,8 @@ class FailureLog:
 
     def settle(self, delivery: Delivery, step: Step) -> None:
         """Report a batch's failures. After an exception, a further call carries on with the rest."""
-        budget = max(100, step.sampler.length // 100) if self.budget is None else self.budget
+        known_length = step.sampler.length if step.sampler.orders else 0
+        budget = max(100, known_length // 100) if self.budget is None else self.budget
         while delivery.failures:
             error = delivery.failures.pop(0)
             if self.on_error == "raise":
@@ -31,9 +32,10 @@ class FailureLog:
                 ) from error
             verb = "skipped" if self.on_error == "skip" else "replaced"
             warnings.warn(f"{verb} {error}", SampleWarning, stacklevel=_users_stack_level())
-        if not delivery.outputs:
-            last = f" The last failure was {self.failures[-1]}" if self.failures else ""
-            raise ErrorBudgetExceeded(f"a whole batch failed, and so did every sample tried in its place.{last}")
+
+    def nothing_left(self) -> ErrorBudgetExceeded:
+        last = f" The last failure was {self.failures[-1]}" if self.failures else ""
+        return ErrorBudgetExceeded(f"a whole batch failed, and so did every sample tried in its place.{last}")
 
     def _record(self, error: SampleError) -> None:
         _drop_tracebacks(error)

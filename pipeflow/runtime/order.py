@@ -27,9 +27,8 @@ class Draws:
     shuffle: bool  # the reader's `random_shuffle`
 
     def permutation(self, count: int) -> Array:
-        return random.permute(
-            random.derive_key("order", self.seed), np.full(count, self.epoch), np.arange(count), count
-        )
+        key = random.derive_key("order", self.seed)
+        return random.permute(key, np.full(count, self.epoch), np.arange(count), count)
 
     def uniform(self, count: int) -> Array:
         """Draws from [0, 1). A second call gives the same ones."""

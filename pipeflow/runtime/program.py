@@ -6,10 +6,11 @@ import operator
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from pipeflow.errors import DatasetError
 from pipeflow.families.source import Dataset, Source
+from pipeflow.families.streamed import Streamed
 from pipeflow.graph.node import Graph, Node
 from pipeflow.runtime import random
 from pipeflow.runtime.context import Context
@@ -17,22 +18,31 @@ from pipeflow.runtime.dealing import LastBatch
 from pipeflow.runtime.order import Order
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.runtime.sampler import Sampler, Samples
+from pipeflow.runtime.streams import Streams
 from pipeflow.runtime.tasks import run_chain
 from pipeflow.types import Array
 
 if TYPE_CHECKING:
     from pipeflow.cuda.device import Device
 
+Opened: TypeAlias = dict[int, tuple[Source, Dataset]]
+
 _ENDLESS = 1 << 62  # the length of an epoch in a pipeline without readers
 
 
 class Program:
-    def __init__(self, graph: Graph, device: "Device | None") -> None:
+    """`opened` has the data sets that trial runs have opened, by the identity of their source, and gains the others."""
+
+    def __init__(self, graph: Graph, device: "Device | None", opened: Opened, *, trial: bool = False) -> None:
         self.graph = graph
         self.device = device
-        self._owner: int | None = os.getpid()  # the process that has yet to close the data sets
+        self._opened = opened
+        self._owner = None if trial else os.getpid()  # the process that has yet to close the data sets
         self.sources = {node: node.operator for node in graph.nodes if isinstance(node.operator, Source)}
-        self.datasets: dict[Node, Dataset] = {node: _open(node, source) for node, source in self.sources.items()}
+        self.datasets: dict[Node, Dataset] = {
+            node: _open(node, source, opened) for node, source in self.sources.items()
+        }
+        self.streams = Streams([node.operator.stream for node in graph.nodes if isinstance(node.operator, Streamed)])
         self.orders = {node: _order(node, source, self.datasets[node]) for node, source in self.sources.items()}
         self._check_readers_agree()
         random.prepare()
@@ -43,7 +53,7 @@ class Program:
     def close(self) -> None:
         if self._owner == os.getpid():
             self._owner = None
-            for dataset in self.datasets.values():
+            for _, dataset in self._opened.values():
                 dataset.close()
 
     def sampler(self, batch_size: int, seed: int, last_batch: LastBatch) -> Sampler:
@@ -102,9 +112,11 @@ class Program:
                 )
 
 
-def _open(node: Node, source: Source) -> Dataset:
-    with _blaming(node):
-        return source.open()
+def _open(node: Node, source: Source, opened: Opened) -> Dataset:
+    if id(source) not in opened:
+        with _blaming(node):
+            opened[id(source)] = source, source.open()
+    return opened[id(source)][1]
 
 
 def _order(node: Node, source: Source, dataset: Dataset) -> Order:

@@ -21,12 +21,16 @@ class Samples:
     positions: Array  # in the global order; they key the random draws
     picks: Array  # the positions whose data is read, which differ for a replacement
     valid: Array  # False for padding
+    rows: Array  # the rows of the streams' batches that are read, which differ for padding and replacements
+    turn: int  # which of the streams' batches those are
 
     def __len__(self) -> int:
         return len(self.epochs)
 
     def take(self, rows: Array) -> "Samples":
-        return Samples(self.epochs[rows], self.positions[rows], self.picks[rows], self.valid[rows])
+        return Samples(
+            self.epochs[rows], self.positions[rows], self.picks[rows], self.valid[rows], self.rows[rows], self.turn
+        )
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,7 @@ class Step:
     epoch: int
     position: int
     stretches: tuple[Stretch, ...] = ()  # if the epoch is dealt; the last is this step's
+    turn: int = field(default=0, compare=False)  # the executor sets it, for streams
 
     @property
     def steps_left(self) -> int:
@@ -101,6 +106,11 @@ class Step:
             return self._deal.steps_from(self.position)
         left, span = max(self._stop - self.position, 0), self.sampler.span
         return left // span if self.sampler.last_batch == "drop" else -(-left // span)
+
+    @property
+    def iteration(self) -> int:
+        """How many steps of the epoch come before it."""
+        return self.sampler.steps - self.steps_left
 
     @property
     def end(self) -> int:
@@ -127,7 +137,7 @@ class Step:
         epochs = np.full(len(positions), self.epoch)
         if sampler.last_batch == "wrap":
             epochs, positions = epochs + positions // sampler.length, positions % sampler.length
-        return Samples(epochs, positions, positions % sampler.length, positions < min(self._stop, sampler.length))
+        return self._rows(epochs, positions, positions < min(self._stop, sampler.length))
 
     def samples_left(self) -> int:
         """How many this rank has yet to take in the epoch, without padding."""
@@ -146,11 +156,10 @@ class Step:
     def _stop(self) -> int:
         """Where the epoch ends."""
         sampler = self.sampler
-        left = sampler.length - self.position
-        return (
-            sampler.length
-            + {"up": -left % sampler.ranks, "down": -(left % sampler.ranks), None: 0}[sampler.ordering.rounding]
-        )
+        left, rounding = sampler.length - self.position, sampler.ordering.rounding
+        if rounding == "up":
+            return sampler.length + -left % sampler.ranks
+        return sampler.length - left % sampler.ranks if rounding else sampler.length
 
     @property
     def _deal(self) -> Deal:
@@ -162,4 +171,7 @@ class Step:
         own = deal.positions[step][deal.owners[step] == sampler.rank]
         count = sampler.batch_size if sampler.last_batch == "pad" else max(len(own), 1)
         positions = np.resize(own if len(own) else deal.positions[step], count)  # padding comes from the same step
-        return Samples(np.full(count, self.epoch), positions, positions.copy(), np.arange(count) < len(own))
+        return self._rows(np.full(count, self.epoch), positions, np.arange(count) < len(own))
+
+    def _rows(self, epochs: Array, positions: Array, valid: Array) -> Samples:
+        return Samples(epochs, positions, positions % self.sampler.length, valid, np.arange(len(valid)), self.turn)

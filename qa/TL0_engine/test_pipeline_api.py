@@ -130,7 +130,6 @@ MISTAKES = {
     "probability must be numbers": lambda x: fn.random.coin_flip(probability="half"),
     "range takes 1 or 2 values, not 3": lambda x: fn.random.uniform(range=(1, 2, 3)),
     "Unpack it": lambda x: fn.cast((x, x), dtype=types.FLOAT),
-    "Wrap it in types.Constant": lambda x: fn.cast(np.zeros(3), dtype=types.FLOAT),
     "device must be": lambda x: fn.cast(x, dtype=types.FLOAT, device="cuda"),
     "resize": lambda x: fn.resize(x, size=(2, 2)),
     "layout 'HWC' does not fit": lambda x: types.Constant([1], layout="HWC"),

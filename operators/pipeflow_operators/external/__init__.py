@@ -1,0 +1,1 @@
+"""Data and functions that come from Python."""

@@ -1,0 +1,159 @@
+"""Sources that give batch after batch and cannot be asked for sample i.
+
+Lanes run at the same time and their work can be thrown away. So a stream's batches wait in a queue until the consumer
+has taken them, and each lane asks for the one whose turn it has.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeflow.runtime.context import Cancelled
+from pipeflow.types import Array
+
+_NEVER = np.zeros(1, np.int64)
+
+
+class Ended(Exception):
+    """A stream's epoch is over."""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """One batch of a stream."""
+
+    outputs: list[Any]  # each an `[N, ...]` array, or a list of arrays with None for a failed sample
+    failures: dict[int, Exception] = field(default_factory=dict)
+    last: bool = False  # whether the epoch is known to end after it
+
+    def __len__(self) -> int:
+        return len(self.outputs[0])
+
+
+class Stream:
+    """`pull(epoch, iteration)` is called by one thread at a time and in order. Without it, batches are `put`.
+
+    A stream that `rewinds` can go to any epoch and iteration. Any other just carries on.
+    """
+
+    def __init__(self, pull: Callable[[int, int], Arrival] | None = None, *, rewinds: bool = False) -> None:
+        self.rewinds = rewinds
+        self._pull = pull
+        self._queue: deque[Arrival | Exception] = deque()  # nothing is pulled past an exception
+        self._turn, self._epoch, self._iteration = 0, 0, 0  # of the head of the queue
+        self._changed = threading.Condition()
+        self._pulling = self._closed = False
+
+    def at(self, turn: int, cancelled: Array = _NEVER) -> Arrival:
+        """The batch that the consumer will take after `turn` others."""
+        while True:
+            with self._changed:
+                if cancelled[0] or self._closed or turn < self._turn:
+                    raise Cancelled
+                if (item := self._item(turn - self._turn)) is not None:
+                    break
+                if self._pulling or self._pull is None:
+                    self._changed.wait()
+                    continue
+                self._pulling, wanted = True, (self._epoch, self._iteration + len(self._queue))
+            self._pull_one(self._pull, *wanted)
+        if isinstance(item, Exception):
+            raise Ended if isinstance(item, Ended) else item
+        return item
+
+    def put(self, *items: Arrival | Exception) -> None:
+        with self._changed:
+            self._queue += items
+            self._changed.notify_all()
+
+    def has_ended(self) -> bool:
+        """Whether the epoch has no batch left."""
+        if self._pull is not None:
+            with contextlib.suppress(Exception):  # it stays in the queue, for whoever asks for that batch
+                self.at(self._turn)
+        return bool(self._queue) and isinstance(self._queue[0], Ended)
+
+    def advance(self) -> None:
+        with self._changed:
+            self._queue.popleft()
+            self._turn += 1
+            self._iteration += 1
+
+    def seek(self, epoch: int, iteration: int) -> None:
+        with self._changed:
+            if self.rewinds:
+                self._changed.wait_for(lambda: not self._pulling)
+                self._queue.clear()
+            elif self._queue and isinstance(self._queue[0], Ended):
+                self._queue.popleft()
+            self._epoch, self._iteration = epoch, iteration
+
+    def forget(self, error: BaseException) -> None:
+        """The consumer has seen this error. If the stream raised it, the batch is pulled again."""
+        with self._changed:
+            if self._queue and self._queue[0] is error:
+                self._queue.popleft()
+
+    def wake(self) -> None:
+        """Let waiting lanes see that they are cancelled."""
+        self.put()
+
+    def close(self) -> None:
+        self._closed = True
+        self.wake()
+
+    def _item(self, offset: int) -> Arrival | Exception | None:
+        for n, item in enumerate(self._queue):
+            if n == offset or isinstance(item, Exception):
+                return item
+        return None
+
+    def _pull_one(self, pull: Callable[[int, int], Arrival], epoch: int, iteration: int) -> None:
+        items: list[Arrival | Exception] = []
+        try:
+            arrival = pull(epoch, iteration)
+            items = [arrival] * bool(len(arrival)) + [Ended()] * arrival.last
+        except Exception as error:
+            items = [error]
+        finally:
+            with self._changed:
+                self._pulling = False
+                self.put(*items)
+
+
+class Streams:
+    """All the streams of a graph, which move in step."""
+
+    def __init__(self, streams: list[Stream]) -> None:
+        self._streams = streams
+        self.turn = 0  # how many batches the consumer has taken
+        self.epoch = self.iteration = 0  # of the next one
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def __iter__(self) -> Iterator[Stream]:
+        return iter(self._streams)
+
+    def count(self, turn: int, cancelled: Array) -> int:
+        """Wait for the batches of a turn, and give their size."""
+        counts = sorted({len(stream.at(turn, cancelled)) for stream in self})
+        if len(counts) > 1:
+            raise ValueError(f"the external sources of a pipeline must give batches of one size, not {counts}")
+        return counts[0]
+
+    def advance(self) -> None:
+        for stream in self:
+            stream.advance()
+        self.turn += 1
+        self.iteration += 1
+
+    def seek(self, epoch: int, iteration: int) -> None:
+        for stream in self:
+            stream.seek(epoch, iteration)
+        self.epoch, self.iteration = epoch, iteration
