@@ -10,7 +10,7 @@ from pipeflow.families.image import Arrangement, Decoder, Geometry, Pointwise, W
 from pipeflow.families.plan import plan_stage, source_dtype
 from pipeflow.graph.node import DataNode, Node
 from pipeflow.graph.operator import Operator
-from pipeflow.kernels import cpu, gpu, warp
+from pipeflow.kernels import cpu, gpu, warp, warp_cpu
 from pipeflow.kernels.tables import dense_view
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address
@@ -79,7 +79,7 @@ class Fused(Operator):
             for kernel in warping + gpu.kernels(source, target, renders=renders, copies=copies, affine=self.affine):
                 device.load(kernel)
         else:
-            tasks = warp.cpu_kernels(self.warp.map, source, target) if self.warp else []
+            tasks = warp_cpu.kernels(self.warp.map, source, target) if self.warp else []
             for task in tasks + cpu.kernels(source, target, renders=renders, copies=copies):
                 task.load()
 
@@ -105,7 +105,8 @@ class Fused(Operator):
         if plan.fill is not None:
             tasks.append(cpu.copy(plan.fill_table(output), cpu.Memory(address(plan.fill), False, plan.dtype), target))
         if plan.warp:
-            task, scratch = warp.cpu_task(plan.warp, plan.warp_table(view, output), plan.steps, source, target, scratch)
+            table = plan.warp_table(view, output)
+            task, scratch = warp_cpu.warping(plan.warp, table, plan.steps, source, target, scratch)
         elif self.computes:
             task, scratch = cpu.render(plan.render_table(view, output), plan.steps, source, target, scratch)
         else:

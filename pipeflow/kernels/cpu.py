@@ -113,12 +113,16 @@ def _render(row: Row, scratch: int) -> bool:
     for k in range(_SLACK):
         wide[len(wide) - 1 - k] = 0  # leftovers could be denormal numbers, which are slow
     pixels, mirrored = row.source + row.source_in_scratch * scratch, unscaled and image.x.step < 0
+    packed_rgb = channels == source.stride_x == 3 and source.stride_c == 1
     for y in range(height):
         weights = y_weights[y * image.y.taps :]
-        call(row.read_row, (row, pixels, np.int64(tops[y]), address_of(weights), address_of(wide)))
-        if not unscaled:
-            _blend_columns(wide, lefts, x_weights, image.x.taps, channels, line)
-        _split(wide if unscaled else line, planes, width, channels)
+        if unscaled and image.y.taps == 1 and (source.stride_x == 1 or packed_rgb):
+            call(row.read_row, (row, pixels, np.int64(tops[y]), 0, address_of(planes)))
+        else:
+            call(row.read_row, (row, pixels, np.int64(tops[y]), address_of(weights), address_of(wide)))
+            if not unscaled:
+                _blend_columns(wide, lefts, x_weights, image.x.taps, channels, line)
+            _split(wide if unscaled else line, planes, width, channels)
         if mirrored:
             _reverse(planes, line, width, channels)
         call(row.finish_row, (row, y, address_of(line if mirrored else planes)))
@@ -208,12 +212,29 @@ def _finish_row(row: Row, y: int, planes_address: int) -> bool:
 def _row_blender(dtype: np.dtype[Any]) -> Kernel:
     stored, load = storage_type(dtype), converters(dtype)[0]
 
+    @helper
+    def split_row(pixels: Array, view: Row, planes: Array, width: Any, channels: int) -> None:
+        if view.stride_x == 3:
+            red, green, blue = planes[:width], planes[width:], planes[2 * width :]
+            for x in range(width):
+                pixel = load(pixels[u64(3 * x)]), load(pixels[u64(3 * x + 1)]), load(pixels[u64(3 * x + 2)])
+                red[u64(x)], green[u64(x)], blue[u64(x)] = pixel
+            return
+        for c in range(channels):
+            read, plane = pixels[c * view.stride_c :], planes[c * width :]
+            for x in range(width):
+                plane[u64(x)] = load(read[u64(x)])
+
     @callback(ROW, np.int64, np.int64, np.int64, np.int64)
     def blend_rows(row: Row, base: int, top: int, weights_address: int, wide_address: int) -> bool:
+        """Sum `taps` rows pixel by pixel. Without weights, give one row channel by channel instead."""
         view, channels, taps = row.image.source, row.image.channels, row.image.y.taps
         pixels, weights = array_at(base, span(view, channels), stored), array_at(weights_address, taps, f32)
         wide = array_at(wide_address, view.width * channels, f32)
         start, pitch = view.offset + top * view.stride_y, view.stride_y
+        if weights_address == 0:
+            split_row(pixels[start:], view, wide, np.int64(view.width), channels)
+            return True
         if view.stride_x != channels or view.stride_c != 1:
             for c in range(channels):
                 for x in range(view.width):
@@ -275,10 +296,13 @@ def _copier(itemsize: int) -> Kernel:
         read = array_at(row.source + row.source_in_scratch * scratch, span(source, channels), bits)
         written = array_at(row.target, span(target, channels), bits)
         dense = source.stride_x == target.stride_x == channels and source.stride_c == target.stride_c == 1
+        mirrored_rgb = -source.stride_x == target.stride_x == channels == 3 and source.stride_c == target.stride_c == 1
         for y in range(target.height):
             at, to = source.offset + y * source.stride_y, target.offset + y * target.stride_y
             if dense:
                 _copy_line(read, at, 1, written, to, 1, target.width * channels)
+            elif mirrored_rgb:
+                _mirror_rgb(read[at - 3 * (target.width - 1) :], written[to:], np.int64(target.width))
             else:
                 for c in range(channels):
                     first, into = at + c * source.stride_c, to + c * target.stride_c
@@ -292,3 +316,11 @@ def _copier(itemsize: int) -> Kernel:
 def _copy_line(read: Array, at: int, step: int, written: Array, to: int, stride: int, count: int) -> None:
     for n in range(count):
         written[u64(to + n * stride)] = read[u64(at + n * step)]
+
+
+@helper
+def _mirror_rgb(read: Array, written: Array, width: Any) -> None:
+    for x in range(width):
+        at = 3 * (width - 1 - x)
+        pixel = read[u64(at)], read[u64(at + 1)], read[u64(at + 2)]
+        written[u64(3 * x)], written[u64(3 * x + 1)], written[u64(3 * x + 2)] = pixel

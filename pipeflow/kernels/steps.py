@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pipeflow.kernels.tables import rounded
+from pipeflow.native.intrinsics import address_of, array_at
 from pipeflow.native.jit import Row, helper, record
 from pipeflow.types import Array
 
@@ -88,9 +89,12 @@ def apply_to_planes(steps: Array, lookups: Array, planes: Array, width: Any, cha
         if step.kind == _AFFINE:
             for x in range(width):
                 plane[u64(x)] = plane[u64(x)] * gain + bias
-        else:
+        else:  # apart, the first loop vectorises
+            entries = array_at(address_of(plane), width, np.uint32)
             for x in range(width):
-                plane[u64(x)] = _looked_up(values, 0, last, plane[u64(x)])
+                entries[u64(x)] = _entry(plane[u64(x)], last)
+            for x in range(width):
+                plane[u64(x)] = values[entries[u64(x)]]
 
 
 @helper
@@ -124,7 +128,7 @@ def _changed(value: Any, pixel: Any, step: Row, lookups: Array) -> Any:
     if step.kind == _MATRIX:
         return _mixed(_weights(step), pixel)
     if step.kind == _TABLE:
-        return _looked_up(lookups, step.table, step.last_entry, value)
+        return lookups[u64(step.table + _entry(value, step.last_entry))]
     return value * step.gain + step.bias
 
 
@@ -139,6 +143,5 @@ def _mixed(weights: Any, pixel: Any) -> Any:
 
 
 @helper
-def _looked_up(values: Array, start: int, last: int, value: Any) -> Any:
-    entry = min(value, f32(last)) if value >= f32(0) else f32(last)
-    return values[u64(start + np.int32(entry))]
+def _entry(value: Any, last: int) -> Any:
+    return np.int32(min(value, f32(last)) if value >= f32(0) else f32(last))

@@ -7,18 +7,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-import numba
 import numpy as np
 
 from pipeflow.cuda.kernel import GpuKernel, gpu_kernel
-from pipeflow.kernels import cpu
 from pipeflow.kernels.filters import f32
 from pipeflow.kernels.steps import STEP, Steps, apply_to_pixel
-from pipeflow.kernels.tables import IMAGE, converters, span, storage_type
-from pipeflow.native.intrinsics import address_of, array_at, arrays_at, call, private_copy
-from pipeflow.native.jit import Kernel, Row, callback, helper, record, task
-from pipeflow.runtime.ragged import address
-from pipeflow.runtime.tasks import Task
+from pipeflow.kernels.tables import IMAGE, converters, storage_type
+from pipeflow.native.jit import Row, helper, record
 from pipeflow.types import Array
 
 if TYPE_CHECKING:
@@ -39,11 +34,9 @@ class Border(IntEnum):
 
 _CONSTANT, _REPLICATE, _REFLECT, _REFLECT_101, _WRAP = map(int, Border)
 _FAR = f32(2**30)
-_FIELDS = numba.types.UniTuple(numba.float32[::1], 2)
 NO_FIELD = np.zeros(1, f32)
 # Source pixels are taken `taps` at a time along each axis: 1, 2 or 4. Later channels have the fourth's fill.
 SAMPLING = record(taps=np.int32, border=np.int32, fill=(f32, 4))
-_CPU_ROW = record(row=cpu.ROW, sampling=SAMPLING, locate=np.int64, map=np.int64, fields=(np.int64, 4))
 _GPU_ROW = record(image=IMAGE, sampling=SAMPLING, steps=np.int64, step_count=np.int32, step_stride=np.int32)
 
 
@@ -79,23 +72,6 @@ class Work:
     sampling: Array
 
 
-def cpu_kernels(map: Map, source: np.dtype[Any], target: np.dtype[Any]) -> list[Kernel]:
-    return [_warp, _row_locator(map), _row_sampler(source), *cpu.finishers(target)]
-
-
-def cpu_task(
-    work: Work, images: Array, steps: Steps, source: cpu.Memory, target: cpu.Memory, scratch: int
-) -> tuple[Task, int]:
-    """The task, and the scratch memory that it needs, whose first `scratch` bytes it leaves alone."""
-    rows = np.empty(len(images), _CPU_ROW)
-    rows["row"] = computing = cpu.computing_rows(images, steps, source, target, scratch, _row_sampler(source.dtype))
-    rows["sampling"], rows["locate"] = work.sampling, _row_locator(work.map).address
-    rows["map"] = address(work.parameters) + np.arange(len(rows)) * work.parameters.itemsize
-    rows["fields"] = [number for field in work.fields for number in (address(field), field.size)]
-    floats = images["target"]["width"].astype(np.int64) * (images["channels"] + 4)
-    return Task(_warp, rows), int(computing["workspace"][0] + 4 * floats.max())
-
-
 def launch(queue: "Queue", work: Work, images: Array, steps: Steps, source: Any, target: Any) -> None:
     rows = np.empty(len(images), _GPU_ROW)
     rows["image"], rows["sampling"] = images, work.sampling
@@ -107,7 +83,7 @@ def launch(queue: "Queue", work: Work, images: Array, steps: Steps, source: Any,
 
 
 @helper
-def _output_index(axis: Row, j: int) -> Any:
+def output_index(axis: Row, j: int) -> Any:
     """Pixel j of the stage's output in the warp's own, which may have been cropped and flipped since."""
     return np.int32((axis.origin >> 32) + j * (axis.step >> 32))
 
@@ -149,7 +125,7 @@ def tap_weight(tap: int, taps: int, fraction: Any) -> Any:
 
 
 @functools.cache
-def _interpolator(dtype: np.dtype[Any]) -> Any:
+def interpolator(dtype: np.dtype[Any]) -> Any:
     load = converters(dtype)[0]
 
     @helper
@@ -181,7 +157,7 @@ def _interpolator(dtype: np.dtype[Any]) -> Any:
 
 @functools.cache
 def gpu_warper(map: Map, source_dtype: np.dtype[Any], target_dtype: np.dtype[Any]) -> GpuKernel:
-    locate, interpolate, convert = map.locate, _interpolator(source_dtype), converters(target_dtype)[1]
+    locate, interpolate, convert = map.locate, interpolator(source_dtype), converters(target_dtype)[1]
 
     @gpu_kernel(_GPU_ROW, map.parameters, STEP, f32, f32, f32, storage_type(source_dtype), storage_type(target_dtype))
     def warp(sample: int, y: int, x: int, *arrays: Array) -> None:
@@ -191,7 +167,7 @@ def gpu_warper(map: Map, source_dtype: np.dtype[Any], target_dtype: np.dtype[Any
         if y >= view.height or x >= view.width:
             return
         fields = first_field, second_field
-        place = locate(maps[u64(sample)], _output_index(image.y, y), _output_index(image.x, x), fields)
+        place = locate(maps[u64(sample)], output_index(image.y, y), output_index(image.x, x), fields)
         at, c = view.offset + y * view.stride_y + x * view.stride_x, 0
         while c < image.stored:
             pixel = interpolate(image, row.sampling, source, place[0], place[1], c)
@@ -204,90 +180,3 @@ def gpu_warper(map: Map, source_dtype: np.dtype[Any], target_dtype: np.dtype[Any
             c += 3
 
     return warp
-
-
-@task(_CPU_ROW)
-def _warp(job: Row, scratch: int) -> bool:
-    row, width = job.row, np.int64(job.row.image.target.width)
-    places = scratch + row.workspace
-    planes = places + 4 * 4 * width
-    for y in range(row.image.target.height if width * row.image.channels else 0):
-        call(job.locate, (job, y, places))
-        call(row.read_row, (job, row.source + row.source_in_scratch * scratch, places, planes))
-        call(row.finish_row, (row, y, planes))
-    return True
-
-
-@functools.cache
-def _row_locator(map: Map) -> Kernel:
-    locate, parameters = map.locate, numba.from_dtype(map.parameters)
-
-    @callback(_CPU_ROW, np.int64, np.int64)
-    def locate_row(job: Row, y: int, places: int) -> bool:
-        image, own = private_copy(job.row.image), private_copy(array_at(job.map, 1, parameters)[0])
-        width, fields = np.int64(image.target.width), arrays_at(address_of(job.fields), _FIELDS)
-        ys, xs = array_at(places, width, f32), array_at(places + 4 * width, width, f32)
-        for x in range(width):
-            ys[u64(x)], xs[u64(x)] = locate(own, _output_index(image.y, y), _output_index(image.x, x), fields)
-        return True
-
-    return locate_row
-
-
-@functools.cache
-def _row_sampler(dtype: np.dtype[Any]) -> Kernel:
-    stored, load, interpolate = storage_type(dtype), converters(dtype)[0], _interpolator(dtype)
-
-    @callback(_CPU_ROW, np.int64, np.int64, np.int64)
-    def sample_row(job: Row, base: int, places: int, planes_address: int) -> bool:
-        image, sampling = private_copy(job.row.image), job.sampling
-        view, width, channels, taps = image.source, np.int64(image.target.width), image.channels, sampling.taps
-        source, planes = array_at(base, span(view, channels), stored), array_at(planes_address, channels * width, f32)
-        ys, xs = array_at(places, width, f32), array_at(places + 4 * width, width, f32)
-        corners = array_at(address_of(xs) + 4 * width, width, np.int64)
-        _find_corners(view, sampling, ys, xs, corners)
-        below, beside = view.stride_y, view.stride_x
-        for c in range(0, channels, 3):
-            d, e = min(c + 1, channels - 1), min(c + 2, channels - 1)
-            fill = sampling.fill[min(c, 3)], sampling.fill[min(d, 3)], sampling.fill[min(e, 3)]
-            reds, greens, blues = planes[c * width :], planes[d * width :], planes[e * width :]
-            first, second, third = c * view.stride_c, d * view.stride_c, e * view.stride_c
-            for x in range(width):
-                at = corners[u64(x)]
-                if at >= 0 and taps == 2:
-                    down, across = ys[u64(x)], xs[u64(x)]
-                    pixel = (
-                        bilinear(source, at + first, below, beside, down, across),
-                        bilinear(source, at + second, below, beside, down, across),
-                        bilinear(source, at + third, below, beside, down, across),
-                    )
-                elif at >= 0:
-                    pixel = load(source[u64(at + first)]), load(source[u64(at + second)]), load(source[u64(at + third)])
-                else:
-                    pixel = fill if at == _OUTSIDE else interpolate(image, sampling, source, ys[u64(x)], xs[u64(x)], c)
-                reds[u64(x)], greens[u64(x)], blues[u64(x)] = pixel
-        return True
-
-    @helper
-    def bilinear(source: Array, at: int, below: int, beside: int, down: Any, across: Any) -> Any:
-        upper = load(source[u64(at)]) * (f32(1) - across) + load(source[u64(at + beside)]) * across
-        lower = load(source[u64(at + below)]) * (f32(1) - across) + load(source[u64(at + below + beside)]) * across
-        return upper * (f32(1) - down) + lower * down
-
-    return sample_row
-
-
-_ON_THE_EDGE, _OUTSIDE = -1, -2
-
-
-@helper
-def _find_corners(view: Row, sampling: Row, ys: Array, xs: Array, corners: Array) -> None:
-    """Where all taps lie inside, note the first one's offset and turn the place into fractions of a pixel."""
-    taps, filled = sampling.taps, sampling.border == _CONSTANT
-    for x in range(len(xs)):
-        (top, down), (left, across) = first_tap(ys[u64(x)], taps), first_tap(xs[u64(x)], taps)
-        inside = (top >= 0) & (top <= view.height - taps) & (left >= 0) & (left <= view.width - taps) & (taps < 4)
-        outside = filled & ((top <= -taps) | (top >= view.height) | (left <= -taps) | (left >= view.width))
-        offset = view.offset + top * view.stride_y + left * view.stride_x
-        corners[u64(x)] = offset if inside else _OUTSIDE if outside else _ON_THE_EDGE
-        ys[u64(x)], xs[u64(x)] = (down, across) if inside else (ys[u64(x)], xs[u64(x)])

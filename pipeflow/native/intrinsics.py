@@ -112,6 +112,17 @@ def big_endian(typing: Any, data: Any, index: Any) -> Any:
 
 
 @intrinsic
+def word_at(typing: Any, data: Any, index: Any) -> Any:
+    """The four bytes from `data[index]` on, as one number whose lowest byte is the first."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word = builder.load(_pointer(context, builder, data, values[0], values[1], _INT32, 4), align=1)
+        return word if sys.byteorder == "little" else builder.bswap(word)
+
+    return types.uint32(data, types.int64), generate
+
+
+@intrinsic
 def to_half(typing: Any, value: Any) -> Any:
     """The bits of the nearest float16, which Numba has no CPU type for."""
 
