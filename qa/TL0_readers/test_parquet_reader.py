@@ -61,7 +61,7 @@ def test_strings_lists_and_structs(table):
     rest = {
         "captions": [["ab", "c"], [], ["d"]],
         "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(cubes),
-        "turned": pa.array(list(cubes.reshape(3, -1)), pa.fixed_shape_tensor(pa.int16(), [2, 3, 4], None, [1, 2, 0])),
+        "turned": pa.FixedShapeTensorArray.from_numpy_ndarray(cubes.swapaxes(1, 3)),
         "meta": [{"size": {"w": n}, "name": word} for n, word in enumerate(words)],
         "objects": objects,
         "map": pa.array([[(1, 2.5)], [], [(3, 4.5), (5, 6.5)]], pa.map_(pa.int8(), pa.float32())),
@@ -73,10 +73,12 @@ def test_strings_lists_and_structs(table):
     assert found["boxes"][1].shape == (0, 2)
     assert as_lists(found["captions"]) == [[[97, 98], [99, 0]], [], [[100]]]
     assert_same(found["tensor"], list(cubes))
-    assert_same(found["turned"], list(rest["turned"].to_numpy_ndarray()))
+    assert_same(found["turned"], list(cubes.swapaxes(1, 3)))
     assert as_lists(found["meta.size.w"]) == [0, 1, 2]
     assert as_lists(found["objects.box"]) == [[each["box"] for each in row] for row in objects]
     assert as_lists(found["map.value"]) == [[2.5], [], [4.5, 6.5]]
+    with pytest.raises(DatasetError, match="permutation"):
+        read(table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(cubes.transpose(0, 2, 3, 1))}))
 
 
 def test_choosing_columns(table):

@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeflow.graph.node import Spec
 from pipeflow.native.foreign import INT, LONG, POINTER, c_function
+from pipeflow.native.intrinsics import address_of
 from pipeflow.native.jit import array_of, compiled
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address, starts
@@ -19,6 +20,7 @@ from pipeflow.types import Array
 Column: TypeAlias = Array | Ragged  # an array's rows are along its first axis
 
 _SHORT_COPY = 1 << 19  # up to here, giving up the GIL risks more than it saves
+_SMALL_BATCH = 1 << 16  # below this, the buffer pool costs more than it saves
 _NUMBERS = array_of(np.int64)
 
 _memcpy = c_function("memcpy", POINTER, POINTER, POINTER, LONG)
@@ -26,7 +28,7 @@ _pread = c_function("pread", LONG, INT, POINTER, LONG, LONG)
 
 
 def prepare() -> None:
-    for kernel in (_copy_short, _copy_long, read_pieces):
+    for kernel in (_copy_short, _copy_long, _take_short, _take_long, read_pieces):
         kernel.load()
 
 
@@ -73,15 +75,24 @@ def pack(columns: Sequence[Column]) -> tuple[Array, Array]:
 
 
 def unpack(ctx: Context, records: Array, specs: Sequence[Spec]) -> list[Ragged]:
-    """A batch for each column, from the records at these addresses."""
+    """A batch for each column, from the records at these addresses. Tables are wide, so a column must cost little."""
     header = fetched(records, sum(spec.ndim for spec in specs))
     sources, axis, outputs = records + 8 * header.shape[1], 0, []
+    scalars = np.ones(len(records), np.int64), np.arange(len(records)), len(records)
     for spec in specs:
-        outputs.append(output := ctx.allocate(header[:, axis : axis + spec.ndim].copy(), spec.dtype))
-        sizes = output.sizes * spec.dtype.itemsize
-        copy(output.addresses, sources, sizes)
-        sources, axis = sources + sizes, axis + spec.ndim
+        shapes = header[:, axis : axis + spec.ndim].copy()
+        counts, offsets, total = _extents(shapes) if spec.ndim else scalars
+        size, axis = total * spec.dtype.itemsize, axis + spec.ndim
+        data = np.empty(size, np.uint8) if size < _SMALL_BATCH else ctx.resources.pool.host_array(size)
+        (_take_short if size <= _SHORT_COPY else _take_long)(data, sources, counts, spec.dtype.itemsize)
+        outputs.append(Ragged(data.view(spec.dtype), shapes, offsets))
     return outputs
+
+
+def _extents(shapes: Array) -> tuple[Array, Array, int]:
+    counts = shapes.prod(axis=1)
+    ends = counts.cumsum()
+    return counts, ends - counts, int(ends[-1])
 
 
 def _row_bytes(array: Array) -> int:
@@ -97,6 +108,17 @@ def _copy(targets: Array, sources: Array, sizes: Array) -> None:
         _memcpy(targets[n], sources[n], sizes[n])
 
 
+def _take(target: Array, sources: Array, counts: Array, itemsize: int) -> None:
+    """Lay the next cell of each record end to end, and move `sources` past them."""
+    place = address_of(target)
+    for n in range(len(counts)):
+        _memcpy(place, sources[n], counts[n] * itemsize)
+        place += counts[n] * itemsize
+        sources[n] += counts[n] * itemsize
+
+
+_TAKE = array_of(np.uint8, writable=True), array_of(np.int64, writable=True), _NUMBERS, LONG
+_take_short, _take_long = compiled(*_TAKE)(_take), compiled(*_TAKE, nogil=True)(_take)
 _copy_short = compiled(_NUMBERS, _NUMBERS, _NUMBERS)(_copy)
 _copy_long = compiled(_NUMBERS, _NUMBERS, _NUMBERS, nogil=True)(_copy)
 

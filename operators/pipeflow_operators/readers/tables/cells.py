@@ -147,7 +147,9 @@ class Cells:
                 raise ValueError(f"padding the column {self.name!r} would exceed max_file_bytes, {self.limit:,}")
             flat = _padded(flat, levels, shapes, padding)
         if (shape := getattr(column.type, "shape", None)) and hasattr(column.type, "permutation"):  # Arrow's tensors
-            order = column.type.permutation or range(len(shape))
+            order = column.type.permutation or list(range(len(shape)))
+            if order != np.argsort(order).tolist():  # pyarrow writes the inverse of what the specification says
+                raise ValueError(f"the permutation {order} of its tensors is ambiguous; store them contiguously")
             return flat.reshape(count, *shape).transpose(0, *(axis + 1 for axis in order))
         return Ragged.packed(flat, shapes)
 

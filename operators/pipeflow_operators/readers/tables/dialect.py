@@ -12,6 +12,7 @@ NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|na
 MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 BLANKS = " \t\u00a0"
 
+_PADDING = BLANKS + "\n"
 _DELIMITERS = "\t;|, "  # the earlier wins a tie, because a decimal comma or a space may be in any field
 _ROWS_TO_SEE, _CHARACTERS_TO_SEE = 200, 1 << 16
 _is_number = re.compile(NUMBER, re.IGNORECASE).fullmatch
@@ -65,7 +66,7 @@ def rows(text: str, delimiter: str, first_line: int = 1) -> Iterator[tuple[int, 
     else:
         split = _quoted(lines, delimiter, first_line)
     for number, fields in split:
-        if any(stripped := [field.strip(BLANKS + "\n") for field in fields]):
+        if any(stripped := [field.strip(_PADDING) for field in fields]):
             yield number, stripped
 
 
@@ -90,12 +91,12 @@ def sniff(text: str, settings: Settings) -> Dialect:
     text = "".join(text.split("\n", skipped)[skipped:])
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's
         text, skipped = text[declared.end() :], skipped + 1
-    candidates = settings.delimiter or (declared[1] if declared else _DELIMITERS)
-    seen = {delimiter: _first_rows(text, delimiter, skipped + 1, len(candidates) == 1) for delimiter in candidates}
+    candidates = settings.delimiter or (declared[1] if declared else [d for d in _DELIMITERS if d in text] or ",")
+    seen = {delimiter: _first_rows(text, delimiter, skipped + 1, False) for delimiter in candidates}
     delimiter = max(seen, key=lambda delimiter: _fit(seen[delimiter], delimiter))
-    if not _fit(seen[delimiter], delimiter) and len(candidates) > 1:
+    if not (_fit(seen[delimiter], delimiter) or settings.delimiter or declared):
         delimiter = ","
-    if not (found := seen[delimiter] or _first_rows(text, delimiter, skipped + 1, True)):
+    if not (found := seen.get(delimiter) or _first_rows(text, delimiter, skipped + 1, True)):
         return Dialect(delimiter, ".", (), skipped + 1)
     found = [(line, fields[delimiter == " " and fields[0] == "#" and len(fields) > 1 :]) for line, fields in found]
     width = _usual_width(found)[0]

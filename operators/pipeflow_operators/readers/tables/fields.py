@@ -49,7 +49,7 @@ class Fields:
         if any(blank in text for blank in dialect.BLANKS):
             texts = pa.compute.utf8_trim(texts, dialect.BLANKS)
         counts, problems = np.diff(bounds), {}
-        needed = max((n + 1 for n, name in enumerate(form.names) if name), default=0)
+        needed = width - (form.names[-1:] == ("",))
         for row in np.flatnonzero(counts != width).tolist():
             if counts[row] < needed or any(texts[bounds[row] + width : bounds[row + 1]].to_pylist()):
                 problems[row] = f"line {lines[row]} has {counts[row]} fields, but the table has {needed}"
