@@ -2,10 +2,10 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pipeflow.cuda.device import Device as Gpu
 from pipeflow.errors import SampleError
 from pipeflow.graph.builtin import Constant
 from pipeflow.graph.node import DataNode, Graph, Node, Spec
@@ -20,6 +20,9 @@ from pipeflow_operators.readers.arrays import npy
 from pipeflow_operators.readers.rows import records
 from pipeflow_operators.storage import StoredSource
 
+if TYPE_CHECKING:
+    from pipeflow.cuda.device import Device as Gpu
+
 _SAMPLES_TO_TRY = 8
 
 
@@ -32,7 +35,7 @@ class NumpyDecoder(Operator):
     def infer(self, *inputs: Spec) -> Spec:
         return self.spec
 
-    def prepare(self, node: Node, device: Gpu | None) -> None:
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
         records.prepare()
 
     def run_cpu(self, ctx: Context, files: Ragged) -> Ragged:
