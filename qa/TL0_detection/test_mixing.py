@@ -150,6 +150,7 @@ def test_short_batches_and_skipped_samples(tmp_path, operator):
         (fn.mixup, GraphError, "need num_classes"),
         (partial(fn.cutmix, num_classes=2), ValueError, "Resize or crop them first"),
         (lambda a, _: fn.mixup(fn.cast(a, dtype=types.INT32)), GraphError, "Cast them first"),
+        (lambda a, _: MOSAIC(a, types.Constant(random_boxes(2))), GraphError, "Boxes need their labels"),
         (lambda a, _: fn.mixup(a, alpha=0), GraphError, "alpha must be"),
         (lambda a, _: MOSAIC(a, center_range=(0.5, 1.5)), GraphError, "center_range must be"),
         (lambda a, labels: MOSAIC(a, labels, labels), GraphError, "boxes must be 2-d"),

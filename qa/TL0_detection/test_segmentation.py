@@ -89,7 +89,7 @@ VERTICES = np.arange(26, dtype=np.float32).reshape(13, 2)
 
 @pytest.mark.parametrize(("reindex", "first", "second"), [(False, [2, 0, 0], [1]), (True, [0, 1, 1], [0])])
 def test_select_masks(reindex, first, second):
-    ids = [np.int32([2, 0]), np.int32([]), np.int32([]), np.int32([1])]
+    ids = [np.int32([2, 0]), np.int32([]), np.int32([5, 6]), np.int32([1])]
     inputs = [POLYGONS, POLYGONS[:0], POLYGONS, POLYGONS], [VERTICES, VERTICES[:0], VERTICES, -VERTICES]
     polygons, vertices = run_on(lambda *a: S.select_masks(*a, reindex_masks=reindex), ids, *inputs)
     tables = np.column_stack([first, [0, 3, 6], [3, 6, 9]]), POLYGONS[:0], POLYGONS[:0], [[*second, 0, 4]]
@@ -97,9 +97,7 @@ def test_select_masks(reindex, first, second):
     assert_same(vertices, [VERTICES[[7, 8, 9, 0, 1, 2, 10, 11, 12]], VERTICES[:0], VERTICES[:0], -VERTICES[3:7]])
 
 
-@pytest.mark.parametrize(
-    ("ids", "count", "message"), [([5], 13, "id of no polygon"), ([1, 1], 13, "twice"), ([1], 12, "do not exist")]
-)
+@pytest.mark.parametrize(("ids", "count", "message"), [([1, 1], 13, "twice"), ([1], 12, "do not exist")])
 def test_bad_polygons_cost_their_sample(ids, count, message):
     with pytest.raises(SampleError, match=message):
         run_on(S.select_masks, [np.int32([0]), np.int32(ids)], [POLYGONS] * 2, [VERTICES, VERTICES[:count]])

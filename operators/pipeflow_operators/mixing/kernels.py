@@ -33,7 +33,8 @@ def blender(dtype: np.dtype[Any]) -> GridKernel:
 def copier(itemsize: int) -> GridKernel:
     @grid_kernel(COPY, f"u{itemsize}", f"u{itemsize}")
     def copy(row: Row, y: int, x: int, source: Array, target: Array) -> None:
-        plane = np.uint64(np.uint32(y) // row.lines)
+        # The maximum spares the division its test for 0, which would keep the loop over x from vectorising.
+        plane = np.uint64(np.uint32(y) // max(row.lines, np.uint32(1)))
         line = np.uint64(y) - plane * row.lines
         value = source[row.source.offset + plane * row.source.plane_pitch + line * row.source.pitch + np.uint64(x)]
         target[row.target.offset + plane * row.target.plane_pitch + line * row.target.pitch + np.uint64(x)] = value

@@ -212,6 +212,9 @@ def _emit(
     if "HW" not in image_layout(images.spec):
         raise ValueError(f"the width must come straight after the height, unlike in {images.spec}")
     images, targets = on_device(images, device), tuple(target.cpu() for target in targets)
+    if len(targets) == 1 and targets[0].spec.ndim > 1:
+        advice = "Boxes need their labels after them, and masks a call of their own with the same seed"
+        raise ValueError(f"a single target must be a class id or a vector, not {targets[0].spec}. {advice}")
     ids = len(targets) == 1 and targets[0].spec.dtype.kind != "f"
     if ids != (num_classes is not None):
         raise ValueError("labels that are class ids need num_classes, and no other targets take it")

@@ -38,7 +38,7 @@ class RandomObjectBox(Operator):
         return (corner,) * (1 if self.format == "box" else 2) + (label,) * self.output_class
 
     def known_shape(self, node: Node, index: int) -> tuple[int, ...]:
-        return (node.inputs[0].spec.ndim * (2 if self.format == "box" else 1),)
+        return (node.inputs[0].spec.ndim * (2 if self.format == "box" else 1),) * node.specs[index].ndim
 
     def prepare(self, node: Node, device: "Gpu | None") -> None:
         blobs.prepare(node.inputs[0].spec.dtype)

@@ -37,8 +37,8 @@ class SelectMasks(Operator):
         keys, wanted = np.split(np.append(owner, asker) * len(names) + numbers, [len(mask)])
         order = np.argsort(keys, kind="stable")
         low, high = (np.searchsorted(keys[order], wanted, side) for side in ("left", "right"))
-        require_each(ctx, ids, high > low, "is the id of no polygon")
-        require_each(ctx, ids, np.bincount(low)[low] == 1, "is among the ids twice")
+        _, distinct, repeats = np.unique(wanted, return_inverse=True, return_counts=True)
+        require_each(ctx, ids, repeats[distinct] == 1, "is among the ids twice")
         chosen = order[spans(low, high - low)]
 
         owner, lengths = owner[chosen], (end - first)[chosen]
@@ -67,7 +67,8 @@ def select_masks(
     >>> fn.segmentation.select_masks(types.Constant([4]), types.Constant([[3, 0, 1], [4, 1, 2]]), points)
 
     Args:
-        mask_ids: The masks to keep, each once, such as the indices from `random_bbox_crop`.
+        mask_ids: The masks to keep, each once, such as the indices from `random_bbox_crop`. One that has no
+            polygon, like a crowd in COCO, adds nothing.
         polygons: A row for each polygon: its mask's id, its first vertex, and one past its last.
         vertices: A row for each vertex.
         reindex_masks: Replace each id by its place in `mask_ids`.
