@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeflow.fn import decoders, io, noise, random, readers, segmentation, transforms
+from pipeflow.fn import decoders, io, noise, random, readers, reductions, segmentation, transforms
 from pipeflow.graph.registry import Namespace
 from pipeflow_operators.audio.augment import spec_augment
 from pipeflow_operators.audio.decibels import to_decibels
@@ -57,6 +57,7 @@ from pipeflow_operators.tensor.cast import cast, cast_like
 from pipeflow_operators.tensor.choose import cond, switch
 from pipeflow_operators.tensor.fill import constant, full, full_like, ones, ones_like, zeros, zeros_like
 from pipeflow_operators.tensor.join import cat, stack
+from pipeflow_operators.tensor.normalize import normalize
 from pipeflow_operators.tensor.one_hot import one_hot
 from pipeflow_operators.tensor.pad import pad
 from pipeflow_operators.tensor.properties import get_property, shapes
@@ -133,6 +134,7 @@ __all__ = [
     "noise",
     "nonsilent_region",
     "nop",
+    "normalize",
     "one_hot",
     "ones",
     "ones_like",
@@ -153,6 +155,7 @@ __all__ = [
     "random_crop_generator",
     "random_resized_crop",
     "readers",
+    "reductions",
     "reinterpret",
     "remap",
     "reshape",

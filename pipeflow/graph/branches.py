@@ -5,14 +5,15 @@ samples only. A `Merge` puts the branches' results back into one batch.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeflow.graph.builtin import Merge, Split
 from pipeflow.graph.node import DataNode, Place
-from pipeflow.graph.trace import add_node, as_node, calling, constant, guarded, transfer
+from pipeflow.graph.scalar import ScalarConstant
+from pipeflow.graph.trace import add_node, as_node, calling, guarded, transfer
 
 
 class Fork:
@@ -28,6 +29,14 @@ class Fork:
         # Inside another operator, the nodes stay attributed to that. The user's own branches have their own lines.
         with guarded(self.guards[index], None if self.origin.operator == self._name else self.origin):
             yield
+
+    def trace(self, functions: Sequence[Callable[..., Any]], *operands: Any) -> list[Any]:
+        """Call each function in its branch."""
+        results = []
+        for n, function in enumerate(functions):
+            with self.branch(n):
+                results.append(function(*operands))
+        return results
 
     def merge(self, results: Sequence[Any]) -> Any:
         """One value from each branch's: nodes, numbers and arrays, or like tuples, lists and dicts of them."""
@@ -71,7 +80,6 @@ def _as_nodes(results: Sequence[Any]) -> list[DataNode]:
     typed = [node for node, result in zip(nodes, results, strict=True) if not isinstance(result, int | float)]
     dtype = (typed[0] if typed else max(nodes, key=lambda node: "bif".index(node.spec.dtype.kind))).spec.dtype
     for n, result in enumerate(results):
-        if isinstance(result, int | float):
-            converted = constant(result, dtype=dtype)
-            nodes[n] = converted if dtype.kind == "f" or converted.node.operator.value == result else nodes[n]  # type: ignore[attr-defined]
+        if isinstance(result, int | float) and (dtype.kind == "f" or ScalarConstant(result, dtype).value == result):
+            nodes[n] = ScalarConstant(result, dtype)
     return nodes

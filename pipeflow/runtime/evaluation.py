@@ -66,11 +66,14 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
             uses_left[value.slot] -= 1
             if not uses_left[value.slot]:
                 del values[value.slot]
+    taken: set[int] = set()  # reshaping shares memory, and writing to one output must not change another
     for output in program.graph.outputs:
-        batch, ctx = values[output.slot].at(result.rows), Context(resources, output.node, samples, sampler.seed)
-        # Reshaping shares memory, and writing to one output must not change another.
-        shared = any(address(batch.data) == address(other.data) for other in result.outputs)
-        result.outputs.append(strided.copied(ctx, batch) if shared else batch)
+        if output.node.guard is None:  # only a trial run ends inside a branch
+            batch = values[output.slot].at(result.rows)
+            if (start := address(batch.data)) in taken:
+                batch = strided.copied(Context(resources, output.node, samples, sampler.seed), batch)
+            taken.add(start)
+            result.outputs.append(batch)
     return result
 
 

@@ -29,7 +29,8 @@ def cond(
     _check([if_true, if_false])
     if not isinstance(predicate, DataNode):
         return (if_true if predicate else if_false)(*operands)
-    return _trace(Fork("cond", predicate, label=name), [if_true, if_false], operands)
+    fork = Fork("cond", predicate, label=name)
+    return fork.merge(fork.trace([if_true, if_false], *operands))
 
 
 @operator(gpu=True)
@@ -45,7 +46,8 @@ def switch(
     """
     _check(branches)
     if isinstance(index, DataNode):
-        return _trace(Fork("switch", index, len(branches), name), branches, operands)
+        fork = Fork("switch", index, len(branches), name)
+        return fork.merge(fork.trace(branches, *operands))
     if not 0 <= index < len(branches):
         raise ValueError(f"the index must be from 0 to {len(branches) - 1}, not {index}")
     return branches[index](*operands)
@@ -54,11 +56,3 @@ def switch(
 def _check(branches: Sequence[Any]) -> None:
     if not branches or not all(map(callable, branches)):
         raise TypeError(f"the branches must be functions, such as lambda: fn.flip(images), not {branches!r}")
-
-
-def _trace(fork: Fork, branches: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> Any:
-    results = []
-    for n, function in enumerate(branches):
-        with fork.branch(n):
-            results.append(function(*operands))
-    return fork.merge(results)
