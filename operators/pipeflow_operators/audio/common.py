@@ -38,6 +38,10 @@ class TwoForms(GridOperator):
             self.cpu_task.load()
 
 
+class GivesRate:
+    """An operator whose first two outputs are sounds and their sample rates."""
+
+
 def converted(data: DataNode, dtype: DataType = FLOAT) -> DataNode:
     """The same numbers in another type, so that kernels exist for float32 alone."""
     require_nodes(data)

@@ -15,7 +15,7 @@ from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.audio import sinc
-from pipeflow_operators.audio.common import FLOAT, TwoForms, converted, number, time_first
+from pipeflow_operators.audio.common import FLOAT, GivesRate, TwoForms, converted, number, time_first
 
 MAX_LENGTH = 2**31 - 1
 
@@ -55,8 +55,6 @@ class Resample(TwoForms):
         else:
             old, new = (1, given["scale"]) if "scale" in given else (given["in_rate"], given["out_rate"])
             lengths, steps = np.ceil(have * new / old), old / new
-        ratios = np.maximum(steps, 1 / steps)
-        ctx.require(ratios <= sinc.MAX_RATIO, lambda i: f"the rates differ {ratios[i]:g} times, over {sinc.MAX_RATIO}")
         ctx.require(lengths <= MAX_LENGTH, lambda i: f"{lengths[i]:,.0f} samples are more than {MAX_LENGTH:,}")
         (bias_in, scale_in), (bias_out, scale_out) = _full_scale(self.source_type), _full_scale(self.target_type)
         mapping = bias_in, scale_out / scale_in, bias_out
@@ -104,6 +102,42 @@ def audio_resample(
     primitive = Resample(quality, bool(antialias), signal.spec.dtype, target)
     given = {"in_rate": in_rate, "out_rate": out_rate, "scale": scale, "out_length": out_length}
     return converted(emit(primitive, converted(signal), device=device, name=name, **given), target)
+
+
+@operator(gpu=True, hints=["resample_hint"])
+def resample(
+    signal: DataNode,
+    /,
+    *,
+    resample_rate: PerSample[float],
+    in_rate: PerSample[float] | None = None,
+    quality: float = 50.0,
+    antialias: bool = False,
+    device: Device | None = None,
+    name: str | None = None,
+) -> DataNode:
+    """`audio_resample` under rocAL's name, from the rate at which the signal was decoded.
+
+    >>> fn.resample(audio, resample_rate=12000, in_rate=16000)
+
+    Args:
+        resample_rate: The new rate.
+        in_rate: The present rate, for a signal that pipeflow did not decode or that has been resampled since.
+    """
+    require_nodes(signal)
+    old = _decoded_rate(signal) if in_rate is None else in_rate
+    return audio_resample(
+        signal, in_rate=old, out_rate=resample_rate, quality=quality, antialias=antialias, device=device, name=name
+    )
+
+
+def _decoded_rate(signal: DataNode) -> DataNode:
+    node = signal.node
+    while not isinstance(node.operator, GivesRate):
+        if not node.inputs or isinstance(node.operator, Resample):
+            raise ValueError("give in_rate: the signal is not at a rate that an audio decoder gave")
+        node = node.inputs[0].node
+    return DataNode(node, 1)
 
 
 alias(audio_resample, "experimental.audio_resample")

@@ -43,6 +43,8 @@ def interpolate(
     mapping: tuple[float, float, float] = (0, 1, 0),
 ) -> Ragged:
     """`lengths` instants of float32 signals, `steps` of their samples apart. Beyond their ends there is silence."""
+    ratios = np.maximum(steps, 1 / steps)
+    ctx.require(ratios <= MAX_RATIO, lambda i: f"the rates differ {ratios[i]:g} times; the limit is {MAX_RATIO}")
     shapes = signals.shapes.copy()
     shapes[:, 0] = lengths
     output = ctx.allocate(shapes, FLOAT)

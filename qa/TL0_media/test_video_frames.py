@@ -1,0 +1,177 @@
+"""Whatever the order of reading, a frame is the one that decoding the file from its start gives."""
+
+import functools
+import os
+import zlib
+
+import av
+import numpy as np
+import pytest
+
+from pipeflow import Loader, SampleWarning, fn, pipeline_def
+from pipeflow_operators.video import cursor, dataset
+from qa.support.conformance import assert_same, run_on
+from qa.support.datasets.media import moving_picture, write_video
+
+FRAMES = [moving_picture(n) for n in range(40)]
+IRREGULAR = np.cumsum([0, *np.random.default_rng(0).integers(1, 9, 39)]).tolist()
+CLOSED, OPEN = "keyint=9:bframes=3:b-adapt=0:scenecut=0", "keyint=10:bframes=3:b-adapt=0:scenecut=0:open-gop=1"
+HEVC = f"{OPEN}:log-level=none:pools=none:frame-threads=1"
+KINDS = {
+    "h264.mp4": {"x264-params": CLOSED},
+    "h264-open.mp4": {"x264-params": OPEN},
+    "h264-open.mkv": {"x264-params": OPEN},
+    "h264-open.ts": {"x264-params": OPEN},
+    "h264-open.avi": {"x264-params": OPEN},
+    "h264.flv": {"x264-params": CLOSED},
+    "h264.mpeg": {"x264-params": CLOSED},
+    "raw.h264": {"x264-params": OPEN},
+    "h264-irregular.mp4": {"x264-params": OPEN, "ticks": IRREGULAR},
+    "h264-irregular.mkv": {"x264-params": CLOSED, "ticks": IRREGULAR},
+    "h264-edit-list.mp4": {"x264-params": CLOSED, "ticks": range(-5, 35)},
+    "h264-fragments.mp4": {"x264-params": CLOSED, "muxer": {"movflags": "frag_keyframe+empty_moov"}},
+    "h264-refresh.mp4": {"x264-params": "keyint=8:intra-refresh=1:bframes=0"},
+    "h264-interlaced.mp4": {"x264-params": f"{OPEN}:interlaced=1"},
+    "h264-10-bits.mp4": {"x264-params": OPEN, "pixels": "yuv420p10le"},
+    "hevc-open.mp4": {"codec": "libx265", "x265-params": HEVC},
+    "hevc-open.ts": {"codec": "libx265", "x265-params": HEVC},
+    "hevc-layers.mkv": {"codec": "libx265", "x265-params": f"{HEVC}:temporal-layers=3", "pixels": "yuv420p10le"},
+    "av1.mp4": {"codec": "libsvtav1", "g": "12", "svtav1-params": "lp=1"},
+    "vp9.webm": {"codec": "libvpx-vp9", "g": "12", "cpu-used": "8"},
+    "mpeg4.avi": {"codec": "mpeg4", "g": "9", "bf": "2"},
+    "mpeg4-irregular.mp4": {"codec": "mpeg4", "g": "9", "bf": "2", "ticks": IRREGULAR},
+    "mpeg2.mpeg": {"codec": "mpeg2video", "g": "9", "bf": "2"},
+}
+REAL = ["av1_video.mkv", "h264_10bits.mp4", "h265_video.mp4", "nasa_13013.mp4", "test_2_mpeg4.mkv"]
+REAL += ["cfr.avi", "cfr.mov", "cfr.mpeg"]
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("videos")
+    return functools.cache(lambda name: write_video(folder / name, FRAMES, **KINDS[name]))
+
+
+def sequential(path):
+    with av.open(str(path)) as container:
+        yield from (frame.to_ndarray(format="rgb24") for frame in container.decode(video=0))
+
+
+def checksums(frames):
+    return [zlib.crc32(np.ascontiguousarray(frame)) for frame in frames]
+
+
+def assert_exact(epoch, path, expected, batch_size, **options):
+    clips = epoch(
+        lambda: fn.readers.video(filenames=path, enable_frame_num="sequence", **options), batch_size=batch_size
+    )
+    for clip, numbers in clips:
+        assert checksums(clip) == [expected[n] for n in numbers], f"frames {numbers}"
+    last = len(expected) - (options["sequence_length"] - 1) * options.get("stride", 1)
+    assert sorted(numbers[0] for _, numbers in clips) == list(range(0, last, options["step"]))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_every_start_in_an_encoded_video(epoch, made, name):
+    expected = checksums(sequential(made(name)))
+    assert len(set(expected)) == (35 if "edit-list" in name else 40)
+    assert_exact(epoch, made(name), expected, 1, sequence_length=2, stride=3, step=1, random_shuffle=True)
+    assert_exact(epoch, made(name), expected, 3, sequence_length=3, step=3)
+    assert_exact(epoch, made(name), expected, 7, sequence_length=3, stride=11, step=2, random_shuffle=True)
+    chosen = [31, 2, 19, 19, 9, 34]
+    (clip,) = run_on(lambda x: fn.decoders.video(x, frames=chosen), [np.fromfile(made(name), np.uint8)])
+    assert checksums(clip) == [expected[n] for n in chosen]
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_videos(epoch, data, name):
+    expected = checksums(sequential(data / "video" / name))
+    options = {"sequence_length": 3, "stride": 2, "step": len(expected) // 5, "random_shuffle": True}
+    assert_exact(epoch, data / "video" / name, expected, 2, **options)
+
+
+def test_a_stream_that_starts_between_key_frames(epoch, made, tmp_path):
+    whole = made("h264-open.ts").read_bytes()
+    (path := tmp_path / "cut.ts").write_bytes(whole[len(whole) // 188 // 3 * 188 :])
+    expected = checksums(sequential(path))
+    assert 10 < len(expected) < 40
+    assert_exact(epoch, path, expected, 1, sequence_length=2, step=1, random_shuffle=True)
+
+
+@pytest.mark.parametrize("name", ["h264-irregular.mp4", "h264-irregular.mkv", "h264-open.avi", "raw.h264"])
+def test_times_are_the_encoded_ones(epoch, made, name):
+    ((_, times),) = epoch(lambda: fn.readers.video(filenames=made(name), sequence_length=40, enable_timestamps=True))
+    np.testing.assert_allclose(times, np.array(KINDS[name].get("ticks", range(40))) / 25, atol=1e-9)
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The numbers of the packets that decoders are given."""
+    numbers, feed = [], cursor.Cursor._feed
+    monkeypatch.setattr(cursor.Cursor, "_feed", lambda self, *rest: (numbers.append(self._fed), feed(self, *rest)))
+    return numbers
+
+
+@pytest.mark.parametrize("name", [name for name in KINDS if "refresh" not in name])
+def test_a_late_frame_is_decoded_from_a_key_frame_near_it(made, fed, name):
+    run_on(lambda x: fn.decoders.video(x, frames=[33]), [np.fromfile(made(name), np.uint8)], prefetch_queue_depth=1)
+    assert min(fed) >= 20
+
+
+def test_neighbouring_clips_share_one_pass(made, fed):
+    @pipeline_def(batch_size=1, num_threads=1, prefetch_queue_depth=1)
+    def clips():
+        return fn.readers.video(filenames=made("h264.mp4"), sequence_length=4)
+
+    with Loader(clips()) as loader:
+        assert len(list(loader)) == 10
+    assert fed[:40] == list(range(40))
+
+
+def test_an_index_is_built_once_and_again_when_the_file_changes(epoch, tmp_path, monkeypatch):
+    built, build = [], dataset.build_index
+    monkeypatch.setattr(dataset, "build_index", lambda *given: built.append(1) or build(*given))
+    path = write_video(tmp_path / "a.mp4", FRAMES[:8])
+    assert [len(epoch(lambda n=n: fn.readers.video(filenames=path, sequence_length=n))) for n in (2, 4)] == [4, 2]
+    assert len(built) == 1
+    write_video(path, FRAMES[:12])
+    assert len(epoch(lambda: fn.readers.video(filenames=path, sequence_length=2))) == 6
+
+
+def test_open_videos_are_bounded(made, tmp_path):
+    for n in range(30):
+        (tmp_path / f"{n}.mp4").write_bytes(made("h264.mp4").read_bytes())
+
+    def open_videos():
+        return sum(os.path.realpath(entry).startswith(str(tmp_path)) for entry in os.scandir("/proc/self/fd"))
+
+    @pipeline_def(batch_size=8, num_threads=2)
+    def clips():
+        return fn.readers.video(filenames=sorted(tmp_path.iterdir()), sequence_length=2, step=40, max_open_videos=3)
+
+    with Loader(clips()) as loader:
+        assert 0 < max(open_videos() for _ in loader) <= 3 + 2
+    assert open_videos() == 0
+
+
+def test_a_video_cut_short_after_indexing_loses_only_its_late_clips(tmp_path):
+    path = write_video(tmp_path / "a.mp4", FRAMES, muxer={"movflags": "faststart"}, bf="0")
+    expected = np.split(np.array(list(sequential(path))), 10)
+
+    @pipeline_def(batch_size=10, num_threads=2, on_error="skip")
+    def clips():
+        return fn.readers.video(filenames=path, sequence_length=4)
+
+    original = dataset.Videos.source
+
+    def truncating(self, name):
+        os.truncate(path, size - 10)
+        return original(self, name)
+
+    size = path.stat().st_size
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(SampleWarning, match="a.mp4, from frame 36"):
+        index = dataset.Videos(dataset.Storage(), 10**9).index(str(path))
+        patch.setattr(dataset.Videos, "index", lambda *_: index)
+        patch.setattr(dataset.Videos, "source", truncating)
+        with Loader(clips()) as loader:
+            assert_same([clip for batch in loader for clip in batch], expected[:9])
