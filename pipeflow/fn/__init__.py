@@ -8,7 +8,7 @@ from pipeflow_operators.audio.augment import spec_augment
 from pipeflow_operators.audio.decibels import to_decibels
 from pipeflow_operators.audio.mel import mel_filter_bank, mfcc
 from pipeflow_operators.audio.preemphasis import preemphasis_filter
-from pipeflow_operators.audio.resample import audio_resample
+from pipeflow_operators.audio.resample import audio_resample, resample
 from pipeflow_operators.audio.silence import nonsilent_region
 from pipeflow_operators.audio.spectrum import power_spectrum, spectrogram
 from pipeflow_operators.colour.brightness import (
@@ -158,6 +158,7 @@ __all__ = [
     "reductions",
     "reinterpret",
     "remap",
+    "resample",
     "reshape",
     "resize",
     "resize_crop",

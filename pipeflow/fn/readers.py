@@ -7,12 +7,15 @@ from pipeflow_operators.readers.arrays.readers import hdf5, npz, numpy
 from pipeflow_operators.readers.coco.reader import coco
 from pipeflow_operators.readers.dataset import dataset
 from pipeflow_operators.readers.file import file
+from pipeflow_operators.readers.nemo_asr import nemo_asr
 from pipeflow_operators.readers.records.caffe import caffe, caffe2
 from pipeflow_operators.readers.records.recordio import mxnet
 from pipeflow_operators.readers.records.tfrecord import tfrecord
 from pipeflow_operators.readers.records.webdataset import webdataset
+from pipeflow_operators.readers.sequence import sequence
 from pipeflow_operators.readers.tables.csv import csv
 from pipeflow_operators.readers.tables.parquet import parquet
+from pipeflow_operators.readers.video import video, video_resize
 
 __all__ = [
     "caffe",
@@ -23,10 +26,14 @@ __all__ = [
     "file",
     "hdf5",
     "mxnet",
+    "nemo_asr",
     "npz",
     "numpy",
     "parquet",
+    "sequence",
     "tfrecord",
+    "video",
+    "video_resize",
     "webdataset",
 ]
 

@@ -209,3 +209,33 @@ def test_each_sample_may_ask_for_its_own_frames(root):
 def test_a_bad_argument_of_the_reader(epoch, options, message):
     with pytest.raises(GraphError, match=message):
         epoch(lambda: fn.readers.video(**{"filenames": "a.mp4", "sequence_length": 1} | options))
+
+
+@pytest.fixture
+def folders(tmp_path):
+    for folder, count in (("take 10", 3), ("take 9", 12), ("take 9/.cache", 3), ("short", 1)):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        for n, frame in enumerate(grey(count, 4 + count)):
+            Image.fromarray(frame).save(tmp_path / folder / f"frame{n}.{'png' if n % 2 else 'JPG'}")
+    (tmp_path / "take 9" / "notes.txt").touch()
+    return tmp_path
+
+
+def test_sequences_keep_to_one_folder_in_natural_order(epoch, folders):
+    clips = [
+        clip for (clip,) in epoch(lambda: fn.readers.sequence_reader(file_root=folders, sequence_length=2, stride=2))
+    ]
+    assert list(map(shown, clips)) == [[0, 2], [3, 5], [6, 8], [9, 11], [0, 2]]
+    assert [clip.shape for clip in clips[-2:]] == [(2, 16, 16, 3), (2, 7, 7, 3)]
+    clips = epoch(lambda: fn.readers.sequence(file_root=folders, sequence_length=11, image_type=types.GRAY))
+    assert [(shown(clip)[0], clip.shape) for (clip,) in clips] == [(n, (11, 16, 16, 1)) for n in (0, 1)]
+    with pytest.raises(DatasetError, match="the most is 12"):
+        epoch(lambda: fn.readers.sequence(file_root=folders, sequence_length=13))
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b""), Image.new("RGB", (5, 5)).save])
+def test_a_bad_frame_costs_the_clips_that_hold_it(epoch, folders, damage):
+    damage(folders / "take 9" / "frame5.png")
+    with pytest.warns(SampleWarning, match="frame3.png to frame5.png"):
+        clips = epoch(lambda: fn.readers.sequence(file_root=folders, sequence_length=3, step=3), on_error="skip")
+    assert [shown(clip)[0] for (clip,) in clips] == [0, 6, 9, 0]

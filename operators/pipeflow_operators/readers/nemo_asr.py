@@ -107,7 +107,7 @@ class NemoReader(StoredSource, GivesRate):
                 place for name in relative for place in (folder, os.getcwd()) if os.path.lexists(f"{place}/{name}")
             )
             folder = next(places, folder)
-        return [storage.join(folder, listing._as_on_disk(name, folder)) for name in names]
+        return [storage.join(folder, listing.as_on_disk(name, folder)) for name in names]
 
 
 def _entries(data: bytes, manifest: str) -> Iterator[tuple[str, Any]]:

@@ -78,5 +78,5 @@ def read_parts(storage: Storage, path: str) -> list[Part]:
 
 def _locate(name: str, folders: list[str]) -> tuple[str, bool]:
     """The path, and whether it is known to exist."""
-    paths = [join(folder, listing._as_on_disk(name, folder)) for folder in folders]
+    paths = [join(folder, listing.as_on_disk(name, folder)) for folder in folders]
     return next(((path, True) for path in paths if os.path.lexists(path)), (paths[0], False))
