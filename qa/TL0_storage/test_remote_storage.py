@@ -1,6 +1,9 @@
 """Reading over HTTP, from a server on loopback, and through a file system that is not asynchronous."""
 
 import gzip
+import shutil
+import ssl
+import subprocess
 import time
 import traceback
 import zipfile
@@ -11,7 +14,7 @@ import numpy as np
 import pytest
 
 from pipeflow import DatasetError, GraphError, Loader, SampleError, fn
-from pipeflow_operators.storage import Storage, remote
+from pipeflow_operators.storage import Storage, remote, web
 from qa.support.conformance import run_on
 from qa.support.files import run_python, write_tree
 from qa.support.records import datum, write_formats, write_lmdb
@@ -108,11 +111,60 @@ def test_what_was_read_ahead_is_not_read_again_even_beside_a_bad_sample(server, 
     assert set(Counter(target for _, target, _ in server.gets()).values()) == {1}
 
 
-@pytest.mark.parametrize("fault", [500, 503, 429, "drop", "stall"])
-def test_passing_failures_are_retried(server, fault):
+@pytest.mark.parametrize("options", [None, {"allow_redirects": True}], ids=["own client", "fsspec"])
+@pytest.mark.parametrize("fault", [500, 429, "drop", "stall", b"HTTP/1.1 200"])
+def test_passing_failures_are_retried(server, fault, options):
     attempts = Counter()
     server.fault = lambda path: attempts.update([path]) or (fault if attempts[path] <= 2 and "03" in path else None)
-    assert first(read_bytes(files, server, NAMES[2:4], request_timeout=1 if fault == "stall" else 60)) == IMAGES[2:4]
+    timeout = 0.5 if fault == "stall" else 60
+    assert first(read_bytes(files, server, NAMES[2:4], request_timeout=timeout, storage_options=options)) == IMAGES[2:4]
+
+
+OK, GZIPPED = b"HTTP/1.1 200 OK\r\n", gzip.compress(b"body")
+ANSWERS = {
+    "closing": OK + b"CONTENT-LENGTH:4\r\nConnection: close\r\n\r\nbody",
+    "closing without notice": OK + b"Content-Length: 4\r\n\r\nbody",
+    "old": b"HTTP/1.0 200 OK\r\n\r\nbody",
+    "chunked": OK + b"Transfer-Encoding: chunked\r\n\r\n1\r\nb\r\n3\r\nody\r\n0\r\n\r\n",
+    "gzipped": OK + b"Content-Encoding: gzip\r\nContent-Length: %d\r\n\r\n" % len(GZIPPED) + GZIPPED,
+    "redirect": b"HTTP/1.1 302 Found\r\nLocation: /moved\r\nContent-Length: 0\r\nConnection: close\r\n\r\n",
+    "long head": OK + b"X: %s\r\n" % (b"x" * 5000) * 4 + b"Content-Length: 4\r\n\r\nbody",
+    "early hints": b"HTTP/1.1 103 Early Hints\r\n\r\n" + OK + b"Content-Length: 4\r\n\r\nbody",
+}
+
+
+@pytest.mark.parametrize("kind", ANSWERS)
+def test_answers_of_every_kind(server, tmp_path, kind):
+    write_tree(tmp_path, {"moved": "body"})
+    server.fault = lambda path: None if path == "/moved" else ANSWERS[kind]
+    assert first(read_bytes(files, server, NAMES[:4], max_requests=1)) == [b"body"] * 4
+
+
+def test_names_headers_and_sizes(server, tmp_path):
+    contents = {"é #1?.x": b"", "50% + a&b": b"x", "large": np.random.default_rng(0).bytes(3 << 20)}
+    write_tree(tmp_path, contents)
+    options = {"storage_options": {"headers": {"authorization": "Bearer abc"}}}
+    assert first(read_bytes(files, server, list(contents), **options)) == list(contents.values())
+    assert b"\r\nAuthorization: Bearer abc\r\n" in server.last_request and b"pipeflow" in server.last_request
+    server.fault = lambda path: OK + b"Content-Length: %d\r\n\r\n" % 2**50
+    with pytest.raises(SampleError, match="max_file_bytes"):
+        read(files, server)
+    eventually(lambda: not server.connections)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl program")
+def test_https_checks_the_certificate(server, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-addext"]
+    subprocess.run([*command, "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    write_tree(tmp_path, {"large": (large := np.random.default_rng(0).bytes(1 << 20))})
+    with Server(tmp_path, tls=tls) as secure:
+        with pytest.raises(SampleError, match="CERTIFICATE_VERIFY_FAILED"):
+            read(files, secure, NAMES[:1], retries=0)
+        monkeypatch.setattr(web, "_tls", lambda: ssl.create_default_context(cafile=certificate))
+        assert first(read_bytes(files, secure, ["large", *NAMES], max_requests=2)) == [large, *IMAGES]
 
 
 def test_indexing_survives_failures(server):

@@ -16,18 +16,18 @@ class Server:
     """Serves a folder at `url`.
 
     `fault(path)` may give a status to answer with, "drop" to hang up halfway through the body, "stall" never to
-    answer, or "whole" to ignore the range.
+    answer, "whole" to ignore the range, or bytes to send as they are before hanging up.
     """
 
-    def __init__(self, root, latency=0.0, fault=lambda path: None, keep_log=True):
+    def __init__(self, root, latency=0.0, fault=lambda path: None, keep_log=True, tls=None):
         self.root, self.latency, self.fault = str(root), latency, fault
         self.log = [] if keep_log else None  # the method, the target and the range of each request
         self.waiting = self.most_waiting = 0
         self.connections = set()
         self.loop = asyncio.new_event_loop()
-        listening = self.loop.create_server(lambda: _Connection(self), "127.0.0.1", 0, backlog=1024)
+        listening = self.loop.create_server(lambda: _Connection(self), "127.0.0.1", 0, backlog=1024, ssl=tls)
         self._listener = self.loop.run_until_complete(listening)
-        self.url = f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
 
     def __enter__(self):
@@ -68,6 +68,7 @@ class _Connection(asyncio.Protocol):
             span = (match := _RANGE.search(request)) and (int(match[1]), int(match[2]) + 1)
             if server.log is not None:
                 server.log.append((method, target, span))
+                server.last_request = request
             server.waiting += 1
             server.most_waiting = max(server.most_waiting, server.waiting)
             server.loop.call_later(server.latency, self.answer, method, unquote(target.partition("?")[0]), span)
@@ -77,6 +78,9 @@ class _Connection(asyncio.Protocol):
         fault, file = self.server.fault(path), self.server.root + path
         if fault == "stall" or self.transport.is_closing():
             return
+        if isinstance(fault, bytes):
+            self.transport.write(fault)
+            return self.transport.close()
         if isinstance(fault, int) or ".." in path or not os.path.exists(file):
             return self.send(method, fault or 404, b"")
         if os.path.isdir(file):

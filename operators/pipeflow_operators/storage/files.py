@@ -108,11 +108,11 @@ class FileSet:
         return list(map(Request, urls, starts.tolist(), sizes.tolist()))
 
     def _download(self, ctx: Context, requests: list["Request"], then: Callable[[Ragged], Sequence[Task]]) -> Ragged:
-        prefetcher, limit = self._storage.prefetcher, int(self._storage.max_file_bytes)
-        pieces: list[bytes] = []
+        prefetcher = self._storage.prefetcher
+        pieces: list[bytes | bytearray] = []
         for row, data in enumerate(prefetcher.fetch(requests, ctx.resources.cancelled)):
-            if isinstance(data, Exception) or len(data) > limit:
-                ctx.fail(row, data if isinstance(data, Exception) else local.too_large(len(data), limit))
+            if isinstance(data, Exception):
+                ctx.fail(row, data)
                 data = b""
             pieces.append(data)
         contents = ctx.allocate(np.array([len(piece) for piece in pieces], np.int64)[:, None], np.uint8)

@@ -33,7 +33,7 @@ class KeptSamples:
             return None
         return stored[4:] if stored[:4] == _checksum(stored[4:]) else None
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes | bytearray) -> None:
         path, needed = self._path(key), _footprint(len(data) + 4)
         if needed > self._budget:
             return
@@ -85,5 +85,5 @@ def _footprint(size: int) -> int:
     return max(1, -(-size // _BLOCK)) * _BLOCK
 
 
-def _checksum(data: bytes) -> bytes:
+def _checksum(data: bytes | bytearray) -> bytes:
     return zlib.crc32(data).to_bytes(4, "little")

@@ -11,6 +11,7 @@ from pipeflow.runtime.context import Cancelled
 from pipeflow.types import Array
 from pipeflow_operators.storage.disk import cache_folder, digest
 from pipeflow_operators.storage.kept import KeptSamples
+from pipeflow_operators.storage.remote import Bytes
 from pipeflow_operators.storage.storage import Storage
 
 _REMEMBERED = 128  # what was anticipated this many calls ago and never fetched was a wrong guess
@@ -30,7 +31,7 @@ class Prefetcher:
         self._storage, self._remote = storage, storage.remote
         self._slots = asyncio.Semaphore(storage.max_requests)
         self._kept = KeptSamples(cache_folder("samples"), storage.cache_bytes) if storage.cache_bytes else None
-        self._ahead: dict[Request, asyncio.Task[bytes | Exception | None]] = {}
+        self._ahead: dict[Request, asyncio.Task[Bytes | Exception | None]] = {}
         self._guesses: deque[dict[Request, object]] = deque()
         self._held: dict[Request, int] = {}
         self._held_bytes = 0
@@ -38,7 +39,7 @@ class Prefetcher:
     def anticipate(self, requests: Sequence[Request]) -> None:
         self._remote.loop.call_soon_threadsafe(self._start, requests)
 
-    def fetch(self, requests: Sequence[Request], cancelled: Array) -> list[bytes | Exception]:
+    def fetch(self, requests: Sequence[Request], cancelled: Array) -> list[Bytes | Exception]:
         future = self._remote.submit(self._gather(requests))
         while not wait([future], _CANCEL_SECONDS).done:
             if cancelled[0]:
@@ -46,15 +47,16 @@ class Prefetcher:
                 raise Cancelled
         return future.result()
 
-    def put_back(self, contents: dict[Request, bytes]) -> None:
+    def put_back(self, contents: dict[Request, Bytes]) -> None:
         """Keep the good samples of a batch that is about to be fetched again without its bad ones."""
         self._remote.loop.call_soon_threadsafe(self._start, list(contents), contents)
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has already gone
             self._remote.loop.call_soon_threadsafe(self._forget, 0)
+            self._remote.loop.call_soon_threadsafe(self._remote.close_idle)
 
-    def _start(self, requests: Sequence[Request], known: dict[Request, bytes] | None = None) -> None:
+    def _start(self, requests: Sequence[Request], known: dict[Request, Bytes] | None = None) -> None:
         self._guesses.append({})
         for request in requests:
             if request not in self._ahead:
@@ -69,7 +71,7 @@ class Prefetcher:
                 if id(self._ahead.get(request)) == identity and (task := self._claim(request)):
                     task.cancel()
 
-    def _claim(self, request: Request) -> asyncio.Task[bytes | Exception | None] | None:
+    def _claim(self, request: Request) -> asyncio.Task[Bytes | Exception | None] | None:
         self._held_bytes -= self._held.pop(request, 0)
         return self._ahead.pop(request, None)
 
@@ -78,17 +80,17 @@ class Prefetcher:
             self._held_bytes += size - self._held.get(request, 0)
             self._held[request] = size
 
-    async def _guess(self, request: Request, data: bytes | Exception | None) -> bytes | Exception | None:
+    async def _guess(self, request: Request, data: Bytes | Exception | None) -> Bytes | Exception | None:
         if data is None:
             async with self._slots:
                 if request in self._ahead and self._held_bytes + (request.size or 1) > self._storage.prefetch_bytes:
                     return None
                 self._hold(request, request.size or 0)
                 data = await self._read(request)
-        self._hold(request, len(data) if isinstance(data, bytes) else 0)
+        self._hold(request, 0 if isinstance(data, Exception) else len(data))
         return data
 
-    async def _gather(self, requests: Sequence[Request]) -> list[bytes | Exception]:
+    async def _gather(self, requests: Sequence[Request]) -> list[Bytes | Exception]:
         tasks = {request: self._claim(request) for request in dict.fromkeys(requests)}
         for request, task in tasks.items():
             if task is None or (task.done() and task.result() is None):
@@ -103,16 +105,17 @@ class Prefetcher:
             for task in filter(None, tasks.values()):
                 task.cancel()
 
-    async def _demand(self, request: Request) -> bytes | Exception:
+    async def _demand(self, request: Request) -> Bytes | Exception:
         async with self._slots:
             return await self._read(request)
 
-    async def _read(self, request: Request) -> bytes | Exception:
+    async def _read(self, request: Request) -> Bytes | Exception:
         try:
             if self._kept is None:
                 return await self._remote.read(*request)
             key = digest(self._storage.key(request.url), self._storage.last_stamp(request.url), *request[1:])
-            if (data := self._kept.get(key)) is None:
+            data: Bytes | None = self._kept.get(key)
+            if data is None:
                 self._kept.put(key, data := await self._remote.read(*request))
             return data
         except Exception as error:

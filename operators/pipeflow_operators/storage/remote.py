@@ -8,15 +8,17 @@ import random
 import re
 import select
 import selectors
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from pipeflow.errors import import_extra
-from pipeflow_operators.storage.local import cut_short
-from pipeflow_operators.storage.paths import display, is_url
+from pipeflow_operators.storage.local import cut_short, too_large
+from pipeflow_operators.storage.paths import display, is_url, is_web
+from pipeflow_operators.storage.web import Oversized, WebClient
 
 T = TypeVar("T")
+Bytes: TypeAlias = bytes | bytearray
 
 _SECRET = re.compile("key|secret|token|passw|credential|auth|header|cookie|connection_string", re.IGNORECASE)
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
@@ -26,18 +28,20 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 class Remote:
     """One process's connection to the stores that a set of options opens."""
 
-    def __init__(self, options: Mapping[str, Any], retries: int, timeout: float) -> None:
+    def __init__(self, options: Mapping[str, Any], retries: int, timeout: float, limit: int) -> None:
         self._fsspec = import_extra("fsspec", "formats")
         self.loop = _event_loop(os.getpid())
-        self._options, self._retries, self._timeout = options, retries, timeout
+        self._options, self._retries, self._timeout, self._limit = options, retries, timeout, limit
+        self._is_plain = WebClient.suits(options)
+        self._web: WebClient | None = None
+        self._unusual_hosts: set[str] = set()  # those that only fsspec has had an answer from, as by a redirect
         self._systems: dict[str, Any] = {}
 
     def locate(self, url: str) -> tuple[Any, str]:
         """The file system of a URL, and the path within it."""
         if "::" in url and ("::" in url.partition("://")[0] or re.search(r"::\w+://", url)):  # one store in another
             return self._connect(url, self._options)
-        host = "/".join(url.split("/", 3)[:3]) if is_url(url) else ""
-        if host not in self._systems:
+        if (host := _host(url)) not in self._systems:
             self._systems[host] = self._connect(url, {"use_listings_cache": False, **self._options} if host else {})[0]
         return self._systems[host], self._systems[host]._strip_protocol(url)
 
@@ -55,40 +59,60 @@ class Remote:
     def ask(self, method: str, url: str, **arguments: Any) -> Any:
         """Call a method of the file system, and wait for the answer."""
         self.locate(url)  # connecting may block, which the loop must not
-        return self.submit(self.request(method, url, patient=method in ("find", "glob"), **arguments)).result()
+        timeout = None if method in ("find", "glob") else self._timeout  # listing millions of files is many requests
+        return self.submit(self._persist(url, lambda: self._call(method, url, **arguments), timeout)).result()
 
-    async def request(self, method: str, url: str, *, patient: bool = False, **arguments: Any) -> Any:
+    async def read(self, url: str, start: int, size: int | None) -> Bytes:
+        """A range of a file, or with a size of None all of it."""
+        return b"" if size == 0 else await self._persist(url, lambda: self._read(url, start, size), self._timeout)
+
+    def close_idle(self) -> None:
+        """To be called on the event loop."""
+        if self._web is not None:
+            self._web.close_idle()
+
+    async def _call(self, method: str, url: str, **arguments: Any) -> Any:
         system, path = self.locate(url)
-        attempt = 0
+        if system.async_impl:
+            return await getattr(system, f"_{method}")(path, **arguments)
+        call = functools.partial(getattr(system, method), path, **arguments)
+        return await self.loop.run_in_executor(_blocking_calls(os.getpid()), call)
+
+    async def _read(self, url: str, start: int, size: int | None) -> Bytes:
+        data, host, most = None, _host(url), self._limit if size is None else size
+        if self._is_plain and is_web(url) and host not in self._unusual_hosts:
+            self._web = self._web or WebClient(self._options.get("headers", {}))
+            data = await self._web.get(url, start, size, most)
+        if data is None:
+            data = await self._call("cat_file", url, **({} if size is None else {"start": start, "end": start + size}))
+            self._unusual_hosts.add(host)
+        if len(data) > most:
+            raise Oversized(len(data))
+        if size is not None and len(data) < size:
+            raise cut_short(start, size)
+        return cast(Bytes, data)
+
+    async def _persist(self, url: str, attempt: Callable[[], Awaitable[T]], timeout: float | None) -> T:
+        attempts = 0
         while True:
             try:
-                async with asyncio.timeout(None if patient else self._timeout):
-                    if system.async_impl:
-                        return await getattr(system, f"_{method}")(path, **arguments)
-                    call = functools.partial(getattr(system, method), path, **arguments)
-                    return await self.loop.run_in_executor(_blocking_calls(os.getpid()), call)
+                async with asyncio.timeout(timeout):
+                    return await attempt()
             except Exception as error:
                 cause = _real_cause(error)
-            attempt += 1
-            if attempt > self._retries or _is_lasting(cause):
-                raise self._told(url, cause, attempt)  # outside `except`, so the original is not its context
-            await asyncio.sleep(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
-
-    async def read(self, url: str, start: int, size: int | None) -> bytes:
-        """A range of a file, or with a size of None all of it."""
-        if size is None:
-            return bytes(await self.request("cat_file", url))
-        data = bytes(await self.request("cat_file", url, start=start, end=start + size)) if size else b""
-        if len(data) > size:
-            raise OSError(f"the server of {display(url)} ignores range requests. Download the file, or use another")
-        if len(data) < size:
-            raise cut_short(start, size)
-        return data
+            attempts += 1
+            if attempts > self._retries or _is_lasting(cause):
+                raise self._told(url, cause, attempts)  # outside `except`, so the original is not its context
+            await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(attempts, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
 
     def _told(self, url: str, cause: BaseException, attempts: int) -> OSError:
-        if isinstance(cause, FileNotFoundError):
-            return FileNotFoundError(2, "No such file", display(url))
         status = getattr(cause, "status", None)
+        if isinstance(cause, FileNotFoundError) or status == 404:
+            return FileNotFoundError(2, "No such file", display(url))
+        if isinstance(cause, Oversized):
+            if cause.size > self._limit:
+                return too_large(cause.size, self._limit)
+            return OSError(f"the server of {display(url)} ignores range requests. Download the file, or use another")
         text = f"HTTP status {status}" if status else display(f"{type(cause).__name__}: {cause}").removesuffix(": ")
         for secret in _secrets(self._options):
             text = text.replace(secret, "***")
@@ -132,13 +156,17 @@ class RemoteFile(io.RawIOBase):
         return len(data)
 
     def readall(self) -> bytes:
-        return self._take(self._size)
+        return bytes(self._take(self._size))
 
-    def _take(self, most: int) -> bytes:
+    def _take(self, most: int) -> Bytes:
         size = max(0, min(most, self._size - self._position))
         data = self._remote.submit(self._remote.read(self._url, self._position, size)).result()
         self._position += size
         return data
+
+
+def _host(url: str) -> str:
+    return "/".join(url.split("/", 3)[:3]) if is_url(url) else ""
 
 
 def without_secrets(options: Mapping[str, Any]) -> list[tuple[str, object]]:
@@ -169,7 +197,10 @@ def _real_cause(error: BaseException) -> BaseException:
 def _is_lasting(error: BaseException) -> bool:
     if isinstance(status := getattr(error, "status", None), int):
         return 400 <= status < 500 and status not in (408, 429)
-    return isinstance(error, (*_LASTING, TypeError, NotImplementedError)) or "Credentials" in type(error).__name__
+    return (
+        isinstance(error, (*_LASTING, Oversized, TypeError, NotImplementedError))
+        or "Credentials" in type(error).__name__
+    )
 
 
 @functools.cache

@@ -88,7 +88,8 @@ class Storage:
         from pipeflow_operators.storage.remote import Remote  # asyncio is slow to import
 
         if os.getpid() not in self._remotes:
-            self._remotes[os.getpid()] = Remote(self.storage_options or {}, self.retries, self.request_timeout)
+            limits = self.retries, self.request_timeout, self.max_file_bytes
+            self._remotes.setdefault(os.getpid(), Remote(self.storage_options or {}, *limits))
         return self._remotes[os.getpid()]
 
     @property
