@@ -15,6 +15,7 @@ from pipeflow.errors import (
     StateError,
 )
 from pipeflow.graph.node import DataNode
+from pipeflow.graph.syntax import newaxis
 from pipeflow.loader import Loader
 from pipeflow.pipeline import Pipeline, pipeline_def
 from pipeflow.runtime.delivery import BatchInfo
@@ -36,6 +37,7 @@ __all__ = [
     "SampleWarning",
     "StateError",
     "Tensor",
+    "newaxis",
     "pipeline_def",
     "types",
 ]
@@ -43,6 +45,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # These re-export the operators, which import the engine, so importing them above would be circular.
-    if name in ("fn", "ops", "recipes", "samplers"):
+    if name in ("auto_aug", "custom", "distributed", "fn", "math", "ops", "recipes", "samplers", "tfrecord"):
         return importlib.import_module(f"pipeflow.{name}")
     raise AttributeError(f"module 'pipeflow' has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pipeflow.families.elementwise import fuse_expressions
 from pipeflow.families.fused import Fused, fuse_nodes
 from pipeflow.families.image import ImageOperator
 from pipeflow.graph.builtin import Constant
@@ -10,7 +11,7 @@ from pipeflow.graph.node import DataNode, Graph, Node
 
 def compile_graph(graph: Graph, *, optimize: bool) -> Graph:
     """Dead nodes need no pass: a `Graph` holds only what its outputs reach."""
-    for rewrite in (fold_constants, make_stages, fuse_stages) if optimize else (make_stages,):
+    for rewrite in (fold_constants, fuse_expressions, make_stages, fuse_stages) if optimize else (make_stages,):
         graph = rewrite(graph)
     return graph
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
-from pipeflow.graph.trace import calling
+from pipeflow.graph.node import DataNode
+from pipeflow.graph.trace import as_node, calling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -77,6 +78,10 @@ def operator(
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         # A seed means nothing to an operator that takes none, but `**arguments` may be taking it.
         ignored = {*COMMON_HINTS, *hints, *([] if open_ended else ["seed"])} - set(parameters)
+        # As in DALI, numbers and arrays may stand for inputs.
+        node_inputs = {
+            n for n, p in enumerate(parameters.values()) if p.annotation is DataNode and p.kind < p.VAR_POSITIONAL
+        }
 
         @functools.wraps(function)
         def traced(*inputs: Any, **arguments: Any) -> Any:
@@ -84,7 +89,8 @@ def operator(
                 arguments = {key: value for key, value in arguments.items() if key not in ignored}
                 if not open_ended:
                     refuse_unknown(arguments, parameters)
-                return function(*inputs, **arguments)
+                nodes = [as_node(value) if n in node_inputs else value for n, value in enumerate(inputs)]
+                return function(*nodes, **arguments)
 
         owner = entries[full_name].function.__module__ if full_name in entries else function.__module__
         if owner != function.__module__:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from pipeflow.graph.node import DataNode, Node
-from pipeflow.runtime import random
+from pipeflow.runtime import random, strided
 from pipeflow.runtime.pool import Pool
 from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.runtime.sampler import Samples
@@ -150,12 +150,7 @@ class Context:
 
     def pack(self, batch: Ragged) -> Ragged:
         """The batch without the gaps that dropped samples leave."""
-        if batch.is_packed:
-            return batch
-        packed = self.allocate(batch.shapes, batch.data.dtype, on_gpu=not isinstance(batch.data, np.ndarray))
-        for index in range(len(batch)):
-            packed[index][...] = batch[index]
-        return packed
+        return strided.packed(self, batch)
 
     # Parallel work
 

@@ -8,7 +8,7 @@ import pytest
 
 from pipeflow import DataNode, fn, types
 from pipeflow.graph.registry import entries
-from qa.support.conformance import FILES, assert_same, make_folder, run_example
+from qa.support.conformance import FILES, assert_same, example_data, make_folder, run_example
 
 BUILT_IN = {name: entry for name, entry in entries.items() if entry.function.__module__.startswith("pipeflow")}
 EXAMPLES = [example for entry in BUILT_IN.values() for example in entry.examples]
@@ -73,7 +73,9 @@ def test_constant_equals_per_sample(root, example):
         array = np.array(value)
         return fn.cast(types.Constant(array, dtype=array.dtype), dtype=array.dtype)
 
-    with_nodes = run_example(lambda names: eval(ast.unparse(tree), names | {"as_node": as_node}), root)
+    with_nodes = run_example(
+        lambda names: eval(ast.unparse(tree), names | {"as_node": as_node, "data": example_data()}), root
+    )
     assert_outputs(with_nodes, run_example(example, root))
 
 

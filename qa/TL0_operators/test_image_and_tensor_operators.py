@@ -142,7 +142,7 @@ MISTAKES = {
     "fn.crop(images, crop=3, rounding='up')": "rounding",
     "fn.crop(images, crop=3, out_of_bounds_policy='wrap')": "out_of_bounds_policy",
     "fn.flip(images, horizontal='yes')": "horizontal",
-    "fn.flip([1, 2])": "output of an operator",
+    "fn.flip('photo.jpg')": "output of an operator",
     "fn.crop_mirror_normalize(images, std=(1, 0, 1))": "std",
     "fn.crop_mirror_normalize(images, mean=(1, 2, 3), std=(1, 2))": "mean.*std",
     "fn.crop_mirror_normalize(images, mean=())": "mean",

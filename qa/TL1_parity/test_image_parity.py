@@ -8,6 +8,8 @@ import pipeflow
 from qa.support.conformance import run_on
 
 dali = pytest.importorskip("nvidia.dali")
+for module in ("auto_augment", "rand_augment", "trivial_augment"):
+    pytest.importorskip(f"nvidia.dali.auto_aug.{module}")
 
 AFFINE = "(0.91, 0.23, -7.1, -0.17, 1.13, 11.3)"
 HOMOGRAPHY = "np.float32([[0.9, 0.2, -9], [-0.1, 1.1, -6], [4e-4, 9e-4, 1]])"
@@ -89,11 +91,13 @@ def inputs(data):
     }
 
 
-def differences(expression, inputs):
+def differences(expression, inputs, part=...):
     ((name, (samples, layout)),) = [item for item in inputs.items() if f"({item[0]}" in expression]
 
     def graph(library, node):
-        return eval(expression, {"fn": library.fn, "types": library.types, "np": np, name: node})
+        return eval(
+            expression, {"fn": library.fn, "types": library.types, "np": np, "auto_aug": library.auto_aug, name: node}
+        )
 
     @dali.pipeline_def(batch_size=len(samples), num_threads=1, device_id=None)
     def peer():
@@ -102,7 +106,7 @@ def differences(expression, inputs):
     ours = run_on(lambda node: graph(pipeflow, node), samples, layout=layout)
     theirs = [np.array(sample) for sample in peer().run()[0]]
     assert [(a.dtype, a.shape) for a in ours] == [(a.dtype, a.shape) for a in theirs]
-    found = np.concatenate([abs(a.astype(float) - b).ravel() for a, b in zip(ours, theirs, strict=True)])
+    found = np.concatenate([abs(a.astype(float) - b)[part].ravel() for a, b in zip(ours, theirs, strict=True)])
     print(f"max {found.max():.3g}, mean {found.mean():.3g}: {expression}")
     return found
 
@@ -115,3 +119,32 @@ def test_values(inputs, expression):
 @pytest.mark.parametrize("expression", NEAREST)
 def test_nearest_differs_only_at_near_ties(inputs, expression):
     assert np.mean(differences(expression, inputs) > 0) < 0.01
+
+
+MEMBERS = "shear_x shear_y translate_x translate_y_no_shape rotate brightness contrast color sharpness posterize"
+
+
+@pytest.mark.parametrize("sign", [0, 1])
+@pytest.mark.parametrize(
+    "member", [*MEMBERS.split(), "solarize", "solarize_add", "invert", "equalize", "auto_contrast"]
+)
+def test_policy_members(inputs, member, sign):
+    strength = f"auto_aug.core.signed_bin(2, types.Constant(np.int32({sign}), device='cpu'))"
+    call = f"(images, magnitude_bin={strength}, num_magnitude_bins=11, shape=types.Constant(np.int32([90, 120, 3])))"
+    part = np.s_[1:-1, 1:-1] if member == "sharpness" else ...  # like Pillow, ours leaves the edge alone
+    assert differences(f"auto_aug.augmentations.{member}{call}", inputs, part).max() <= 1
+
+
+@pytest.mark.parametrize("use_shape", [False, True])
+def test_suites_and_policies_have_dalis_members(use_shape):
+    def described(library):
+        aug = library.auto_aug
+        policies = [
+            getattr(aug.auto_augment, f"get_{n}_policy")(use_shape) for n in ("image_net", "svhn", "reduced_cifar10")
+        ]
+        suites = aug.rand_augment.get_rand_augment_suite, aug.trivial_augment.get_trivial_augment_wide_suite
+        steps = [[(x.name, *rest) for x, *rest in steps] for policy in policies for steps in policy.sub_policies]
+        members = [x for suite in suites for x in suite(use_shape)] + [policies[0].augmentations["translate_y"]]
+        return steps, [(x.name, x.mag_range, x.randomly_negate) for x in members]
+
+    assert described(pipeflow) == described(dali)
