@@ -3,7 +3,8 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar, Token
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pipeflow import cuda
@@ -118,7 +119,7 @@ class Definition(Settings):
 
     def try_out(self, probe: DataNode) -> None:
         """Run the first batches as far as a node, which ends the trial by raising. No stream loses anything by it."""
-        graph = Graph((probe,))
+        graph = Graph((DataNode(replace(probe.node, inputs=(probe,), guard=None)),))  # see `_Rehearsal`
         feeds = _feeds_of(graph)
         if empty := [feed.label for feed in feeds if not feed.waiting]:
             raise NeedsData(f"its outputs' types cannot be tried out, as {empty[0]} has no data yet. Declare them")
@@ -186,7 +187,18 @@ class Definition(Settings):
         if self._device is None and any(node.device == "gpu" for node in graph.nodes):
             self._device = cuda.open_device(self.device_id)
             self.device_id = self._device.id
-        return Program(graph, self._device, self._opened, trial=trial)
+        return Program(_Rehearsal((), graph) if trial else graph, self._device, self._opened, trial=trial)
+
+
+@dataclass(frozen=True, eq=False)
+class _Rehearsal(Graph):
+    """All of a graph but its last node, which only stands for a probe: a node in a branch cannot be an output."""
+
+    graph: Graph
+
+    @cached_property
+    def nodes(self) -> Sequence[Node]:
+        return self.graph.nodes[:-1]
 
 
 def _fed_nodes(graph: Graph) -> dict[Node, Feed]:

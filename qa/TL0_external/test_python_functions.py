@@ -49,6 +49,15 @@ def test_a_trial_takes_nothing_from_a_stream():
     assert lists(Loader(pipeline_def(graph, batch_size=2)())) == [[0, 1], [4, 9], [16]]
 
 
+def test_a_trial_in_a_branch_waits_for_a_sample_that_takes_it():
+    def graph(labels, least):
+        return fn.cond(labels >= least, lambda: fn.python_function(labels, function=np.negative), lambda: labels)
+
+    assert np.concatenate(list(Loader(numbers(12, lambda x: graph(x, 10)))))[8:, 0].tolist() == [8, 9, -10, -11]
+    with pytest.raises(GraphError, match="must be declared"):
+        numbers(12, lambda x: graph(x, 12))
+
+
 def test_a_function_may_write_to_its_input_and_reuse_its_output():
     buffer = np.zeros(1, np.int32)
 

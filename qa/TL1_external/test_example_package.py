@@ -34,7 +34,7 @@ from qa.TL0_cuda.test_compile import defects
 
 with emulating(EmulatedDevice()) as gpu:
     check("gpu")
-assert gpu.launches and not defects(gpu.launches[0], (8, 0))
+assert gpu.launches and not any(defects(gpu.launches[0], (8, 0)).values())
 """
 
 
