@@ -11,6 +11,7 @@ from pipeflow import cuda
 from pipeflow.errors import GraphError, SampleError
 from pipeflow.families.streamed import Streamed
 from pipeflow.graph.builtin import Transfer
+from pipeflow.graph.conversion import converted
 from pipeflow.graph.node import DataNode, Graph, Node
 from pipeflow.graph.trace import Trace, constant, current_trace
 from pipeflow.passes import compile_graph
@@ -48,7 +49,7 @@ class Definition(Settings):
         self._structure: Callable[[Sequence[Any]], Any] = tuple
         self._program: Program | None = None
         self._device: Device | None = None
-        self._opened: Opened = {}
+        self._opened = Opened()
         self._streams: dict[str | int, Stream] = {}  # by name or ordinal; they outlast a trace, and so does their data
         self._traced_streams: list[Stream] = []
 
@@ -100,7 +101,7 @@ class Definition(Settings):
         self._trace, self._traced_streams = Trace(self.device_id), []
         try:
             with self:
-                self.set_outputs(function())
+                self.set_outputs((converted(function) if self.enable_conditionals else function)())
         except Exception as error:
             if not (isinstance(error, NeedsData) or any(feed.is_guessed for feed in self._feeds)):
                 raise

@@ -11,6 +11,7 @@ from typing import Any, overload
 from pipeflow.definition import Definition
 from pipeflow.errors import DeviceError, GraphError, SampleError
 from pipeflow.explain import explain
+from pipeflow.graph.conversion import do_not_convert as do_not_convert
 from pipeflow.graph.node import DataNode
 from pipeflow.runtime.delivery import BatchInfo, Delivery
 from pipeflow.runtime.executor import Executor
@@ -35,7 +36,7 @@ class Pipeline(Definition):
         device_id: The GPU for nodes that use one. By default, the current device.
         seed: Keys all random draws. By default a random one, which `pipe.seed` shows.
         prefetch_queue_depth: Batches in flight.
-        enable_conditionals: Not supported yet.
+        enable_conditionals: Let `if`, `and`, `or` and `not` on nodes decide sample by sample.
         on_error: What a bad sample does: "raise" a `SampleError`, or warn and "skip" or "replace" it.
         error_budget: How many samples this rank may skip or replace in an epoch. By default 100, or 1% of the data
             set if that is more.
@@ -51,7 +52,7 @@ class Pipeline(Definition):
         self.executor_type: Callable[..., Executor] = Executor
         self._log = FailureLog(self.on_error, self.error_budget)
         self._executor: Executor | None = None
-        self._stop: weakref.finalize[[], Pipeline] = weakref.finalize(self, lambda: None)
+        self._stop: weakref.finalize[[], Pipeline] = weakref.finalize(self, self._opened.close)
         self._close_streams = weakref.finalize(self, _close_all, self._streams.values())
         self._closed = False
         self._next_run: Step | None = None
@@ -82,7 +83,6 @@ class Pipeline(Definition):
         if self._program is None and (graph := self._settled_graph()):
             self._check_outputs(graph.outputs)
             self._program, self._fed = self._compile(graph), self._feeds
-            self._stop = weakref.finalize(self, self._program.close)
         return self._program is not None
 
     # Running
@@ -235,17 +235,7 @@ class Pipeline(Definition):
 
     def reader_meta(self, name: str | None = None) -> dict[str, Any]:
         """A named reader's size and shard, or a dict of all readers'."""
-        readers = {}
-        for node, source in self.program.sources.items():
-            length = self.program.orders[node].length
-            readers[node.name or node.key] = {
-                "epoch_size": length,
-                "epoch_size_padded": length + (-length % source.num_shards if source.pad_last_batch else 0),
-                "number_of_shards": source.num_shards,
-                "shard_id": source.shard_id,
-                "pad_last_batch": source.pad_last_batch,
-                "stick_to_shard": source.stick_to_shard,
-            }
+        readers = self.program.reader_meta()
         if name is not None and name not in readers:
             raise KeyError(f"no reader is named {name!r}; the readers are {list(readers)}")
         return readers if name is None else readers[name]

@@ -46,8 +46,6 @@ class Settings:
     ) -> None:
         with calling("Pipeline"):
             refuse_unknown(hints, SETTINGS)
-            if enable_conditionals:
-                raise ValueError("enable_conditionals=True is not supported yet")
             if on_error not in get_args(OnError):
                 raise ValueError(f'on_error must be "raise", "skip" or "replace", not {on_error!r}')
             if isinstance(prefetch_queue_depth, Mapping):  # DALI's separate CPU and GPU queues

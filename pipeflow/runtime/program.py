@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from pipeflow.errors import DatasetError
 from pipeflow.families.source import Dataset, Source
@@ -25,23 +25,36 @@ from pipeflow.types import Array
 if TYPE_CHECKING:
     from pipeflow.cuda.device import Device
 
-Opened: TypeAlias = dict[int, tuple[Source, Dataset]]
-
 _ENDLESS = 1 << 62  # the length of an epoch in a pipeline without readers
 
 
-class Program:
-    """`opened` has the data sets that trial runs have opened, by the identity of their source, and gains the others."""
+class Opened:
+    """A pipeline's data sets. Its trial runs share them, so that each is listed only once."""
 
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._datasets: dict[int, tuple[Source, Dataset]] = {}  # by the identity of the source, which this keeps alive
+
+    def open(self, node: Node, source: Source) -> Dataset:
+        if id(source) not in self._datasets:
+            with _blaming(node):
+                self._datasets[id(source)] = source, source.open()
+        return self._datasets[id(source)][1]
+
+    def close(self) -> None:
+        while self._datasets and self._pid == os.getpid():  # a forked child leaves them to its parent
+            _, (_, dataset) = self._datasets.popitem()
+            dataset.close()
+
+
+class Program:
     def __init__(self, graph: Graph, device: "Device | None", opened: Opened, *, trial: bool = False) -> None:
         self.graph = graph
         self.device = device
         self._opened = opened
-        self._owner = None if trial else os.getpid()  # the process that has yet to close the data sets
+        self._trial = trial
         self.sources = {node: node.operator for node in graph.nodes if isinstance(node.operator, Source)}
-        self.datasets: dict[Node, Dataset] = {
-            node: _open(node, source, opened) for node, source in self.sources.items()
-        }
+        self.datasets: dict[Node, Dataset] = {node: opened.open(node, source) for node, source in self.sources.items()}
         self.streams = Streams([node.operator.stream for node in graph.nodes if isinstance(node.operator, Streamed)])
         self.orders = {node: _order(node, source, self.datasets[node]) for node, source in self.sources.items()}
         self._check_readers_agree()
@@ -51,10 +64,8 @@ class Program:
             node.operator.prepare(node, device)
 
     def close(self) -> None:
-        if self._owner == os.getpid():
-            self._owner = None
-            for _, dataset in self._opened.values():
-                dataset.close()
+        if not self._trial:
+            self._opened.close()
 
     def sampler(self, batch_size: int, seed: int, last_batch: LastBatch) -> Sampler:
         if not self.sources:
@@ -85,6 +96,20 @@ class Program:
         indices = self.indices(sampler, ctx.samples, self.reader_of(ctx.node))
         return self.datasets[ctx.node].fetch(ctx, indices, **arguments)
 
+    def reader_meta(self) -> dict[str, dict[str, Any]]:
+        readers = {}
+        for node, source in self.sources.items():
+            length = self.orders[node].length
+            readers[node.name or node.key] = {
+                "epoch_size": length,
+                "epoch_size_padded": length + (-length % source.num_shards if source.pad_last_batch else 0),
+                "number_of_shards": source.num_shards,
+                "shard_id": source.shard_id,
+                "pad_last_batch": source.pad_last_batch,
+                "stick_to_shard": source.stick_to_shard,
+            }
+        return readers
+
     def source_name(self, index: int, reader: int = 0) -> str:
         return list(self.datasets.values())[reader].name(index) if self.datasets else f"sample {index}"
 
@@ -110,13 +135,6 @@ class Program:
                 raise DatasetError(
                     f"{pair[0].origin} and {pair[1].origin} must have the same sampler, over the same labels or keys"
                 )
-
-
-def _open(node: Node, source: Source, opened: Opened) -> Dataset:
-    if id(source) not in opened:
-        with _blaming(node):
-            opened[id(source)] = source, source.open()
-    return opened[id(source)][1]
 
 
 def _order(node: Node, source: Source, dataset: Dataset) -> Order:

@@ -170,8 +170,15 @@ class Step:
         step = slice(self.position - deal.start, self.end - deal.start)
         own = deal.positions[step][deal.owners[step] == sampler.rank]
         count = sampler.batch_size if sampler.last_batch == "pad" else max(len(own), 1)
-        positions = np.resize(own if len(own) else deal.positions[step], count)  # padding comes from the same step
+        positions = np.resize(own if len(own) else self._padding(step), count)
         return self._rows(np.full(count, self.epoch), positions, np.arange(count) < len(own))
+
+    def _padding(self, step: slice) -> Array:
+        """For a rank that a step leaves out: samples of the same bucket, or else the last of its own shard."""
+        deal = self._deal
+        shard = deal.positions[deal.owners == self.sampler.rank]
+        has_buckets = self.sampler.ordering.buckets(shard[:0]) is not None
+        return np.asarray(deal.positions[step] if has_buckets or not len(shard) else shard[-1:])
 
     def _rows(self, epochs: Array, positions: Array, valid: Array) -> Samples:
         return Samples(epochs, positions, positions % self.sampler.length, valid, np.arange(len(valid)), self.turn)

@@ -180,6 +180,11 @@ def test_contiguous_shards(length, layout, shuffle):
         assert not shuffle or len(own) < 8 or taken != list(own)
 
 
+def test_contiguous_shards_pad_with_their_own_samples():
+    loader = loaders(14, samplers.ContiguousShards(), 3, 4, last_batch="pad", shuffle=False)[2]
+    assert flat(batch[:, 0].tolist() for batch in loader) == [7, 8, 9, 9, 9, 9]
+
+
 def test_block_shuffle_reads_few_blocks_at_a_time_and_each_on_one_rank():
     ranks = loaders(600, samplers.BlockShuffle(10, window=3), 6, 2)
     first, second = (np.array(epoch_labels(ranks)) for _ in range(2))

@@ -97,8 +97,21 @@ def test_a_loader_gives_one_epoch_per_loop(source, batch, last_batch, expected):
         len(loader)
 
 
-def test_a_source_that_cannot_rewind_loses_nothing_when_prefetched_work_is_thrown_away():
-    loader = Loader(streaming(iter(range(60)), batch=False, settings={"prefetch_queue_depth": 4}))
+class OneWay:
+    def __init__(self, values):
+        self.values = iter(values)
+
+    def __iter__(self):
+        """As the iterators of torch's DataLoader do."""
+        return self
+
+    def __next__(self):
+        return next(self.values)
+
+
+@pytest.mark.parametrize("iterator", [iter, OneWay])
+def test_a_source_that_cannot_rewind_loses_nothing_when_prefetched_work_is_thrown_away(iterator):
+    loader = Loader(streaming(iterator(range(60)), batch=False, settings={"prefetch_queue_depth": 4}))
     seen = flat(next(iter(loader)).tolist() for _ in range(10))
     seen += loader.pipe.run()[0].as_array().tolist()
     assert seen + flat(lists(loader)) == list(range(60))

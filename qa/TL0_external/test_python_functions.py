@@ -58,6 +58,17 @@ def test_a_trial_in_a_branch_waits_for_a_sample_that_takes_it():
         numbers(12, lambda x: graph(x, 12))
 
 
+def test_a_trial_that_only_fails_in_a_converted_branch_says_why():
+    def graph():
+        _, labels = fn.readers.file(files=[__file__] * 4)
+        if labels > 1:
+            labels = fn.python_function(labels, function=lambda x: {}["never works"])
+        return labels
+
+    with pytest.raises(SampleError, match="never works"):
+        pipeline_def(graph, batch_size=4, enable_conditionals=True)()
+
+
 def test_a_function_may_write_to_its_input_and_reuse_its_output():
     buffer = np.zeros(1, np.int32)
 

@@ -85,7 +85,11 @@ class Processes:
         if os.getpid() == self._pid:
             for worker in self._workers:
                 worker.close()
-            self._threads.stop()
+            self._threads.stop(then=self._close_files)
+
+    def _close_files(self) -> None:
+        for worker in self._workers:
+            worker.close_files()
 
 
 class _Worker:
@@ -122,6 +126,10 @@ class _Worker:
         self._closed = True
         self._process.kill()
         self._process.wait()
+
+    def close_files(self) -> None:
+        self._connection.close()
+        self._memory.close()
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()

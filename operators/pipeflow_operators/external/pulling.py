@@ -36,9 +36,10 @@ class Iterated:
     def __init__(self, source: Any, cycle: Cycle) -> None:
         self._source = source
         self._cycle = cycle
-        # An iterator written in Python may start again in its `__iter__`; generators and built-in ones cannot.
-        once = isinstance(source, Iterator) and not inspect.isfunction(getattr(type(source), "__iter__", None))
-        if once and cycle in ("quiet", "raise"):
+        # An iterator starts again only if its `__iter__` is written in Python and does more than return it.
+        code = getattr(getattr(type(source), "__iter__", None), "__code__", None)
+        once = isinstance(source, Iterator) and (code is None or code.co_code == Iterator.__iter__.__code__.co_code)
+        if once and code is None and cycle in ("quiet", "raise"):
             raise TypeError("an iterator cannot be cycled. Give a collection, or the generator function itself")
         self.rewinds = not once and cycle in ("raise", None)
         self._iterator: Iterator[Any] | None = None

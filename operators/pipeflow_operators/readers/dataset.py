@@ -156,25 +156,23 @@ def dataset(
 
 def _examine(source: Any, keys: Sequence[Any] | None, image_mode: str | None) -> tuple[Any, Items, tuple[Spec, ...]]:
     """The form of the first good item, how to read such items, and their values' types."""
-    found: tuple[Any, Items, list[str]] | None = None
-    rows, errors = [], []
+    rows: list[list[Any]] = []
+    errors = []
     for index in range(min(len(source), _ITEMS_TRIED)):
         try:
             item = source[index]
-            if found is None:
+            if not rows:
                 paths: list[Path] = []
-                form = _form(item, (), paths, keys)
-                layouts = ["HWC" if isinstance(_follow(item, path), Image.Image) else "" for path in paths]
-                items = Items(paths, image_mode)
+                first, form, items = item, _form(item, (), paths, keys), Items(paths, image_mode)
             rows.append(items.arrays(item))
-            found = form, items, layouts
         except Exception as error:
             errors.append(error)
         if rows and all(any(array.shape != (0,) for array in column) for column in zip(*rows, strict=True)):
             break
-    if found is None or not paths:
+    if not rows or not paths:
         why = f"none of its first items can be read: {errors[0]!r}" if errors else "it is empty"
         raise DatasetError(f"{type(source).__name__} gives no data, as {why}") from next(iter(errors), None)
+    layouts = ["HWC" if isinstance(_follow(first, path), Image.Image) else "" for path in paths]
     columns = zip(layouts, zip(*rows, strict=True), strict=True)
     return form, items, tuple(Declared(None, None, layout).spec(column) for layout, column in columns)
 
