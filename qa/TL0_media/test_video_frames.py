@@ -154,24 +154,10 @@ def test_open_videos_are_bounded(made, tmp_path):
     assert open_videos() == 0
 
 
-def test_a_video_cut_short_after_indexing_loses_only_its_late_clips(tmp_path):
+def test_damage_costs_only_the_clips_that_reach_it(epoch, tmp_path):
     path = write_video(tmp_path / "a.mp4", FRAMES, muxer={"movflags": "faststart"}, bf="0")
     expected = np.split(np.array(list(sequential(path))), 10)
-
-    @pipeline_def(batch_size=10, num_threads=2, on_error="skip")
-    def clips():
-        return fn.readers.video(filenames=path, sequence_length=4)
-
-    original = dataset.Videos.source
-
-    def truncating(self, name):
-        os.truncate(path, size - 10)
-        return original(self, name)
-
-    size = path.stat().st_size
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(SampleWarning, match="a.mp4, from frame 36"):
-        index = dataset.Videos(dataset.Storage(), 10**9).index(str(path))
-        patch.setattr(dataset.Videos, "index", lambda *_: index)
-        patch.setattr(dataset.Videos, "source", truncating)
-        with Loader(clips()) as loader:
-            assert_same([clip for batch in loader for clip in batch], expected[:9])
+    os.truncate(path, path.stat().st_size - 10)
+    with pytest.warns(SampleWarning, match="a.mp4, from frame 36.*cut short"):
+        clips = epoch(lambda: fn.readers.video(filenames=path, sequence_length=4), batch_size=10, on_error="skip")
+    assert_same([clip for (clip,) in clips], expected[:9])

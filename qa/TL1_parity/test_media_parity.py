@@ -17,8 +17,9 @@ RAMP = "window_fn=np.linspace(0.1, 1, 301).tolist(), window_length=301"
 # An expression, and the largest difference allowed, as a share of a sample's largest value.
 AUDIO = {
     "fn.decoders.audio(encoded)": 0,
-    "fn.decoders.audio(encoded, dtype=types.INT16, downmix=True)": 1e-4,
-    "fn.decoders.audio(encoded, dtype=types.INT32)": 1e-6,
+    "fn.decoders.audio(encoded, dtype=types.INT16, downmix=True)": 2e-4,  # one level: DALI truncates 32 bits
+    "fn.decoders.audio(encoded, dtype=types.INT32)": 0,
+    "fn.decoders.audio(fn.readers.file(files=vorbis)[0])": 1e-6,  # two builds of a decoder that computes in floats
     "fn.decoders.audio(encoded, sample_rate=22050.0, quality=75.0)": 1e-3,
     "fn.decoders.audio(encoded, sample_rate=11025.0, downmix=True, **as_dali)": 1e-3,
     "fn.readers.nemo_asr(manifest_filepaths=[manifest], read_idxs=True, min_duration=0.3, downmix=False)": 0,
@@ -41,13 +42,13 @@ AUDIO = {
     "fn.to_decibels(audio, multiplier=20.0, reference=0.5, cutoff_db=-70.0)": 1e-6,
     "fn.nonsilent_region(audio)": 0,
     "fn.nonsilent_region(audio, cutoff_db=-20.0, window_length=512)": 0,
-    "fn.nonsilent_region(audio, cutoff_db=-30.0, window_length=100, reference_power=0.5)": 0,
+    "fn.nonsilent_region(audio, cutoff_db=-30.0, window_length=128, reference_power=0.5)": 0,
     "fn.audio_resample(audio, in_rate=16000.0, out_rate=44100.0)": 1e-3,
     "fn.audio_resample(audio, scale=0.37, quality=90.0)": 1e-3,
     "fn.audio_resample(audio, out_length=30000, quality=0.0, dtype=types.INT16)": 5e-3,
 }
 # DALI's CPU decoder has VP9, but none of H.264, HEVC and MPEG-4.
-READER = "fn.experimental.readers.video({}, enable_timestamps=True)"
+READER = "fn.experimental.readers.video({}, enable_timestamps=True, **as_dali)"
 VIDEO = [
     READER.format("file_root=root, sequence_length=3, stride=2, step=6, enable_frame_num=True"),
     READER.format(
@@ -57,9 +58,9 @@ VIDEO = [
     READER.format("filenames=paths, sequence_length=7, pad_mode='constant', fill_value=[1, 2, 200]"),
     READER.format("file_list=listed, sequence_length=1, enable_frame_num=True"),
     READER.format("file_list=listed, sequence_length=1, enable_frame_num=True, file_list_rounding='all_up'"),
-    "fn.decoders.video(encoded)",
-    "fn.experimental.decoders.video(encoded, start_frame=9, sequence_length=6, stride=2, pad_mode='edge')",
-    "fn.decoders.video(encoded, frames=[11, 2, 2, 40], fill_value=[9])",
+    "fn.decoders.video(encoded, **as_dali)",
+    "fn.experimental.decoders.video(encoded, start_frame=9, sequence_length=6, stride=2, pad_mode='edge', **as_dali)",
+    "fn.decoders.video(encoded, frames=[11, 2, 2, 40], fill_value=[9], **as_dali)",
     "fn.readers.sequence(file_root=frames, sequence_length=2, stride=2, step=3)",
 ]
 
@@ -82,7 +83,8 @@ def both(expression, define, count):
 
 @pytest.mark.parametrize("expression", AUDIO)
 def test_audio(data, tmp_path, expression):
-    paths = [str(path) for kind in ("wav", "flac", "ogg") for path in sorted((data / "audio").glob(f"*/*.{kind}"))]
+    wav, flac, vorbis = (sorted(map(str, data.glob(f"audio/*/*.{kind}"))) for kind in ("wav", "flac", "ogg"))
+    paths = wav + flac
     lines = (
         {"audio_filepath": path, "offset": n / 16, "duration": (n + 1) / 8, "text": f"café {n}"}
         for n, path in enumerate(paths[:6])
@@ -96,7 +98,7 @@ def test_audio(data, tmp_path, expression):
         spectra = fn.spectrogram(audio)
         levels = fn.to_decibels(fn.mel_filter_bank(spectra, nfilter=40), cutoff_db=-60.0)
         names = {"as_dali": {"antialias": False} if library is pipeflow else {}, "manifest": str(tmp_path / "m.json")}
-        return names | {"encoded": encoded, "audio": audio, "spectra": spectra, "levels": levels}
+        return names | {"encoded": encoded, "audio": audio, "spectra": spectra, "levels": levels, "vorbis": vorbis}
 
     error = max(abs(a - b).max() / (abs(b).max() or 1) for a, b in both(expression, define, len(paths)))
     print(f"{error:.1e}", expression)
@@ -121,12 +123,8 @@ def videos(tmp_path_factory):
 @pytest.mark.parametrize("expression", VIDEO)
 def test_video(videos, expression):
     def define(library):
-        return videos | {"encoded": library.fn.readers.file(files=videos["paths"])[0]}
+        as_dali = {"interpolate_chroma": True} if library is pipeflow else {}
+        return videos | {"encoded": library.fn.readers.file(files=videos["paths"])[0], "as_dali": as_dali}
 
     for ours, theirs in both(expression, define, 6):
-        error = abs(ours - theirs)
-        if ours.ndim == 4:
-            print(f"mean {error.mean():.2f}, largest {error.max()}", expression)
-            assert error.mean(axis=(1, 2, 3)).max() < 2
-        else:
-            assert error.max() < 1e-6
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-6)

@@ -72,8 +72,11 @@ def by_opencv(path, first):
     cv2.setNumThreads(1)
     capture = cv2.VideoCapture(path, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
     capture.set(cv2.CAP_PROP_POS_FRAMES, first)
+    antialiased = {"interpolation": cv2.INTER_AREA}  # as the others are
     frames = (capture.retrieve()[1] for n in range((LENGTH - 1) * STRIDE + 1) if capture.grab() and n % STRIDE == 0)
-    return np.stack([cv2.cvtColor(cv2.resize(frame, (SIZE, SIZE)), cv2.COLOR_BGR2RGB) for frame in frames])
+    return np.stack(
+        [cv2.cvtColor(cv2.resize(frame, (SIZE, SIZE), **antialiased), cv2.COLOR_BGR2RGB) for frame in frames]
+    )
 
 
 def data_loader(read, paths, frames, threads):

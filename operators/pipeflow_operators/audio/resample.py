@@ -54,6 +54,7 @@ class Resample(TwoForms):
             steps = np.where(lengths > 0, have / np.maximum(lengths, 1), 1)
         else:
             old, new = (1, given["scale"]) if "scale" in given else (given["in_rate"], given["out_rate"])
+            old, new = (np.asarray(rate, FLOAT).astype(np.float64) for rate in (old, new))  # for DALI's lengths
             lengths, steps = np.ceil(have * new / old), old / new
         ctx.require(lengths <= MAX_LENGTH, lambda i: f"{lengths[i]:,.0f} samples are more than {MAX_LENGTH:,}")
         (bias_in, scale_in), (bias_out, scale_out) = _full_scale(self.source_type), _full_scale(self.target_type)

@@ -96,6 +96,7 @@ def video(
     frames: PerSample[Sequence[int]] | None = None,
     pad_mode: str = "constant",
     fill_value: int | Sequence[int] = 0,
+    interpolate_chroma: bool = False,
     max_frames: int = MAX_FRAMES,
     max_pixels: int = MAX_PIXELS,
     device: Device | None = None,
@@ -115,6 +116,8 @@ def video(
             mirror image, with the last frame twice ("reflect_1001" or "symmetric") or once ("reflect_101" or
             "reflect"); or nothing, which shortens a range ("none").
         fill_value: One value, or one for each channel.
+        interpolate_chroma: Interpolate the colour planes and round exactly, as DALI's CPU decoder does. The default
+            is FFmpeg's, which is faster.
         max_frames: A sample with more frames fails.
         max_pixels: So does one with more pixels, in all its frames.
     """
@@ -123,7 +126,7 @@ def video(
         raise ValueError(f"frames cannot be combined with {', '.join(chosen)}")
     if end_frame is not None and sequence_length is not None:
         raise ValueError("give end_frame or sequence_length, not both")
-    decoder = VideoDecoder(ClipFormat(pad_mode, fill_value, max_frames, max_pixels))
+    decoder = VideoDecoder(ClipFormat(pad_mode, fill_value, max_frames, max_pixels, bool(interpolate_chroma)))
     clips = emit(decoder, encoded, frames=frames, device="cpu", name=name, **chosen)
     return transfer(clips, resolve_device(device or "cpu"))
 

@@ -83,6 +83,7 @@ def video(
     channels: int = 3,
     dtype: DataType = types.UINT8,
     normalized: bool = False,
+    interpolate_chroma: bool = False,
     max_frames: int = MAX_FRAMES,
     max_pixels: int = MAX_PIXELS,
     max_open_videos: int = 16,
@@ -118,6 +119,7 @@ def video(
         channels: Must be 3.
         dtype: UINT8 or FLOAT.
         normalized: With FLOAT, give values from 0 to 1.
+        interpolate_chroma: As for `decoders.video`.
         max_frames: The limit on `sequence_length`.
         max_pixels: A clip with more pixels, in all its frames, fails.
         max_open_videos: How many videos stay open for later clips, beside those being decoded.
@@ -142,7 +144,7 @@ def video(
         one_of("file_list_format", file_list_format, ("timestamps", "frames")) == "frames" or file_list_frame_num,
         one_of("file_list_rounding", rounding, ROUNDINGS),
         Sampling(length, stride, step, pad_mode != "none", bool(uniform_sample)),
-        ClipFormat(pad_mode, fill_value, max_frames, max_pixels, ycbcr),
+        ClipFormat(pad_mode, fill_value, max_frames, max_pixels, bool(interpolate_chroma), ycbcr),
         whole("max_open_videos", max_open_videos, 0),
     )
     reader.format.check_length(length)

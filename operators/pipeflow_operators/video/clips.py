@@ -18,6 +18,7 @@ FILLED = -1  # the number of a frame of `fill_value`
 CLIP = Spec(np.dtype(np.uint8), 4, "FHWC")
 
 _PAD_MODES = ("none", "constant", "edge", "repeat", "reflect_1001", "symmetric", "reflect_101", "reflect")
+_CAREFUL = 0x2 | 0x2000 | 0x40000  # swscale's BILINEAR, FULL_CHR_H_INT and ACCURATE_RND
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class ClipFormat:
     fill_value: Any
     max_frames: int
     max_pixels: int
+    interpolate_chroma: bool = False
     ycbcr: bool = False
 
     def __post_init__(self) -> None:
@@ -71,11 +73,11 @@ class ClipFormat:
         for target in targets.pop(FILLED, ()):
             target[...] = self.fill_value
         height, width = cursor.index.size.tolist()
+        conversion: dict[str, Any] = {"format": "yuv444p" if self.ycbcr else "rgb24", "threads": 1}
+        if self.interpolate_chroma:
+            conversion["interpolation"] = _CAREFUL
         numbers_wanted = sorted(targets)
         for number, frame in zip(numbers_wanted, cursor.frames(numbers_wanted), strict=True):
-            converted = cursor.reformatter.reformat(
-                frame, width, height, "yuv444p" if self.ycbcr else "rgb24", threads=1
-            )
-            pixels = converted.to_ndarray()
+            pixels = cursor.reformatter.reformat(frame, width, height, **conversion).to_ndarray()
             for target in targets[number]:
                 target[...] = pixels.transpose(1, 2, 0) if self.ycbcr else pixels

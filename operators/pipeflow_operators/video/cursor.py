@@ -102,8 +102,8 @@ class Cursor:
 
     def _rewind(self) -> None:
         self.close()
-        # What the decoder needs is in such a file's header, so FFmpeg need not decode frames to find it.
-        options = {"probesize": "32"} if self.index.timed else {}
+        # Such a file's header and our index say all that is needed, so FFmpeg is kept from decoding to find out.
+        options = {"probesize": "32", "codec_whitelist": "none"} if self.index.timed else {}
         self._container, self._stream = open_video(self._opener(), self._max_pixels, **options)
         self._stream.codec_context.reorder_depth = int(self.index.reorder_depth)
         self._packets, self._fed, self._next = self._demux(), 0, 0
