@@ -1,17 +1,31 @@
-"""The `pipeflow` command. Each subcommand is a module with a `run` that returns the exit status."""
+"""The `pipeflow` command. A subcommand's module has `add_arguments(parser)`, and `run(options)` for the exit status."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 
 import pipeflow
 
+# By command: its module, which is imported only when it is chosen, and its help.
+_COMMANDS = {
+    "demo": ("demo", "train a small network for a few seconds"),
+    "ops": ("ops", "list the operators, or describe one"),
+    "doctor": ("doctor", "show which back ends are usable, and test them"),
+    "check": ("check", "decode a folder of images, and list bad files, odd formats and class counts"),
+    "profile": ("scripts", "run a pipeline, and show where its time goes"),
+    "preview": ("scripts", "draw a few samples after each operator"),
+    "explain": ("scripts", "show the stages of a pipeline"),
+    "iobench": ("iobench", "find out whether a storage system can feed your accelerators"),
+}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = _parser(arguments[0] if arguments else None).parse_args(arguments)
     try:
-        status = _dispatch(options)
+        status: int = options.run(options)
         sys.stdout.flush()
     except pipeflow.PipeflowError as error:
         print(f"pipeflow {options.command}: {error}", file=sys.stderr)
@@ -24,33 +38,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pipeflow", description=pipeflow.__doc__)
     parser.add_argument("--version", action="version", version=f"pipeflow {pipeflow.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-
-    demo = commands.add_parser("demo", help="train a small network for a few seconds")
-    demo.add_argument(
-        "folder", nargs="?", metavar="FOLDER", help="one sub-folder of images per class (default: generated JPEGs)"
-    )
-
-    ops = commands.add_parser("ops", help="list the operators, or describe one")
-    ops.add_argument("name", nargs="?", metavar="NAME", help="an operator, such as decoders.image")
-    ops.add_argument("--json", action="store_true", help="print a JSON list")
-
-    commands.add_parser("doctor", help="show which back ends are usable, and test them")
+    for name, (module_name, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name == chosen:
+            module = importlib.import_module(f"{__name__}.{module_name}")
+            command.set_defaults(run=module.run, command=name)
+            module.add_arguments(command)
     return parser
-
-
-def _dispatch(options: argparse.Namespace) -> int:
-    if options.command == "demo":
-        from pipeflow.cli import demo
-
-        return demo.run(options.folder)
-    if options.command == "ops":
-        from pipeflow.cli import ops
-
-        return ops.run(options.name, as_json=options.json)
-    from pipeflow.cli import doctor
-
-    return doctor.run()

@@ -1,5 +1,6 @@
 """`pipeflow demo`: a few seconds of training through the real pipeline. The network is NumPy, so it needs no extra."""
 
+import argparse
 import sys
 import tempfile
 import time
@@ -29,9 +30,13 @@ _MOST_HELD_OUT = 1000
 _IMAGE_FILTERS = [pattern for pattern in DEFAULT_FILTERS if pattern not in ("*.flac", "*.ogg", "*.wav")]
 
 
-def run(folder: str | None) -> int:
-    if folder is not None:
-        _learn(Path(folder).expanduser())
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", metavar="FOLDER", help="class folders (default: generated JPEGs)")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.folder is not None:
+        _learn(Path(options.folder).expanduser())
         return 0
     with tempfile.TemporaryDirectory(prefix="pipeflow-demo-") as temporary:
         print(f"Generating JPEGs of {', '.join(PATTERNS)}", flush=True)

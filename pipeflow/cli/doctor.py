@@ -1,5 +1,6 @@
 """`pipeflow doctor`: what is installed and usable, and whether it gives the right pixels."""
 
+import argparse
 import importlib.metadata
 import platform
 import tempfile
@@ -24,7 +25,11 @@ _PACKAGES = (
 _TOLERANCE = 1.0  # mean uint8 levels from Pillow
 
 
-def run() -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(options: argparse.Namespace) -> int:
     """Print the report. Returns 1 if a usable back end fails its self-test."""
     _say("pipeflow", f"{pipeflow.__version__} on Python {platform.python_version()}, {platform.platform()}")
     for package in _PACKAGES:

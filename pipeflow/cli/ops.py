@@ -1,5 +1,6 @@
 """`pipeflow ops`: the operator registry."""
 
+import argparse
 import importlib
 import inspect
 import json
@@ -10,7 +11,13 @@ from pipeflow.errors import PipeflowError
 from pipeflow.graph import registry
 
 
-def run(name: str | None, *, as_json: bool) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="an operator, such as decoders.image")
+    parser.add_argument("--json", action="store_true", help="print a JSON list")
+
+
+def run(options: argparse.Namespace) -> int:
+    name = options.name
     importlib.import_module("pipeflow.fn")  # registers the built-in operators
     registry.load_plugins()
     names = sorted(registry.entries) if name is None else [name.removeprefix("fn.")]
@@ -18,7 +25,7 @@ def run(name: str | None, *, as_json: bool) -> int:
         raise PipeflowError(f"there is no operator {name!r}{registry.suggestion(names[0], registry.entries)}")
     entries = [registry.entries[key] for key in names]
 
-    if as_json:
+    if options.json:
         print(json.dumps([_record(entry) for entry in entries], indent=2))
     elif name is None:
         width = max(map(len, names))

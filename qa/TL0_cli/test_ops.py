@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-import types
 
 import pytest
 
@@ -19,14 +18,17 @@ def command(*arguments, path=(), **options):
     return subprocess.run([sys.executable, "-m", "pipeflow", *arguments], env=environment, **options)
 
 
+def exported(namespace):
+    for name in namespace.__all__:
+        member = getattr(namespace, name)
+        yield from [name] if callable(member) else (f"{name}.{inner}" for inner in exported(member))
+
+
 def test_json_lists_every_exported_operator():
     from pipeflow import fn
 
     listed = {entry["name"]: entry for entry in json.loads(command("ops", "--json").stdout)}
-    exported = {name for name in fn.__all__ if callable(getattr(fn, name))}
-    for namespace in set(fn.__all__) - exported:
-        exported |= {f"{namespace}.{name}" for name in getattr(fn, namespace).__all__}
-    assert set(listed) == exported
+    assert set(listed) == set(exported(fn))
     assert listed["decoders.image"]["backends"] == ["cpu", "gpu"]
     assert listed["readers.file"]["backends"] == ["cpu"]
     assert listed["flip"]["inputs"] == ["images"]
@@ -35,7 +37,9 @@ def test_json_lists_every_exported_operator():
 
 def test_table_has_back_ends_and_summary(capsys):
     assert main(["ops"]) == 0
-    assert "flip cpu gpu Mirror images." in [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "flip cpu gpu Mirror images, clips or volumes." in [
+        " ".join(line.split()) for line in capsys.readouterr().out.splitlines()
+    ]
 
 
 @pytest.mark.parametrize("name", ["random_resized_crop", "fn.random_resized_crop"])
@@ -84,9 +88,9 @@ def test_version_and_usage():
     assert command("--version").stdout == f"pipeflow {pipeflow.__version__}\n"
     result = command()
     assert result.returncode == 2
-    assert "{demo,ops,doctor}" in result.stderr
+    assert "{demo,ops,doctor," in result.stderr
 
 
 def test_doctor_decides_the_exit_status(monkeypatch):
-    monkeypatch.setattr(pipeflow.cli, "doctor", types.SimpleNamespace(run=lambda: 3), raising=False)
+    monkeypatch.setattr("pipeflow.cli.doctor.run", lambda options: 3)
     assert main(["doctor"]) == 3

@@ -1,7 +1,7 @@
 import pytest
 
 import pipeflow.cuda
-from pipeflow.cli import doctor
+from pipeflow.cli import main
 
 
 def verdicts(capsys):
@@ -11,17 +11,17 @@ def verdicts(capsys):
 
 @pytest.mark.skipif(pipeflow.cuda.obstacle() is None, reason="there is a GPU")
 def test_it_says_why_there_is_no_gpu(capsys):
-    assert doctor.run() == 0
+    assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert "not usable: CUDA does not start" in output and "self-test, CPU" in output and "self-test, GPU" not in output
 
 
 def test_it_tests_each_usable_back_end(gpu, capsys):
-    assert doctor.run() == 0
+    assert main(["doctor"]) == 0
     assert verdicts(capsys) == {"CPU": "ok", "GPU": "ok", "nvJPEG": "ok", "JPEG engines": "ok"}
 
 
 def test_it_notices_a_gpu_that_computes_nothing(gpu, capsys):
     gpu.runner = lambda *launch: None
-    assert doctor.run() == 1
+    assert main(["doctor"]) == 1
     assert verdicts(capsys) == {"CPU": "ok", "GPU": "FAILED", "nvJPEG": "FAILED", "JPEG engines": "FAILED"}

@@ -42,7 +42,7 @@ _YCBCR_BLACK = np.array([16, 128, 128]) / 255
 def inspect(encoded: Array, max_pixels: int | None) -> tuple[int, int, int, int]:
     """The stored height and width, the channels and the orientation."""
     data = encoded.tobytes()
-    image = _open(data)
+    image = open_image(data)
     check_size(image.height, image.width, max_pixels)
     # Asking a PNG decodes all of it, in case the tag comes last.
     untagged = image.format == "PNG" and b"eXIf" not in data and b"Raw profile type exif" not in data
@@ -53,7 +53,7 @@ def inspect(encoded: Array, max_pixels: int | None) -> tuple[int, int, int, int]
 
 def decode(encoded: Array, output_type: DALIImageType, dtype: np.dtype[Any], palette_indices: bool) -> Array:
     """The HWC image as stored."""
-    image: Image.Image = _open(encoded.tobytes())
+    image: Image.Image = open_image(encoded.tobytes())
     channels = output_channels(output_type, _channels(image))
     stored = getattr(image, "tag_v2", {}).get(_SAMPLES_PER_PIXEL, 0)
     if output_type == types.ANY_DATA and stored > len(image.getbands()):
@@ -94,7 +94,7 @@ def check_size(height: int, width: int, max_pixels: int | None) -> None:
         raise ValueError(f"the image is {width}x{height} pixels, which is more than {limit}")
 
 
-def _open(data: bytes) -> ImageFile.ImageFile:
+def open_image(data: bytes) -> ImageFile.ImageFile:
     if not data:
         raise ValueError("the file is empty")
     for name, signatures in _FORMATS.items():
