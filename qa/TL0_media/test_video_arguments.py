@@ -76,7 +76,7 @@ def test_labels(epoch, root):
         ("a/ten 1.mp4 3 -4 -1", {"file_list_format": "frames"}, [6, 7, 8]),
         ("a/ten 1.mp4 3 8 50", {"file_list_format": "frames"}, [8, 9]),
         ('\ufeff"a\\ten 1.mp4";"3";"0.1";"0.22"\r\n;;;\r\n', {}, [3, 4]),
-        ("\n\na/ten 1.mp4,3.0,,0.08", {}, [0, 1]),
+        ("\n\na/ten 1.mp4,3.0,,0.08,,", {}, [0, 1]),
         ("a/ten 1.mp4\t3\t\t0.08", {}, [0, 1]),
         ("b/se\u0301ven.MKV\t3\t0.2", {}, [5, 6]),
     ],

@@ -1,5 +1,6 @@
 """Whatever the order of reading, a frame is the one that decoding the file from its start gives."""
 
+import contextlib
 import functools
 import os
 import zlib
@@ -143,7 +144,11 @@ def test_open_videos_are_bounded(made, tmp_path):
         (tmp_path / f"{n}.mp4").write_bytes(made("h264.mp4").read_bytes())
 
     def open_videos():
-        return sum(os.path.realpath(entry).startswith(str(tmp_path)) for entry in os.scandir("/proc/self/fd"))
+        count = 0
+        for entry in os.scandir("/proc/self/fd"):
+            with contextlib.suppress(FileNotFoundError):  # a worker has just closed it
+                count += os.readlink(entry).startswith(str(tmp_path))
+        return count
 
     @pipeline_def(batch_size=8, num_threads=2)
     def clips():

@@ -54,7 +54,7 @@ def read_parts(storage: Storage, path: str) -> list[Part]:
     """The `name label [start [end]]` lines of a text file. Names are relative to it, or to the working directory."""
     folders, parts = [parent(path)] + [os.getcwd()] * (not is_url(path)), []
     for number, line in listing.text_lines(storage.read_bytes(path)):
-        if not line.strip(',;"\t '):
+        if not (line := line.rstrip(',;"\t ')):  # empty cells
             continue
         place = f"{display(path)}, line {number}"
         # The shortest name wins. One that still has numbers after its extension has swallowed malformed columns.
