@@ -204,6 +204,13 @@ def test_the_json_is_parsed_once_and_a_missing_image_costs_one_sample(coco, tmp_
     assert as_lists(outputs[2]) == [[], [2, 1]] and list(reasons) == ["a.jpg"]
 
 
+def test_names_written_on_other_systems(coco, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "\u00e9.jpg").write_text("found")
+    graph = coco(lambda document: document["images"][0].update(file_name="in\\e\u0301.jpg"))
+    assert as_texts(read(graph)[0]) == ["c", "a", "found"]
+
+
 def test_urls(coco, tmp_path):
     coco()
     fsspec.filesystem("memory").pipe({f"/coco{path}": path.read_bytes() for path in tmp_path.iterdir()})

@@ -132,13 +132,19 @@ def _require_count(name: str, count: int, axes: Sequence[int]) -> None:
 
 
 def _bounds(extents: Array, arguments: dict[str, Array], axes: Sequence[int]) -> tuple[Array, Array]:
-    given = {}
     for name, values in arguments.items():
         _require_count(name, values.shape[1], axes)
-        relative = name.startswith("rel_")
-        given[name.removeprefix("rel_")] = values.astype(np.float32) * extents if relative else values + 0 * extents
-    starts = given.get("roi_start", 0.0 * extents)
-    ends = starts + given["roi_shape"] if "roi_shape" in given else given.get("roi_end", extents)
+
+    def bound(name: str, default: Array, precision: type[Any]) -> Array:
+        if (fractions := arguments.get(f"rel_{name}")) is not None:
+            return np.asarray(fractions.astype(np.float32) * extents.astype(precision))
+        return np.broadcast_to(arguments.get(name, default), extents.shape)
+
+    # The precisions are those that put a bound which is halfway between two elements where DALI puts it.
+    origin = np.zeros(extents.shape)
+    starts, ends = bound("roi_start", origin, np.float32), bound("roi_end", extents, np.float32)
+    if "roi_shape" in arguments or "rel_roi_shape" in arguments:
+        ends = bound("roi_start", origin, np.float64) + bound("roi_shape", origin, np.float64)
     starts, ends = (saturated(np, values.clip(-(2.0**61), 2.0**61), np.dtype(np.int64)) for values in (starts, ends))
     return starts, ends
 

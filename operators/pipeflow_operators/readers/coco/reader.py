@@ -16,6 +16,7 @@ from pipeflow.runtime.ragged import Ragged, address, starts
 from pipeflow.runtime.tasks import Task
 from pipeflow.types import Array
 from pipeflow_operators.readers.coco import annotations, masks
+from pipeflow_operators.readers.listing import as_on_disk
 from pipeflow_operators.readers.rows.records import spans
 from pipeflow_operators.readers.rows.source import taken
 from pipeflow_operators.storage import (
@@ -113,7 +114,8 @@ class Coco(StoredDataset):
         self._scales = np.maximum(extents, 1) if source.ratio else np.ones_like(extents)
         self._boxes = np.hstack([corners, ends if source.ltrb else sides]) / np.tile(self._scales, 2)
         self._labels = index["categories" if source.raw_labels else "labels"]
-        super().__init__(FileSet(source.storage, [join(source.root, names[image]) for image in self._images.tolist()]))
+        paths = [join(source.root, as_on_disk(names[image], source.root)) for image in self._images.tolist()]
+        super().__init__(FileSet(source.storage, paths))
         if source.masks == "pixels":
             masks.paint.load()
 

@@ -1,6 +1,7 @@
 """Arrow columns as NumPy data, without a step per row."""
 
 import contextlib
+import functools
 import io
 import zipfile
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from pipeflow_operators.readers.rows import records
 ZIP_MAGIC = b"PK\x03\x04"
 
 
+@functools.cache
 def arrow() -> Any:
     import_extra("pyarrow.compute", "formats")
     return import_extra("pyarrow", "formats")
