@@ -4,6 +4,7 @@ import re
 
 from qa.support import ROOT
 from qa.support.datasets.arrays import write_examples
+from qa.support.stored import cache  # noqa: F401
 
 
 def printed(page, folder, monkeypatch, capsys):

@@ -14,6 +14,7 @@ from pipeflow_operators.readers.arrays import datasets, formats, readers, region
 from qa.support.conformance import assert_same, run_on
 from qa.support.datasets.arrays import saved
 from qa.support.reading import as_lists, as_texts, counted, epoch, pipeline, read, read_skipping
+from qa.support.stored import cache  # noqa: F401
 
 CUBE = np.random.default_rng(0).integers(-999, 999, (5, 7, 6)).astype(np.int32)
 
@@ -249,9 +250,10 @@ def test_keys_and_files_that_disagree(tmp_path):
     packed = bytearray(saved(CUBE, lambda file, x: np.savez_compressed(file, x=x[..., :1].repeat(99, 0), y=[7])))
     packed[len(packed) // 3] ^= 1
     (tmp_path / "5.npz").write_bytes(packed)
+    (tmp_path / "6.npz").write_bytes((tmp_path / "0.npz").read_bytes()[9:])  # its first member starts before the file
     found, reasons = read_skipping(lambda: fn.readers.npz(file_root=tmp_path, sample_axis={"x": 2, "y": 0}))
     assert as_lists(found["y"]) == list(range(6))
-    assert list(reasons) == ["1.npz[0]", "1.npz[1]", "2.npz[0]", "3.npz[0]", "4.npz[0]", "5.npz[0]"]
+    assert list(reasons) == ["1.npz[0]", "1.npz[1]", *(f"{n}.npz[0]" for n in range(2, 7))]
     for why, words in zip(reasons.values(), ["float32", "float32", "no array 'y'", "differ", "zip"], strict=False):
         assert words in why
     with pytest.raises(GraphError, match="differ in their numbers of samples"):

@@ -14,6 +14,7 @@ from pipeflow.errors import DatasetError, GraphError
 from pipeflow_operators.readers.coco import annotations
 from qa.support.conformance import assert_same
 from qa.support.reading import as_lists, as_texts, pipeline, read, read_skipping
+from qa.support.stored import cache  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # pycocotools'
 

@@ -17,6 +17,7 @@ from pipeflow_operators.readers.tables import csv
 from qa.support.conformance import assert_same
 from qa.support.datasets.arrays import saved
 from qa.support.reading import as_lists, as_texts, counted, epoch, pipeline, read, read_skipping
+from qa.support.stored import cache  # noqa: F401
 
 CLEAN = "a,b,c\n1,2.5,-3\n4,0.25,6\n7,8,900\n"
 VALUES = [[1, 2.5, -3], [4, 0.25, 6], [7, 8, 900]]

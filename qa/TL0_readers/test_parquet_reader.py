@@ -18,6 +18,7 @@ from pipeflow_operators.readers.tables.cells import Cells
 from qa.support.conformance import assert_same, picture
 from qa.support.datasets.arrays import encoded, saved
 from qa.support.reading import as_lists, as_texts, counted, epoch, pipeline, read, read_skipping
+from qa.support.stored import cache  # noqa: F401
 
 
 @pytest.fixture

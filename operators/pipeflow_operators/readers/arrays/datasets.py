@@ -79,8 +79,7 @@ class Arrays(Rows):
         ]
         self._blocks = Blocks(self._decode, source.found.budget, source.scattered, 3 * len(self._blocked))
         ahead = [block_lookahead(source, len(self), entry.block_bounds[-1]) for entry in self._blocked]
-        self.lookahead = self.files.lookahead if self._ranged else 0
-        self.lookahead = max(self.lookahead, min(ahead, default=0))
+        self.lookahead = max(self.files.lookahead if self._ranged else 0, min(ahead, default=0))
 
     def anticipate(self, indices: Array) -> None:
         files, rows = self.locate(indices)

@@ -143,10 +143,15 @@ def _bounds(extents: Array, arguments: dict[str, Array], axes: Sequence[int]) ->
     # The precisions are those that put a bound which is halfway between two elements where DALI puts it.
     origin = np.zeros(extents.shape)
     starts, ends = bound("roi_start", origin, np.float32), bound("roi_end", extents, np.float32)
-    if "roi_shape" in arguments or "rel_roi_shape" in arguments:
+    if "rel_roi_shape" in arguments:
         ends = bound("roi_start", origin, np.float64) + bound("roi_shape", origin, np.float64)
-    starts, ends = (saturated(np, values.clip(-(2.0**61), 2.0**61), np.dtype(np.int64)) for values in (starts, ends))
-    return starts, ends
+    elif "roi_shape" in arguments:
+        ends = _whole(starts) + arguments["roi_shape"]
+    return _whole(starts), _whole(ends)
+
+
+def _whole(values: Array) -> Array:
+    return np.asarray(saturated(np, values.clip(-(2.0**61), 2.0**61), np.dtype(np.int64)))
 
 
 def read_strided(

@@ -1,5 +1,6 @@
 """Finding the files and the columns of a reader whose outputs depend on them, which is done while tracing."""
 
+import errno
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields
@@ -117,8 +118,9 @@ class Found:
 
 def is_damage(error: Exception, path: str) -> bool:
     """Whether an error is in a file's contents, and so lasts until the file changes."""
-    passing = isinstance(error, OSError) and (is_url(path) or error.errno is not None)
-    return not passing and not isinstance(error, ImportError | MemoryError)
+    if isinstance(error, OSError):  # a damaged offset makes a seek invalid, and parsers give no error number
+        return error.errno == errno.EINVAL or (error.errno is None and not is_url(path))
+    return not isinstance(error, ImportError | MemoryError)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -92,11 +92,11 @@ def sniff(text: str, settings: Settings) -> Dialect:
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's
         text, skipped = text[declared.end() :], skipped + 1
     candidates = settings.delimiter or (declared[1] if declared else [d for d in _DELIMITERS if d in text] or ",")
-    seen = {delimiter: _first_rows(text, delimiter, skipped + 1, False) for delimiter in candidates}
+    seen = {delimiter: _first_rows(text, delimiter, skipped + 1) for delimiter in candidates}
     delimiter = max(seen, key=lambda delimiter: _fit(seen[delimiter], delimiter))
     if not (_fit(seen[delimiter], delimiter) or settings.delimiter or declared):
         delimiter = ","
-    if not (found := seen.get(delimiter) or _first_rows(text, delimiter, skipped + 1, True)):
+    if not (found := seen.get(delimiter) or _first_rows(text, delimiter, skipped + 1, strict=True)):
         return Dialect(delimiter, ".", (), skipped + 1)
     found = [(line, fields[delimiter == " " and fields[0] == "#" and len(fields) > 1 :]) for line, fields in found]
     width = _usual_width(found)[0]
@@ -125,7 +125,7 @@ def sniff(text: str, settings: Settings) -> Dialect:
     return Dialect(delimiter, settings.decimal or _decimal(data), tuple(names), start)
 
 
-def _first_rows(text: str, delimiter: str, first_line: int, strict: bool) -> list[tuple[int, list[str]]]:
+def _first_rows(text: str, delimiter: str, first_line: int, strict: bool = False) -> list[tuple[int, list[str]]]:
     found, characters = [], 0
     try:
         for row in islice(rows(text, delimiter, first_line), _ROWS_TO_SEE):
