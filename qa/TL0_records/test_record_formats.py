@@ -75,7 +75,7 @@ def test_a_compressed_shard_is_unpacked_once(shard, suffix, packer, monkeypatch)
 def test_an_unpacked_copy_is_made_again_if_deleted_and_is_limited(shard, suffix, cache):
     (path,) = write_tree(shard.parent, {"packed.gz": gzip.compress(shard.read_bytes())})
     images(suffix, path)
-    (copy,) = (cache / "copies").iterdir()
+    (copy,) = cache.glob("copies/*/*")
     copy.unlink()
     with pytest.raises(DatasetError, match="max_file_bytes, is 2,000"):
         images(suffix, path, max_file_bytes=2000)

@@ -87,8 +87,9 @@ def test_other_file_systems(tmp_path):
 
 def test_requests_run_together_within_their_limit(server):
     server.latency = 0.2
-    assert first(read_bytes(files, server, max_requests=10)) == IMAGES
-    assert server.most_waiting == 10
+    with Loader(pipeline(files, server, max_requests=10)) as loader:
+        assert [image.tobytes() for image, _ in samples_of(loader)] == IMAGES
+        assert server.most_waiting == 10  # before closing, since the server goes on counting abandoned requests
 
 
 @pytest.mark.parametrize(("budget", "expected"), [(1 << 20, 24), (0, 8)])
@@ -102,10 +103,11 @@ def test_samples_are_read_ahead_within_a_budget(server, budget, expected):
         assert [bytes(image) for batch in batches for image in batch[0]] == IMAGES[4:]
 
 
-def test_what_was_read_ahead_is_not_read_again_even_beside_a_bad_sample(server, tmp_path):
-    names = [f"many/{n}" for n in range(100)]
+@pytest.mark.parametrize(("batch_size", "requests"), [(4, 8), (2, 140)])
+def test_what_was_read_ahead_is_not_read_again_even_beside_a_bad_sample(server, tmp_path, batch_size, requests):
+    names = [f"many/{n}" for n in range(2 * requests + 60)]
     write_tree(tmp_path, {name: name for name in names if name != "many/9"})
-    pipe = pipeline(files, server, names, batch_size=4, max_requests=8, on_error="skip")
+    pipe = pipeline(files, server, names, batch_size=batch_size, max_requests=requests, on_error="skip")
     with pytest.warns(match="No such file.*many/9"), Loader(pipe) as loader:
         assert len([batch for _, batch in zip(range(10), loader, strict=False)]) == 10
     assert set(Counter(target for _, target, _ in server.gets()).values()) == {1}

@@ -65,6 +65,13 @@ def recordio(image, label, number=0):
     )
 
 
+def write_recordio_index(path):
+    """The index that im2rec would have written. DALI's tool for it needs MXNet."""
+    words = np.fromfile(path, "<u4")
+    offsets = 4 * np.flatnonzero((words[:-1] == 0xCED7230A) & (words[1:] >> 29 <= 1))
+    path.with_name(f"{path.name}.idx").write_text("".join(f"{n}\t{offset}\n" for n, offset in enumerate(offsets)))
+
+
 def tar(members, form=tarfile.GNU_FORMAT):
     """An archive of a dict, or of a list of pairs."""
     file = io.BytesIO()

@@ -56,8 +56,7 @@ class FileSet:
 
     @property
     def lookahead(self) -> int:
-        """For `Dataset.lookahead`: enough to keep every request slot busy."""
-        return 2 * int(self._storage.max_requests) if self._is_remote else 0
+        return self._storage.lookahead if self._is_remote else 0
 
     def read(
         self,

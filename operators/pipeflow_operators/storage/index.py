@@ -41,7 +41,7 @@ def file_indexes(storage: Storage, kind: object, paths: Sequence[str], build: Ca
                 progress.advance()
 
     # Ranks that start together share the work: each first passes over the files that another is busy with.
-    with _announced(paths[0]) if len(missing) == 1 else contextlib.nullcontext():
+    with _announced(paths[missing[0]]) if len(missing) == 1 else contextlib.nullcontext():
         storage.each(lambda n: obtain(n, False), missing, paths, most=8)
         for n in missing:
             if found[n] is None:

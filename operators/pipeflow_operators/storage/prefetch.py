@@ -14,7 +14,7 @@ from pipeflow_operators.storage.kept import KeptSamples
 from pipeflow_operators.storage.remote import Bytes
 from pipeflow_operators.storage.storage import Storage
 
-_REMEMBERED = 128  # what was anticipated this many calls ago and never fetched was a wrong guess
+_SLACK = 64  # batches; what was anticipated longer ago than the look-ahead and this was a wrong guess
 _CANCEL_SECONDS = 0.1
 
 
@@ -29,7 +29,7 @@ class Prefetcher:
 
     def __init__(self, storage: Storage) -> None:
         self._storage, self._remote = storage, storage.remote
-        self._slots = asyncio.Semaphore(storage.max_requests)
+        self._slots = asyncio.Semaphore(int(storage.max_requests))
         self._kept = KeptSamples(cache_folder("samples"), storage.cache_bytes) if storage.cache_bytes else None
         self._ahead: dict[Request, asyncio.Task[Bytes | Exception | None]] = {}
         self._guesses: deque[dict[Request, object]] = deque()
@@ -63,7 +63,7 @@ class Prefetcher:
                 task = self._remote.loop.create_task(self._guess(request, known[request] if known else None))
                 self._ahead[request] = task
                 self._guesses[-1][request] = id(task)
-        self._forget(_REMEMBERED)
+        self._forget(self._storage.lookahead + _SLACK)
 
     def _forget(self, keep: int) -> None:
         while len(self._guesses) > keep:

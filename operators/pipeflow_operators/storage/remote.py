@@ -10,12 +10,15 @@ import select
 import selectors
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from pipeflow.errors import import_extra
 from pipeflow_operators.storage.local import cut_short, too_large
 from pipeflow_operators.storage.paths import display, is_url, is_web
 from pipeflow_operators.storage.web import Oversized, WebClient
+
+if TYPE_CHECKING:
+    from pipeflow_operators.storage.storage import Storage
 
 T = TypeVar("T")
 Bytes: TypeAlias = bytes | bytearray
@@ -28,11 +31,13 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 class Remote:
     """One process's connection to the stores that a set of options opens."""
 
-    def __init__(self, options: Mapping[str, Any], retries: int, timeout: float, limit: int) -> None:
+    def __init__(self, storage: "Storage") -> None:
         self._fsspec = import_extra("fsspec", "formats")
         self.loop = _event_loop(os.getpid())
-        self._options, self._retries, self._timeout, self._limit = options, retries, timeout, limit
-        self._is_plain = WebClient.suits(options)
+        self._options: Mapping[str, Any] = storage.storage_options or {}
+        self._retries, self._timeout = storage.retries, storage.request_timeout
+        self._limit, self._connections = int(storage.max_file_bytes), int(storage.max_requests)
+        self._is_plain = WebClient.suits(self._options)
         self._web: WebClient | None = None
         self._unusual_hosts: set[str] = set()  # those that only fsspec has had an answer from, as by a redirect
         self._systems: dict[str, Any] = {}
@@ -42,8 +47,15 @@ class Remote:
         if "::" in url and ("::" in url.partition("://")[0] or re.search(r"::\w+://", url)):  # one store in another
             return self._connect(url, self._options)
         if (host := _host(url)) not in self._systems:
-            self._systems[host] = self._connect(url, {"use_listings_cache": False, **self._options} if host else {})[0]
+            self._systems[host] = self._connect(url, self._with_defaults(host) if host else {})[0]
         return self._systems[host], self._systems[host]._strip_protocol(url)
+
+    def _with_defaults(self, host: str) -> dict[str, Any]:
+        options: dict[str, Any] = {"use_listings_cache": False, **self._options}
+        if host.startswith(("s3://", "s3a://")):  # or it opens 10 connections, and asks each file's size first
+            pool = {"max_pool_connections": self._connections, **(options.get("config_kwargs") or {})}
+            options = {"max_concurrency": 1, **options, "config_kwargs": pool}
+        return options
 
     def _connect(self, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         try:

@@ -88,8 +88,7 @@ class Storage:
         from pipeflow_operators.storage.remote import Remote  # asyncio is slow to import
 
         if os.getpid() not in self._remotes:
-            limits = self.retries, self.request_timeout, self.max_file_bytes
-            self._remotes.setdefault(os.getpid(), Remote(self.storage_options or {}, *limits))
+            self._remotes.setdefault(os.getpid(), Remote(self))
         return self._remotes[os.getpid()]
 
     @property
@@ -99,6 +98,11 @@ class Storage:
         if os.getpid() not in self._prefetchers:
             self._prefetchers.setdefault(os.getpid(), Prefetcher(self))
         return self._prefetchers[os.getpid()]
+
+    @property
+    def lookahead(self) -> int:
+        """How many remote samples to read ahead: enough to keep every request slot busy."""
+        return 2 * int(self.max_requests)
 
     # Finding files
 
@@ -241,12 +245,13 @@ class Storage:
         """A local file of the pieces that `convert` makes from a file. It is made again only if that changes."""
         stamp, key = self.stamp(path), digest(self.key(path), activity)
         suffix = re.sub(r"[^\w.]", "", os.path.splitext(display(path))[1])[:16]  # some libraries go by it
-        place = cache_folder("copies") / f"{key}-{digest(stamp)}{suffix}"
+        place = cache_folder("copies") / key / f"{digest(stamp)}{suffix}"
         if place.exists():
             return str(place)
+        place.parent.mkdir(exist_ok=True)
         with making(place):
             if not place.exists():
-                for outdated in place.parent.glob(f"{key}-*"):
+                for outdated in place.parent.glob("[!.]*"):
                     outdated.unlink(missing_ok=True)
                 progress, done = Progress(f"{activity} {display(path)}", stamp.size, "bytes"), 0
                 with self.open(path, _COPY_CHUNK) as source, replacing(place) as target:

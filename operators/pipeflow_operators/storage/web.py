@@ -57,10 +57,9 @@ class WebClient:
         if "@" in parts.raw_authority:
             return None
         span = "" if size is None else f"Range: bytes={start}-{start + size - 1}\r\n"
-        request = (
-            f"GET {parts.raw_path_qs} HTTP/1.1\r\nHost: {parts.host_port_subcomponent}\r\n{span}{self._headers}\r\n"
-        )
-        loop, idle = asyncio.get_running_loop(), self._idle[parts.scheme, parts.raw_authority]
+        host = parts.raw_authority.removesuffix(":443" if parts.scheme == "https" else ":80")
+        request = f"GET {parts.raw_path_qs} HTTP/1.1\r\nHost: {host}\r\n{span}{self._headers}\r\n"
+        loop, idle = asyncio.get_running_loop(), self._idle[parts.scheme, host]
         while True:
             if reused := bool(idle):
                 connection = idle.pop()
