@@ -37,7 +37,7 @@ class GenericIterator:
         dynamic_shape: A hint. Shapes may always change.
         last_batch_padded: With `size`: the source pads each epoch, so a last batch borrows nothing from the next.
         last_batch_policy: What becomes of an incomplete last batch.
-        prepare_first_batch: With `reader_name`: start loading now.
+        prepare_first_batch: Start loading now. Pass False if `feed_input` comes later.
     """
 
     loader_type: ClassVar[type[Loader]]
@@ -75,16 +75,24 @@ class GenericIterator:
         if reader_name is not None:
             if self._size > 0 or last_batch_padded:
                 raise ValueError("reader_name takes the place of size and last_batch_padded; give one or the other")
-            self._follow(reader_name, prepare_first_batch)
+            self._follow(reader_name)
         elif self._size > 0:
             borrows = self._last_batch == "pad" and not last_batch_padded
             sampler = Sampler(self._size, self.batch_size, 0, len(self._pipes), "wrap" if borrows else "pad", 0, ())
             self._count = sampler.step(0)
         self._loops: list[Iterator[Any]] = []
         self._taken: list[Any] = []  # this step's outputs so far, which outlast a later pipeline's `SampleError`
-        self._begun = self._ended = False
+        self._begun = self._ended = self._counted_out = False
+        if prepare_first_batch:
+            self._prepare()
 
-    def _follow(self, reader_name: str, prepare: bool) -> None:
+    def _prepare(self) -> None:
+        for loader in self.loaders:
+            loader.peek()
+        for pipe in () if self.loaders else self._pipes:
+            pipe.schedule_run()
+
+    def _follow(self, reader_name: str) -> None:
         meta, *_ = (pipe.reader_meta(reader_name) for pipe in self._pipes)
         self.loaders = [self.loader_type(pipe, self._last_batch) for pipe in self._pipes]
         if len({len(loader) for loader in self.loaders}) > 1:
@@ -94,8 +102,6 @@ class GenericIterator:
             self._size //= meta["number_of_shards"]
         else:
             self._size = len(self) * self.batch_size
-        for loader in self.loaders if prepare else ():
-            loader.peek()
 
     @property
     def size(self) -> int:
@@ -115,14 +121,14 @@ class GenericIterator:
 
     def reset(self) -> None:
         """Go on to a new epoch, unless nothing has been taken from this one."""
-        if self._begun and not self._ended and self._count:
+        if self._begun and not self._counted_out and self._count:
             self._count = self._count.sampler.step(0)
         self._loops, self._taken = [], []
-        self._begun = self._ended = False
+        self._begun = self._ended = self._counted_out = False
 
     def __next__(self) -> list[dict[str, Any]]:
         try:
-            if self._ended:
+            if self._ended or self._counted_out:
                 raise StopIteration
             outputs = self._from_loaders() if self.loaders else self._from_streams()
         except StopIteration:
@@ -145,7 +151,7 @@ class GenericIterator:
         if step := self._count:
             rows = [replace(step, sampler=replace(step.sampler, rank=n)).samples() for n in range(len(runs))]
             self._count = step.next
-            self._ended = bool(step.next.samples().epochs[0] != rows[0].epochs[0])
+            self._counted_out = bool(step.next.samples().epochs[0] != rows[0].epochs[0])
             if self._last_batch == "drop" and not rows[-1].valid.all():
                 raise StopIteration
             if self._last_batch == "partial":
@@ -173,7 +179,10 @@ class GenericIterator:
             if outputs.keys() == set(self.output_map):
                 return outputs
             outputs = tuple(outputs.values())
-        return dict(zip(self.output_map, outputs if isinstance(outputs, tuple) else [outputs], strict=True))
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        if len(outputs) != len(self.output_map):
+            raise ValueError(f"the pipeline has {len(outputs)} output(s), but they are to be named {self.output_map}")
+        return dict(zip(self.output_map, outputs, strict=True))
 
 
 class ClassificationIterator(GenericIterator):
@@ -221,6 +230,3 @@ def _check_pipelines(pipes: list[Any], names: list[Any]) -> None:
         raise ValueError(f"output_map must be distinct names, not {names!r}")
     if len({pipe.batch_size for pipe in pipes}) > 1:
         raise ValueError(f"the pipelines differ in batch size: {[pipe.batch_size for pipe in pipes]}")
-    for pipe in pipes:
-        if (count := len(pipe.program.graph.outputs)) != len(names):
-            raise ValueError(f"the pipeline has {count} output(s), but they are to be named {names}")

@@ -42,9 +42,10 @@ class Loader(pipeflow.Loader):
             return torch.empty_like(source, pin_memory=True).copy_(source)
 
     @property
-    def sampler(self) -> SimpleNamespace:
+    def sampler(self) -> SimpleNamespace | None:
         """For Lightning, and for scripts that call `loader.sampler.set_epoch(epoch)`."""
-        return SimpleNamespace(set_epoch=self.set_epoch)
+        # Lightning takes a batch from a loader without a length before it sets the epoch, which would end that loop.
+        return SimpleNamespace(set_epoch=self.set_epoch) if self.pipe.program.sources else None
 
     def __iter__(self) -> Iterator[Any]:
         # The loop begins at its first batch, because Lightning calls iter() before it sets the epoch.

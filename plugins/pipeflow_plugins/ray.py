@@ -11,11 +11,12 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
-from pipeflow import DatasetError, DeviceError, Pipeline
+from pipeflow import DatasetError, DeviceError, GraphError, Pipeline
 from pipeflow.errors import import_extra
 from pipeflow.runtime.context import Cancelled
 from pipeflow.runtime.delivery import Delivery, OnError
@@ -49,6 +50,8 @@ def on_actors(
     if actors < 1 or retries < 0:
         raise ValueError(f"actors must be at least 1 and retries at least 0, not {actors} and {retries}")
     _require_ray()
+    if pipe.program.streams:
+        raise GraphError("an external source lives in one process, so actors cannot share it; use fn.readers.dataset")
     if pipe.program.device:
         raise DeviceError('a pipeline on Ray actors runs on their CPUs; define it with device="cpu"')
     if actors * num_cpus > (cores := ray.cluster_resources().get("CPU", 0)):
@@ -101,19 +104,22 @@ class _Dispatcher(Executor):
         atexit.unregister(self.close)
         super().close()
         with self._replacing:
-            while self._actors and ray.is_initialized():
-                ray.kill(self._actors.pop())
+            while self._actors and self.pid == os.getpid() and ray.is_initialized():
+                with contextlib.suppress(ValueError):  # it ended with an earlier session of Ray
+                    ray.kill(self._actors.pop())
 
     def _ask(self, number: int, step: Step, cancelled: Array) -> _Reply:
         for _ in range(1 + self._team.retries):
             with self._replacing:
                 _check_wanted(cancelled)
                 actor = self._actors[number]
-            reply = actor.make.remote(step)
-            while not ray.wait([reply], timeout=_POLL_SECONDS)[0]:
+                reference = actor.make.remote(step)
+            # Not ray.wait and ray.get, which start a new cluster if the user has just shut Ray down.
+            reply: Future[_Reply] = reference.future()
+            while not wait([reply], _POLL_SECONDS).done:
                 _check_wanted(cancelled)
             try:
-                return cast(_Reply, ray.get(reply))
+                return reply.result()
             except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
                 death = error
             with self._replacing:
@@ -157,7 +163,7 @@ class _Worker:
     @functools.cached_property
     def _executor(self) -> Executor:
         pipe = self._pipe
-        return Executor(pipe.program, self._threads, pipe.prefetch_queue_depth, pipe._log.on_error, None)
+        return Executor(pipe.program, self._threads, pipe.prefetch_queue_depth, pipe.on_error, None)
 
     def _complete(self, sampler: Sampler) -> Sampler:
         pairs = zip(self._pipe.program.orders.values(), sampler.orders, strict=True)

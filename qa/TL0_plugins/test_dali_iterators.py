@@ -74,6 +74,21 @@ def test_one_pipelines_bad_sample_costs_the_others_nothing(epochs):
     assert (first, second[:3]) == ([0, 2, 4, 6], [1, 5, 7])
 
 
+def test_a_source_that_ends_before_size_starts_the_count_again():
+    with pipeflow.Pipeline(1, 1) as pipe:
+        pipe.set_outputs(pipeflow.fn.external_source(list(np.arange(2).reshape(2, 1, 1)), cycle="raise"))
+    iterator = plugin.DALIGenericIterator(pipe, ["x"], size=3)
+    assert [epoch(iterator) for _ in range(3)] == [[[0], [1]]] * 3
+
+
+def test_data_that_is_fed_after_the_iterator_is_made():
+    with pipeflow.Pipeline(2, 1) as pipe:
+        pipe.set_outputs(pipeflow.fn.external_source(name="input"))
+    iterator = plugin.DALIGenericIterator(pipe, ["x"], prepare_first_batch=False)
+    pipe.feed_input("input", np.int32([[5], [6]]))
+    assert next(iterator)[0]["x"].tolist() == [[5], [6]]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -91,4 +106,4 @@ def test_one_pipelines_bad_sample_costs_the_others_nothing(epochs):
 )
 def test_mistakes(options, message):
     with pytest.raises((TypeError, ValueError, KeyError), match=message):
-        plugin.DALIGenericIterator(**{"pipelines": named(), "output_map": ["x"]} | options)
+        next(plugin.DALIGenericIterator(**{"pipelines": named(), "output_map": ["x"]} | options))

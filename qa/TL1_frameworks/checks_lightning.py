@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import pipeflow
 from pipeflow.plugin.lightning import DataModule
 from pipeflow.plugin.pytorch import Loader
-from qa.support.handover import descend, regression
+from qa.support.handover import descend, regression, streamed
 from qa.TL1_frameworks.contract import test_the_manual  # noqa: F401
 from qa.TL1_frameworks.lightning_job import Linear, trainer
 
@@ -36,6 +36,13 @@ def test_the_trainer_sees_each_epoch_once():
     expected = descend(batch for _ in range(3) for batch in reference)
     np.testing.assert_allclose(model.weights.detach(), expected, rtol=0, atol=1e-5)
     assert model.validated == 2 * 8 + 3 * 20  # the sanity check leaves its epoch early
+
+
+def test_a_loader_without_a_length():
+    batches, model = list(pipeflow.Loader(regression(30))), Linear()
+    trainer(max_epochs=3).fit(model, Loader(streamed(batches)), Loader(streamed(batches)))
+    np.testing.assert_allclose(model.weights.detach(), descend(batches * 3), rtol=0, atol=1e-5)
+    assert model.validated == 2 * 8 + 3 * 30
 
 
 @pytest.mark.parametrize(

@@ -145,13 +145,15 @@ def test_a_batch_that_kills_every_actor_is_an_error(cluster):
         next(iter(loader))
 
 
-def test_an_actor_that_sees_other_data_is_an_error(cluster):
+def test_what_actors_cannot_do(cluster):
     trainer = os.getpid()
     with (
         Loader(on_actors(lambda: numbers(8 if os.getpid() == trainer else 9), 1)) as loader,
         pytest.raises(pipeflow.DatasetError, match="other samples or outputs"),
     ):
         next(iter(loader))
+    with pytest.raises(pipeflow.GraphError, match="an external source lives in one process"):
+        on_actors(lambda: numbers(8, lambda labels: fn.external_source(lambda: np.zeros((4, 1)))))
     with pytest.warns(UserWarning, match="3 actors need 3 CPUs, but the cluster has 2"):
         on_actors(lambda: numbers(8, lambda labels: fn.cast(labels, dtype=np.int64)), 3)
 
@@ -171,3 +173,27 @@ print("equal")
 """
     output, errors = run_python(code + check, RAY_ADDRESS=cluster.address_info["address"])
     assert "equal" in output and "Traceback" not in errors
+
+
+def test_shutting_ray_down_under_a_loader(cluster):
+    code = """
+    import time, numpy as np, pytest, ray
+    from pipeflow import Loader
+    from pipeflow.plugin.ray import on_actors
+    from qa.support.engine import numbers
+    from qa.support.handover import made
+
+    def slow(label):
+        time.sleep(60 * (label > 3))
+        return np.int32(label)
+
+    ray.init("auto")
+    pipe = on_actors(lambda: numbers(40, lambda labels: made(slow, labels), prefetch_queue_depth=1), 1)
+    batches = iter(Loader(pipe))
+    assert next(batches).tolist() == [0, 1, 2, 3]
+    ray.shutdown()
+    with pytest.raises(RuntimeError, match="close the pipeline before"):
+        next(batches)
+    assert not ray.is_initialized()
+    """
+    run_python(code, RAY_ADDRESS=cluster.address_info["address"])

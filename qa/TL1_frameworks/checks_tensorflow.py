@@ -9,7 +9,7 @@ import tensorflow as tf
 import pipeflow
 from pipeflow.plugin.tensorflow import Loader
 from qa.support.engine import numbers
-from qa.support.handover import DTYPES, descend, extremes, made, regression
+from qa.support.handover import DTYPES, descend, extremes, made, regression, streamed
 from qa.TL1_frameworks.contract import *  # noqa: F403
 
 
@@ -55,6 +55,12 @@ def test_keras_fits_every_batch_once(done):
     history = model.fit(dataset, validation_data=validation, epochs=2 if done else 3, shuffle=False, verbose=0).history
     np.testing.assert_allclose(model.get_weights()[0], descend(batches[done:]), rtol=0, atol=1e-5)
     assert history["val_loss"][-1] < history["val_loss"][0] and loader.state_dict() == reference.state_dict()
+
+
+def test_keras_fits_a_loader_without_a_length():
+    batches, model = list(pipeflow.Loader(regression(30))), linear_model()
+    model.fit(Loader(streamed(batches)).as_dataset(), epochs=3, shuffle=False, verbose=0)
+    np.testing.assert_allclose(model.get_weights()[0], descend(batches * 3), rtol=0, atol=1e-5)
 
 
 def test_a_pass_left_early_is_followed_by_a_whole_epoch():

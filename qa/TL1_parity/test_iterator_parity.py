@@ -99,6 +99,19 @@ def test_next_after_the_end(auto_reset):
     same(script)
 
 
+@pytest.mark.parametrize("size", [-1, 6])
+@pytest.mark.parametrize("auto_reset", [False, True])
+@pytest.mark.parametrize("cycle", ["raise", "no"])
+def test_an_external_source_alone(cycle, auto_reset, size):
+    def script(lib):
+        batches = [np.arange(start, start + 3)[:, None] for start in (0, 3)]
+        pipe = lib.define(lambda: lib.fn.external_source(batches, cycle=cycle))()
+        iterator = lib.plugin.DALIGenericIterator(pipe, ["x"], size, auto_reset=auto_reset)
+        return [epoch(iterator) for _ in range(3)]
+
+    same(script)
+
+
 def test_feeding_and_the_small_methods():
     def script(lib):
         (batch,) = reader(lib).run()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeflow import fn
+from pipeflow import Pipeline, fn
 from pipeflow.graph.node import Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
@@ -53,6 +53,13 @@ def regression(length=60, *, batch_size=8, reader=None, **settings):
         return made(point, labels), made(lambda label: point(label) @ WEIGHTS, labels)
 
     return numbers(length, graph, batch_size=batch_size, reader={"random_shuffle": True} | (reader or {}), **settings)
+
+
+def streamed(batches):
+    """A pipeline without a reader, whose epoch is these pairs of arrays."""
+    with Pipeline(8, 1) as pipe:
+        pipe.set_outputs(*fn.external_source(batches, num_outputs=2, cycle="raise"))
+    return pipe
 
 
 def descend(batches, rate=0.1):
