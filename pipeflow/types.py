@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from pipeflow.callbacks import BatchInfo as BatchInfo
+from pipeflow.callbacks import SampleInfo as SampleInfo
+
 if TYPE_CHECKING:
     from pipeflow.graph.node import DataNode
     from pipeflow.graph.scalar import ScalarConstant as ScalarConstant

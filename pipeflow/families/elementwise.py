@@ -14,7 +14,8 @@ from pipeflow.graph.node import DataNode, Extents, Graph, Node, Origin, Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.kernels.tables import storage_type
 from pipeflow.native.jit import Row, record
-from pipeflow.native.terms import Call, Operand, evaluator
+from pipeflow.native.lowering import Call, Operand
+from pipeflow.native.terms import Kind, evaluator
 from pipeflow.runtime import strided
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
@@ -88,42 +89,51 @@ class Expression(Operator, Convertible):
         with np.errstate(all="ignore"):
             return computed(self.term, values)
 
-    def _kernel(self, node: Node) -> GridKernel:
+    def _kinds(self, node: Node) -> tuple[Kind, ...]:
+        """On the CPU, an operand that does not vary along a long last axis is a column: one value for each line."""
+        has_columns = node.device == "cpu" and self.layout[-1:] not in ("", "C")
+
+        def kind(extents: Extents, device: str) -> Kind:
+            if not extents:
+                return "scalar" if device == "cpu" else "array"
+            return "column" if has_columns and extents[-1] == 1 else "array"
+
         operands = self.operands(node.inputs)
-        dtypes = tuple(o.spec.dtype if isinstance(o, DataNode) else o.dtype for o in operands)
-        scalars = tuple(
-            (o.spec.ndim, o.device) == (0, "cpu") if isinstance(o, DataNode) else not o.ndim for o in operands
-        )
-        return _kernel(self.term, dtypes, scalars)
+        return tuple(kind(o.extents, o.device) if isinstance(o, DataNode) else kind(o.shape, "cpu") for o in operands)
+
+    def _kernel(self, node: Node) -> GridKernel:
+        dtypes = tuple(o.spec.dtype if isinstance(o, DataNode) else o.dtype for o in self.operands(node.inputs))
+        return _kernel(self.term, dtypes, self._kinds(node))
 
     def _run_kernel(self, ctx: Context, batches: Sequence[Ragged], output: Ragged) -> None:
-        """Each sample is cut into lines of `width`. An operand either runs alongside, or has one line that repeats."""
-        kernel, sizes = self._kernel(ctx.node), output.sizes
-        rows = np.zeros((2, len(sizes)), kernel.row)  # the whole lines, and what is left after them
-        arrays = {n: batch for n, batch in enumerate(batches) if f"offset{n}" in (kernel.row.names or ())}
-        # The leading axes along which each operand that is broadcast only repeats.
-        leading = {n: _leading(batch, output) for n, batch in arrays.items() if (batch.sizes != sizes).any()}
-        repeating = [n for n, axes in leading.items() if axes.any(axis=1).all()]
-        line, width = output.shapes, sizes
-        if repeating:
-            line = np.where(np.logical_and.reduce([leading[n] for n in repeating]), 1, output.shapes)
+        """Each sample is cut into lines of `width`. An array either runs alongside, or has one line that repeats."""
+        kernel, kinds, sizes, shapes = self._kernel(ctx.node), self._kinds(ctx.node), output.sizes, output.shapes
+        broadcast = [n for n, kind in enumerate(kinds) if kind == "array" and (batches[n].sizes != sizes).any()]
+        wanted = dict.fromkeys(broadcast, shapes)  # the shapes that operands are first broadcast to
+        repeating, width = [], sizes
+        if "column" in kinds:
+            column, width = np.column_stack([shapes[:, :-1], np.ones_like(sizes)]), shapes[:, -1]
+            wanted |= {
+                n: column for n, k in enumerate(kinds) if k == "column" and (batches[n].sizes != sizes // width).any()
+            }
+        elif repeating := [n for n in broadcast if _leading(batches[n], output).any(axis=1).all()]:
+            line = np.where(np.logical_and.reduce([_leading(batches[n], output) for n in repeating]), 1, shapes)
             period = line.prod(axis=1)
             times = np.minimum(-(-np.maximum(_LINE, sizes // _MOST_LINES) // period), sizes // period)
-            line, width = np.column_stack([times, line]), times * period
+            wanted, width = wanted | dict.fromkeys(repeating, np.column_stack([times, line])), times * period
         height, rest = np.divmod(sizes, width)
+        rows = np.zeros((2, len(sizes)), kernel.row)  # the whole lines, and what is left after them
         rows["height"][0], rows["height"][1], rows["width"] = height, 1, (width, rest)
-        rows["target"] = output.offsets, output.offsets + height * width
-        for n, batch in enumerate(batches):
-            if n not in arrays:
+        rows["target"], arrays = (output.offsets, output.offsets + height * width), [output.data]
+        for n, (batch, kind) in enumerate(zip(batches, kinds, strict=True)):
+            if kind == "scalar":
                 rows[f"value{n}"] = batch.data[batch.offsets].view(kernel.row[f"value{n}"])
                 continue
-            if n in leading:
-                arrays[n] = strided.gathered(
-                    ctx, Strided.of(batch).broadcast(line if n in repeating else output.shapes)
-                )
-            stride = width * (n not in repeating)
-            rows[f"stride{n}"], rows[f"offset{n}"] = stride, (arrays[n].offsets, arrays[n].offsets + height * stride)
-        kernel.run(ctx, rows.ravel() if rest.any() else rows[0], output.data, *(b.data for b in arrays.values()))
+            batch = strided.gathered(ctx, Strided.of(batch).broadcast(wanted[n])) if n in wanted else batch
+            stride = 1 if kind == "column" else width * (n not in repeating)
+            rows[f"stride{n}"], rows[f"offset{n}"] = stride, (batch.offsets, batch.offsets + height * stride)
+            arrays.append(batch.data)
+        kernel.run(ctx, rows.ravel() if rest.any() else rows[0], *arrays)
 
 
 def fuse_expressions(graph: Graph) -> Graph:
@@ -194,12 +204,16 @@ def _leading(batch: Ragged, output: Ragged) -> Array:
 
 
 @functools.cache
-def _kernel(term: Call, dtypes: tuple[np.dtype[Any], ...], scalars: tuple[bool, ...]) -> GridKernel:
+def _kernel(term: Call, dtypes: tuple[np.dtype[Any], ...], kinds: tuple[Kind, ...]) -> GridKernel:
     fields: dict[str, Any] = dict.fromkeys(("height", "width", "target"), np.int64)
-    for n, (dtype, scalar) in enumerate(zip(dtypes, scalars, strict=True)):
-        fields |= {f"value{n}": storage_type(dtype)} if scalar else {f"offset{n}": np.int64, f"stride{n}": np.int64}
-    arrays = [term.dtype, *(dtype for dtype, scalar in zip(dtypes, scalars, strict=True) if not scalar)]
-    evaluate = evaluator(term, scalars)
+    arrays = [term.dtype]
+    for n, (dtype, kind) in enumerate(zip(dtypes, kinds, strict=True)):
+        if kind == "scalar":
+            fields[f"value{n}"] = storage_type(dtype)
+        else:
+            fields |= {f"offset{n}": np.int64, f"stride{n}": np.int64}
+            arrays.append(dtype)
+    evaluate = evaluator(term, kinds)
 
     @grid_kernel(record(**fields), *[storage_type(dtype) for dtype in arrays], block=(1, 256))
     def expression(row: Row, y: int, x: int, *arrays: Array) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeflow.kernels.tables import saturated
-from pipeflow.native.terms import COMPARISONS, Call, Operand
+from pipeflow.native.lowering import COMPARISONS, Call, Operand
 from pipeflow.types import Array
 
 BOOL, FLOAT = np.dtype(np.bool_), np.dtype(np.float32)

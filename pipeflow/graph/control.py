@@ -69,7 +69,8 @@ class If:
             if isinstance(container, list):
                 container[:] = items.values()
             else:
-                container.clear()
+                for key in container.keys() - items.keys():
+                    del container[key]
                 container.update(items)
         return [variables[name] if name in variables else self._undefined(name) for name in self._variables]
 

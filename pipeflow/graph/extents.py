@@ -19,8 +19,8 @@ def known_shape(value: DataNode) -> tuple[int, ...] | None:
 
 def is_bulky(value: DataNode) -> bool:
     """Whether samples are probably too large for NumPy. Otherwise a kernel is compiled when one first is."""
-    shape = known_shape(value)
-    return value.spec.ndim > 2 or bool(value.spec.layout) if shape is None else math.prod(shape) > SMALL_SAMPLE
+    image_like = value.extents.count(None) > 1 and (value.spec.ndim > 2 or bool(value.spec.layout))
+    return image_like or math.prod(filter(None, value.extents)) > SMALL_SAMPLE
 
 
 def broadcast_extents(shapes: Iterable[Extents]) -> Extents:

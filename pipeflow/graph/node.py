@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -122,9 +121,6 @@ class DataNode(Syntax):
         return f"<DataNode {self.spec} on the {self.device.upper()}, from {self.node.origin}>"
 
 
-current_guard: ContextVar[DataNode | None] = ContextVar("current_guard", default=None)  # the branch being traced
-
-
 @dataclass(frozen=True, eq=False)
 class Graph:
     """The outputs and all that they depend on. Anything else that was traced is dead and is not part of it."""
@@ -133,7 +129,7 @@ class Graph:
 
     def __post_init__(self) -> None:
         for output in self.outputs:
-            output.check_visible(current_guard.get())
+            output.check_visible(None)
 
     @cached_property
     def nodes(self) -> Sequence[Node]:

@@ -52,6 +52,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> Any:
         stores = [p for p in _within(node.body + node.orelse) if isinstance(getattr(p, "ctx", None), ast.Store)]
         names = dict.fromkeys(part.id for part in stores if isinstance(part, ast.Name))
+        names |= dict.fromkeys(p.name for p in _within(node.body + node.orelse) if isinstance(p, ast.FunctionDef))
         owners = [part.value for part in stores if isinstance(part, ast.Attribute | ast.Subscript)]
         plain = [o for o in owners if not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(o))]
         containers = "".join(f"lambda: {text}, " for text in dict.fromkeys(map(ast.unparse, plain)))

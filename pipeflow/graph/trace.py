@@ -15,7 +15,7 @@ import numpy as np
 from pipeflow import cuda
 from pipeflow.errors import DeviceError, GraphError, PipeflowError
 from pipeflow.graph.builtin import Constant, Merge, Transfer
-from pipeflow.graph.node import DataNode, Node, Origin, Place, current_guard
+from pipeflow.graph.node import DataNode, Node, Origin, Place
 from pipeflow.graph.operator import Operator
 from pipeflow.kernels.tables import saturated
 from pipeflow.types import CPU_ONLY_DEVICE_ID, Array, DataType, as_dtype
@@ -38,6 +38,7 @@ class Trace:
 
 current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 _current_call: ContextVar[Origin | None] = ContextVar("current_call", default=None)
+_current_guard: ContextVar[DataNode | None] = ContextVar("current_guard", default=None)
 
 
 @contextlib.contextmanager
@@ -60,11 +61,11 @@ def calling(name: str | Origin) -> Iterator[Origin]:
 @contextlib.contextmanager
 def guarded(guard: DataNode | None, origin: Origin | None) -> Iterator[None]:
     """Put new nodes into a branch, and attribute them to `origin` or else each to its own call."""
-    tokens = current_guard.set(guard), _current_call.set(origin)
+    tokens = _current_guard.set(guard), _current_call.set(origin)
     try:
         yield
     finally:
-        current_guard.reset(tokens[0])
+        _current_guard.reset(tokens[0])
         _current_call.reset(tokens[1])
 
 
@@ -121,7 +122,7 @@ def add_node(
         specs = inferred if isinstance(inferred, tuple) else (inferred,)
         seed = as_seed(seed)
         key = _random_key(f"{origin.operator}/{type(primitive).__name__}", name, seed)
-        guard = None if isinstance(primitive, Constant) else current_guard.get()
+        guard = None if isinstance(primitive, Constant) else _current_guard.get()
         node = Node(primitive, inputs, MappingProxyType(given), specs, place, origin, key, name, seed, guard)
         for value in () if isinstance(primitive, Merge) else node.dependencies:
             value.check_visible(guard)

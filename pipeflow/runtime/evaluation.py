@@ -68,12 +68,11 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
                 del values[value.slot]
     taken: set[int] = set()  # reshaping shares memory, and writing to one output must not change another
     for output in program.graph.outputs:
-        if output.node.guard is None:  # only a trial run ends inside a branch
-            batch = values[output.slot].at(result.rows)
-            if (start := address(batch.data)) in taken:
-                batch = strided.copied(Context(resources, output.node, samples, sampler.seed), batch)
-            taken.add(start)
-            result.outputs.append(batch)
+        batch = values[output.slot].at(result.rows)
+        if (start := address(batch.data)) in taken:
+            batch = strided.copied(Context(resources, output.node, samples, sampler.seed), batch)
+        taken.add(start)
+        result.outputs.append(batch)
     return result
 
 

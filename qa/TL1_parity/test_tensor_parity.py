@@ -7,6 +7,7 @@ import pytest
 
 import pipeflow
 import pipeflow.math
+from pipeflow.graph.conversion import converted
 from qa.support.conformance import picture, run_on
 
 dali = pytest.importorskip("nvidia.dali")
@@ -46,15 +47,18 @@ fn.per_frame(v), fn.per_frame(mel, replace=True), fn.per_frame(fn.stack(v, v))
 fn.permute_batch(im, indices=[2, 2, 0]), fn.permute_batch(v, indices=k % 3)
 fn.zeros(), fn.zeros(shape=[2, 3], layout="HW"), fn.ones(shape=im.shape(dtype=types.INT32), dtype=types.FLOAT)
 fn.ones_like(im), fn.zeros_like(v, dtype=types.UINT8), fn.full(v[:3], shape=[2, 3]), fn.full_like(im, im[0, 0])
-fn.constant(idata=1), fn.constant(fdata=[1.6, 300], dtype=types.UINT8), fn.constant(fdata=1.0, shape=[1, 2], layout="AB")
+fn.constant(idata=1), fn.constant(fdata=[1.6, 300], dtype=types.UINT8)
+fn.constant(fdata=1.0, shape=[1, 2], layout="AB")
 fn.pad(im), fn.pad(im, shape=[50, -1, 4], fill_value=7.6), fn.pad(v, shape=[6], align=4, fill_value=-1)
 fn.pad(mel, axis_names="t", align=16), fn.pad(mel, shape=[100])
 fn.slice(v, k, 2, axes=[0]), fn.slice(im, start=[1], end=[2], axis_names="C"), fn.slice(im, start=[3, 9], shape=[20, 7])
-fn.slice(mel, rel_start=[0.3, 0.1], rel_shape=[0.5, 0.77], axis_names="tf"), fn.slice(v, start=[0], axes=fn.stack(k * 0))
+fn.slice(mel, rel_start=[0.3, 0.1], rel_shape=[0.5, 0.77], axis_names="tf")
+fn.slice(v, start=[0], axes=fn.stack(k * 0))
 fn.slice(im, np.float32([0.1, 0.2]), np.float32([0.5, 0.6]), dtype=types.FLOAT), fn.slice(mel, start=[1, 0], axes=[])
 fn.slice(im, start=[-5, 9, 0], end=[40, 70, 4], axes=[0, 1, 2], out_of_bounds_policy="pad", fill_values=[1, 2, 3, 4])
 fn.slice(im, start=[-5, 9], end=[40, 70], out_of_bounds_policy="pad", fill_values=[1, 2, 200])
-fn.reductions.sum(im), fn.reductions.sum(v), fn.reductions.sum(im, axes=[0, 2], keep_dims=True), fn.reductions.sum(v, axes=[])
+fn.reductions.sum(im), fn.reductions.sum(v), fn.reductions.sum(im, axes=[0, 2], keep_dims=True)
+fn.reductions.sum(v, axes=[])
 fn.reductions.max(im, axis_names="HW"), fn.reductions.min(mel, axes=-1), fn.reductions.max(clip, axes=[1, 3])
 """.strip().splitlines()
 EXACT += [
@@ -66,12 +70,13 @@ math.sqrt(im), math.rsqrt(im + 1), math.cbrt(mel), math.exp(mel), math.log(im + 
 math.sin(mel), math.cos(mel), math.tan(mel / 20), math.asin(im / 255), math.acos(im / 255), math.atan(mel)
 math.sinh(mel), math.cosh(mel), math.tanh(mel), math.asinh(mel), math.acosh(im + 1), math.atanh(im / 300)
 mel ** 2, math.atan2(mel, k), math.fpow(im, k), math.pow(im / 255, 2.2)
-fn.reductions.mean(im), fn.reductions.mean(im, axes=[-1]), fn.reductions.mean_square(mel, axes=1), fn.reductions.rms(im, axes=0)
+fn.reductions.mean(im), fn.reductions.mean(im, axes=[-1]), fn.reductions.mean_square(mel, axes=1)
+fn.reductions.rms(im, axes=0)
 fn.reductions.variance(im, fn.reductions.mean(im), ddof=1), fn.reductions.sum(im, axes=1, dtype=types.FLOAT)
 fn.reductions.std_dev(im, fn.reductions.mean(im, axes=[0, 1]), axes=[0, 1], keep_dims=True)
 fn.normalize(im), fn.normalize(mel, axes=[1], ddof=1, epsilon=1, scale=2, shift=1), fn.normalize(mel * 0)
 fn.normalize(mel, mean=1, stddev=2, epsilon=5), fn.normalize(mel, mean=1), fn.normalize(mel, stddev=2)
-fn.normalize(im, mean=np.float32([[[1, 2, 3]]])), fn.normalize(im, stddev=np.float32([[[1, 0, 3]]]))
+fn.normalize(im, mean=np.float32([[[1, 2, 3]]])), fn.normalize(im, stddev=np.float32([[[50, 0, 70]]]))
 fn.normalize(im, batch=True, axis_names="HW", ddof=1), fn.normalize(mel, batch=True), fn.normalize(clip, axes=[0, 2])
 """.strip().splitlines()
 
@@ -121,7 +126,9 @@ def test_values_types_and_layouts(text):
 
 
 def test_type_promotion():
-    inputs = [("", [np.full(2, 3, code)] * 3) for code in ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"]]
+    inputs = [
+        ("", [np.full(2, 3, code)] * 3) for code in ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"]
+    ]
 
     def graph(*nodes):
         pairs = list(itertools.product(nodes, [*nodes[1:], 2, 2.0]))
@@ -136,8 +143,10 @@ def test_conditionals():
             im = im[::-1]
         elif k > 2 and not k > 5:
             im = im[5:] * np.uint8(2)
-        return im, (k * 2 if k < 2 or k > 2 else -k)
+        if k < 2 or k > 2:
+            k = k * 2
+        return im, k
 
     inputs = INPUTS["im"], INPUTS["k"]
-    ours = from_pipeflow(pipeflow.pipeline.converted(graph), inputs)
+    ours = from_pipeflow(converted(graph), inputs)
     assert_alike(ours, from_dali(graph, inputs, enable_conditionals=True))

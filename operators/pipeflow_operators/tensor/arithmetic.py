@@ -12,7 +12,7 @@ from pipeflow.graph.node import DataNode
 from pipeflow.graph.registry import operator
 from pipeflow.graph.syntax import implements
 from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, as_node, calling, place_for, transfer
-from pipeflow.native.terms import Call, Operand
+from pipeflow.native.lowering import Call, Operand
 
 Value: TypeAlias = PerSample[Numbers]
 

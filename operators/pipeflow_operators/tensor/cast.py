@@ -11,7 +11,7 @@ from pipeflow.families.image import LAYOUTS, Pointwise, fits_float32
 from pipeflow.graph.node import DataNode, Node, Spec
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, as_node, emit
-from pipeflow.native.terms import Operand
+from pipeflow.native.lowering import Operand
 from pipeflow.runtime.context import Context
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.tensor.arithmetic import expression

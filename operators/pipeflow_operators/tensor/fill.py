@@ -44,6 +44,9 @@ class Broadcast(CopyOperator):
     def run_cpu(self, ctx: Context, value: Ragged, *like: Ragged, shape: Array | None = None) -> Ragged:
         shapes = like[0].shapes if shape is None else whole_rows(ctx, "shape", shape, self.ndim)
         require_sensible(ctx, shapes)
+        if not value.shapes.size:  # one long run is the cheapest to plan
+            filled = strided.gathered(ctx, Strided.of(value).broadcast(shapes.prod(axis=1, keepdims=True)))
+            return Ragged(filled.data, shapes, filled.offsets)
         fits = (value.shapes == 1) | (value.shapes == shapes[:, self.ndim - value.shapes.shape[1] :])
         ctx.require(fits, lambda i: f"a fill value of shape {value.shapes[i]} does not fit {shapes[i]}")
         return strided.gathered(ctx, Strided.of(value).broadcast(shapes))

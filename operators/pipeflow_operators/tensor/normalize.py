@@ -8,7 +8,7 @@ from pipeflow.families.functions import call
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, as_node, constant, resolve_device, transfer
-from pipeflow.native.terms import Call, Operand
+from pipeflow.native.lowering import Call, Operand
 from pipeflow.types import DataType, as_dtype
 from pipeflow_operators.tensor.arithmetic import expression
 from pipeflow_operators.tensor.axes import Integers, chosen_axes

@@ -32,6 +32,8 @@ class Transpose(CopyOperator):
         return tuple(node.inputs[0].extents[axis] for axis in self.order)
 
     def run_cpu(self, ctx: Context, batch: Ragged) -> Ragged:
+        if self.order == tuple(sorted(self.order)):
+            return strided.copied(ctx, batch)
         return strided.gathered(ctx, Strided.of(batch).axes(self.order))
 
 
