@@ -29,13 +29,17 @@ from pipeflow_operators.detection.anchors import box_encoder, box_iou_matcher
 from pipeflow_operators.detection.crop import random_bbox_crop, ssd_random_crop
 from pipeflow_operators.detection.moves import bb_flip, bbox_paste, bbox_rotate
 from pipeflow_operators.detection.together import warp_together
-from pipeflow_operators.effects.erase import erase, grid_mask
+from pipeflow_operators.effects.erase import erase
+from pipeflow_operators.effects.fog import fog
+from pipeflow_operators.effects.grid_mask import grid_mask
 from pipeflow_operators.effects.jitter import jitter
 from pipeflow_operators.effects.jpeg import jpeg_compression_distortion
+from pipeflow_operators.effects.multi_paste import multi_paste
 from pipeflow_operators.effects.noise import snp_noise
-from pipeflow_operators.effects.paste import multi_paste, paste
+from pipeflow_operators.effects.paste import paste
+from pipeflow_operators.effects.rain import rain
 from pipeflow_operators.effects.shading import blend, vignette
-from pipeflow_operators.effects.weather import fog, rain, snow
+from pipeflow_operators.effects.snow import snow
 from pipeflow_operators.external.function import python_function
 from pipeflow_operators.external.source import external_source
 from pipeflow_operators.filters.clahe import clahe

@@ -1,4 +1,4 @@
-"""Functions of float32 for kernels. Unlike libm's they vectorise on the CPU, and need no float64 on the GPU."""
+"""32-bit arithmetic for kernels. Unlike libm's they vectorise on the CPU, and need no float64 on the GPU."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from pipeflow.runtime.random import draw
 
 f32, i32 = np.float32, np.int32
 
-_LN2 = f32(math.log(2))
+_LN2, _LOG2_E = f32(math.log(2)), f32(1 / math.log(2))
 _ROOT_HALF_BITS = int(f32(math.sqrt(0.5)).view(i32))
 _NO_FRACTION = f32(1.5 * 2**23)  # floats near it are a whole number apart
 
@@ -34,6 +34,12 @@ def divided(typing: Any, dividend: Any, divisor: Any) -> Any:
     return types.float32(types.float32, types.float32), lambda context, builder, _, values: builder.fdiv(*values)
 
 
+@intrinsic
+def shifted(typing: Any, value: Any, bits: Any) -> Any:
+    """`int32(value) >> bits`. Numba would shift in 64 bits, which keeps LLVM from narrowing all that leads up to it."""
+    return types.int32(types.int32, types.int32), lambda context, builder, _, values: builder.ashr(*values)
+
+
 @helper
 def nearest(value: Any) -> Any:
     """The nearest whole number, and the even one at a tie, for magnitudes up to 2**22."""
@@ -44,7 +50,7 @@ def nearest(value: Any) -> Any:
 def exp(value: Any) -> Any:
     """With a relative error under 1e-5, for values from -87 to 88. Others are clamped."""
     value = min(f32(88), max(f32(-87), value))
-    octaves = nearest(value * f32(1 / math.log(2)))
+    octaves = nearest(value * _LOG2_E)
     r = value - octaves * _LN2
     tail = f32(1 / 6) + r * (f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720)))
     return (f32(1) + r * (f32(1) + r * (f32(0.5) + r * tail))) * _from_bits(i32((i32(octaves) + 127) << 23))

@@ -17,7 +17,7 @@ EXPRESSIONS = [
     "fn.autocontrast(x, cutoff=5)",
     "fn.clahe(x, tiles_x=2, tiles_y=3, clip_limit=3)",
     "fn.clahe(x, tiles_x=2, tiles_y=3, clip_limit=3, luma_only=False)",
-    "fn.erase(x, anchor=(2, 1), shape=(9, 5), fill_value=(1, 2, 3))",
+    "fn.erase(x, anchor=(2, 1), shape=(9, 5), axis_names='HW', fill_value=(1, 2, 3))",
     "fn.grid_mask(x, tile=5, angle=1)",
     "fn.paste(x, ratio=2, fill_value=(1, 2, 3))",
     "fn.multi_paste(x, shapes_rel=[[0.5, 0.5]], out_anchors=[[1, 2]], output_size=30)",

@@ -15,7 +15,7 @@ CASES = {
     "jpeg_compression_distortion": "fn.jpeg_compression_distortion(images, quality=40)",
     "noise.gaussian": "fn.noise.gaussian(images, stddev=12.0)",
     "noise.salt_and_pepper": "fn.noise.salt_and_pepper(images)",
-    "noise.shot": "fn.noise.shot(images)",
+    "noise.shot": "fn.noise.shot(images, factor=12.0)",
     "paste": "fn.paste(images, ratio=1.5, fill_value=(124, 116, 104))",
     "multi_paste": "fn.multi_paste(images, images, shapes_rel=np.float32([[0.9, 0.9], [0.4, 0.4]]), "
     "out_anchors=np.int32([[0, 0], [20, 30]]), output_size=(500, 500))",

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from pipeflow.families.grid import grid_kernel
-from pipeflow.kernels.maths import divided
+from pipeflow.kernels.maths import divided, shifted
 from pipeflow.native.jit import Row, helper, record
 from pipeflow.runtime.context import Context
 from pipeflow.types import Array
 
 f32, i32, u64 = np.float32, np.int32, np.uint64
 
-_ROW = record(**dict.fromkeys(("height", "width", "pixels", "coefficients", "steps"), np.int64))
+_ROW = record(**dict.fromkeys(("height", "width", "pixels", "coefficients"), np.int64), steps=(f32, 64))
 
 # The example tables of ITU-T T.81, annex K.
 _LUMA = """16 11 10 16 24 40 51 61  12 12 14 19 26 58 60 55  14 13 16 24 40 57 69 56  14 17 22 29 51 87 80 62
@@ -28,14 +28,14 @@ _TABLES = np.stack([np.array(_LUMA.split(), int), np.pad(_CHROMA, (0, 4), consta
 def quantise(ctx: Context, pixels: Any, offsets: Array, blocks: Array, quality: Array) -> None:
     """Compress and restore uint8 planes in place. `offsets` and `blocks` are `[frame, 2]`, for luma and chroma."""
     percent = np.where(quality < 50, 5000 // quality, 200 - 2 * quality)
-    steps = ((_TABLES * percent[:, None, None] + 50) // 100).clip(1, 255).astype(f32)
-    coefficients = ctx.allocate(blocks.reshape(-1, 1) * 64, np.int16)
+    steps = ((_TABLES * percent[:, None, None] + 50) // 100).clip(1, 255)
+    coefficients, kept = (ctx.allocate(blocks.reshape(-1, 1) * 64, np.int16) for _ in range(2))  # in place is scalar
     rows = np.empty(blocks.size, _ROW)
     rows["height"], rows["width"], rows["pixels"] = 8, blocks.ravel(), offsets.ravel()
-    rows["coefficients"], rows["steps"] = coefficients.offsets, np.arange(len(rows)) * 64
+    rows["coefficients"], rows["steps"] = coefficients.offsets, steps.reshape(-1, 64)
     _transform_lines.run(ctx, rows, pixels, coefficients.data)
-    _quantise_columns.run(ctx, rows, steps.ravel(), coefficients.data)
-    _restore_lines.run(ctx, rows, coefficients.data, pixels)
+    _quantise_columns.run(ctx, rows, coefficients.data, kept.data)
+    _restore_lines.run(ctx, rows, kept.data, pixels)
 
 
 @helper
@@ -71,7 +71,7 @@ def _inverse(v: Any) -> Any:
 
 @helper
 def _descaled(value: Any, bits: int) -> Any:
-    return i32(i32(value + (1 << bits - 1)) >> bits)
+    return shifted(i32(value + (1 << bits - 1)), i32(bits))
 
 
 @helper
@@ -114,14 +114,13 @@ def _four_quantised(a: Any, b: Any, c: Any, d: Any, steps: Array, at: int) -> An
     return first + (_quantised(c, steps[u64(at + 16)]), _quantised(d, steps[u64(at + 24)]))  # noqa: RUF005
 
 
-@grid_kernel(_ROW, f32, np.int16)
-def _quantise_columns(row: Row, column: int, block: int, steps: Array, coefficients: Array) -> None:
-    at, own = row.coefficients + column * row.width + block, row.steps + column
+@grid_kernel(_ROW, np.int16, np.int16)
+def _quantise_columns(row: Row, column: int, block: int, coefficients: Array, kept: Array) -> None:
+    at = row.coefficients + column * row.width + block
     v = _forward(_eight(coefficients, at, 8 * row.width))
-    kept = _four_quantised(v[0], v[1], v[2], v[3], steps, own) + _four_quantised(
-        v[4], v[5], v[6], v[7], steps, own + 32
-    )
-    _store(coefficients, at, 8 * row.width, _inverse(kept), 11)
+    low = _four_quantised(v[0], v[1], v[2], v[3], row.steps, column)
+    high = _four_quantised(v[4], v[5], v[6], v[7], row.steps, column + 32)
+    _store(kept, at, 8 * row.width, _inverse(low + high), 11)
 
 
 @helper

@@ -1,25 +1,21 @@
-"""Hiding parts of the input."""
+"""Filling boxes of the input."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from pipeflow.families.grid import GridKernel, GridOperator, grid_kernel
-from pipeflow.families.pixels import Frames, MovingOperator, bits_of, frame_row, padded, unrolled
+from pipeflow.families.grid import GridKernel, GridOperator
+from pipeflow.families.pixels import padded, unrolled
 from pipeflow.graph.node import DataNode, Node, Spec
 from pipeflow.graph.operator import Argument
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, emit, require_nodes
-from pipeflow.native.jit import Row
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
 from pipeflow_operators.effects import boxes
-
-u32, u64 = np.uint32, np.uint64
 
 
 @dataclass(frozen=True)
@@ -99,8 +95,7 @@ def erase(
         anchor: The start of each box along the chosen axes, box after box. Samples may have different numbers of boxes.
         shape: Their sizes, in the same order.
         fill_value: One value, or one for each channel.
-        axes: The axes that `anchor` and `shape` refer to; along the others, boxes are whole. By default all but "C",
-            or "HW" for clips.
+        axes: The axes that `anchor` and `shape` refer to; along the others, boxes are whole. By default all but "C".
         axis_names: The same as letters of the layout. It overrides `axes`.
         normalized: Both of the next two.
         normalized_anchor: `anchor` is in fractions of the input's size.
@@ -109,8 +104,6 @@ def erase(
     """
     require_nodes(data)
     layout = data.spec.layout or ("HWC" if data.spec.ndim == 3 and axes is None else "")
-    if axes is None and axis_names is None and layout in ("FHWC", "FCHW", "FHW"):
-        axis_names = "HW"
     chosen = _chosen_axes(data.spec, layout, axes, axis_names)
     relative = bool(normalized or normalized_anchor), bool(normalized or normalized_shape)
     primitive = Erase(layout, chosen, *relative, bool(centered_anchor))
@@ -118,72 +111,3 @@ def erase(
     if len(counts) == 2 and (counts[0] != counts[1] or counts[0] % len(chosen)):
         raise ValueError(primitive.complaint(*counts))
     return emit(primitive, data, anchor=anchor, shape=shape, fill_value=fill_value, device=device, name=name)
-
-
-# Places in the grid are in 2**-32 of a tile, so that integers wrap around as the pattern does, alike on all devices.
-_GRID = frame_row(channels=np.int64, **dict.fromkeys(("u", "u_x", "u_y", "v", "v_x", "v_y", "half_side"), u32))
-
-
-@functools.cache
-def _masker(dtype: np.dtype[Any]) -> GridKernel:
-    bits = bits_of(dtype)
-
-    @grid_kernel(_GRID, bits, bits)
-    def mask_pixel(row: Row, y: int, x: int, source: Array, target: Array) -> None:
-        u, v = u32(row.u + u32(x) * row.u_x + u32(y) * row.u_y), u32(row.v + u32(x) * row.v_x + u32(y) * row.v_y)
-        hidden = u32(max(u, v) >> 1) < row.half_side
-        at = (y * row.width + x) * row.channels
-        for c in range(row.channels):
-            value = source[u64(row.source + at + c)]
-            target[u64(row.target + at + c)] = bits(0) if hidden else value
-
-    return mask_pixel
-
-
-@dataclass(frozen=True)
-class GridMask(MovingOperator):
-    rules: ClassVar[dict[str, Argument]] = {
-        "tile": Argument(1, lambda v: np.isfinite(v) & (v > 0), "positive"),
-        **dict.fromkeys(("ratio", "angle", "shift_x", "shift_y"), Argument()),
-    }
-
-    def kernels_for(self, dtype: np.dtype[Any], device: str) -> Iterable[GridKernel]:
-        return [_masker(dtype)]
-
-    def apply(
-        self, ctx: Context, frames: Frames, tile: Array, ratio: Array, angle: Array, shift_x: Array, shift_y: Array
-    ) -> Ragged:
-        cos, sin = np.cos(angle), np.sin(angle)
-        # The nudge outweighs the rounding of the steps, so a pixel on an edge is always after it.
-        nudge = np.minimum(tile * 2.0**-16, 0.01)
-        pixels = {"u": nudge - shift_x, "u_x": cos, "u_y": -sin, "v": nudge - shift_y, "v_x": sin, "v_y": cos}
-        fields = {key: np.rint(value / tile % 1 * 2**32).astype(np.int64) for key, value in pixels.items()}
-        return frames.map(ctx, _masker(frames.dtype), half_side=ratio.clip(0, 1) * 2**31, **fields)
-
-
-@operator(gpu=True)
-def grid_mask(
-    images: DataNode,
-    /,
-    *,
-    tile: PerSample[int] = 100,
-    ratio: PerSample[float] = 0.5,
-    angle: PerSample[float] = 0.0,
-    shift_x: PerSample[float] = 0.0,
-    shift_y: PerSample[float] = 0.0,
-    device: Device | None = None,
-    name: str | None = None,
-) -> DataNode:
-    """Set a regular grid of squares to zero (GridMask).
-
-    >>> fn.grid_mask(images, tile=9, ratio=0.4, angle=0.3, shift_x=2, shift_y=-1)
-
-    Args:
-        tile: The distance from one square to the next, in pixels.
-        ratio: A square's side, as a fraction of `tile`.
-        angle: The grid's rotation about the top left corner, in radians, counter-clockwise.
-        shift_x: How far the grid is then moved along its own x axis, in pixels.
-        shift_y: The same along its y axis.
-    """
-    shifts = {"shift_x": shift_x, "shift_y": shift_y}
-    return GridMask().emit(images, tile=tile, ratio=ratio, angle=angle, **shifts, device=device, name=name)

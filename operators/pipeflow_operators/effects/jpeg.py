@@ -70,16 +70,17 @@ def _column(work: Array, near: int, far: int) -> Any:
     return np.uint16(3 * i32(work[u64(near)]) + i32(work[u64(far)]))
 
 
-@grid_kernel(_PLANE_ROW, np.uint8)
-def _grow_chroma(row: Row, line: int, x: int, work: Array) -> None:
-    """Linear interpolation, except in images of up to four pixels across."""
+@grid_kernel(_PLANE_ROW, np.uint8, np.uint8)
+def _grow_chroma(row: Row, line: int, x: int, work: Array, target: Array) -> None:
+    """Linear, except in images of up to four pixels across. `target` is `work`, named apart so that it vectorises."""
     plane, y, smooth = 1 + (line & 1), line >> 1, row.width > 2
     other = min(max((y >> 1) + 2 * (y & 1) - 1, 0), (row.size_y - 1) >> 1) if smooth else y >> 1
     near, far = _half(row, plane, y >> 1) + x, _half(row, plane, other) + x
     before, own, after = _column(work, near - 1, far - 1), _column(work, near, far), _column(work, near + 1, far + 1)
     before, after = before if smooth & (i32(x) > 0) else own, after if smooth & (i32(x + 1) < i32(row.width)) else own
     at = _full(row, plane, y) + 2 * x
-    work[u64(at)], work[u64(at + 1)] = np.uint16(3 * own + before + 8) >> 4, np.uint16(3 * own + after + 7) >> 4
+    target[u64(at)] = np.uint16(3 * own + before + 8) >> 4
+    target[u64(at + 1)] = np.uint16(3 * own + after + 7) >> 4
 
 
 @helper
@@ -128,7 +129,7 @@ class JpegDistortion(PixelOperator):
         run(_shrink_chroma, rows, lines, pitch // 2, work.data)
         offsets, blocks = work.offsets[:, None] + area[:, None] * (0, 3), area[:, None] // (64, 128)
         dct.quantise(ctx, work.data, offsets, blocks, quality.clip(1, 100).astype(np.int64))
-        run(_grow_chroma, rows, 2 * height, (width + 1) // 2, work.data)
+        run(_grow_chroma, rows, 2 * height, (width + 1) // 2, work.data, work.data)
         run(_combine, pixels, height, width, work.data, output.data)
         return output
 

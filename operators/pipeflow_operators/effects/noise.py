@@ -162,6 +162,10 @@ def gaussian(
     """Add normally distributed noise to every value. Integers are rounded and clamped.
 
     >>> fn.noise.gaussian(images, mean=3, stddev=20)
+
+    Args:
+        mean: The noise's mean, in the input's units.
+        stddev: Its standard deviation.
     """
     return Noise(_gaussian).emit(data, mean=mean, stddev=stddev, seed=seed, device=device, name=name)
 

@@ -12,7 +12,7 @@ from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Argument, between
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, PerSample
-from pipeflow.kernels.maths import nearest
+from pipeflow.kernels.maths import divided, nearest
 from pipeflow.native.jit import Row, helper
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
@@ -20,11 +20,11 @@ from pipeflow.types import Array
 from pipeflow_operators.filters import lab
 from pipeflow_operators.filters.histogram import LEVELS, count_tile, histograms
 
-f32, i32, u64 = np.float32, np.int32, np.uint64
+f32, i32, u32, u64 = np.float32, np.int32, np.uint32, np.uint64
 
 _MOST_TILES = 256
 _CURVES = frame_row(counts=np.int64, limit=np.int64, scale=f32)
-_BLEND = frame_row(channels=np.int64, curves=np.int64, tiles_y=i32, tiles_x=i32, per_y=f32, per_x=f32)
+_BLEND = frame_row(**dict.fromkeys(("curves", "quads", "tiles_y", "tiles_x", "work"), np.int64), per_y=f32, per_x=f32)
 
 
 @grid_kernel(_CURVES, np.int32, block=(1, 32))
@@ -42,31 +42,60 @@ def _make_curve(row: Row, _y: int, histogram: int, counts: Array) -> None:
         counts[u64(own + level)] = i32(nearest(min(f32(255), f32(below) * row.scale)))
 
 
-@helper
-def _neighbours(position: int, per_pixel: np.float32, tiles: int) -> Any:
-    """The tiles whose centres lie before and after a pixel, and the second one's weight."""
-    place = f32(i32(position)) * per_pixel + f32(0.5)
-    after = i32(place)
-    return max(after - 1, 0), min(after, tiles - 1), place - f32(after)
+@grid_kernel(_BLEND, i32, u32)
+def _gather_quads(row: Row, corner: int, entry: int, curves: Array, quads: Array) -> None:
+    """For each corner between tiles, pack the four curves around it into one, so that a value needs one look-up."""
+    y = i32(divided(f32(i32(corner)) + f32(0.5), f32(i32(row.tiles_x + 1))))  # `//` would stay in the inner loop
+    x, size = corner - y * (row.tiles_x + 1), row.width
+    above, below = max(y - 1, 0) * row.tiles_x * size, min(y, row.tiles_y - 1) * row.tiles_x * size
+    left, right = row.curves + max(x - 1, 0) * size + entry, row.curves + min(x, row.tiles_x - 1) * size + entry
+    upper = curves[u64(above + left)] | curves[u64(above + right)] << 8
+    lower = curves[u64(below + left)] | curves[u64(below + right)] << 8
+    quads[u64(row.quads + corner * size + entry)] = upper | lower << 16
 
 
 @helper
-def _between(curves: Array, first: int, second: int, weight: np.float32) -> np.float32:
-    start = f32(curves[u64(first)])
-    return start + weight * (f32(curves[u64(second)]) - start)
+def _down(row: Row, y: int) -> Any:
+    """Where the quads for a line start, and the weight of their lower tiles."""
+    place = f32(i32(y)) * row.per_y + f32(0.5)
+    return row.quads + i32(place) * (row.tiles_x + 1) * row.step * LEVELS, place - f32(i32(place))
 
 
-@grid_kernel(_BLEND, np.int32, np.uint8, np.uint8)
-def _blend_curves(row: Row, y: int, x: int, curves: Array, source: Array, target: Array) -> None:
-    top, bottom, down = _neighbours(y, row.per_y, row.tiles_y)
-    left, right, across = _neighbours(x, row.per_x, row.tiles_x)
-    at, size = (y * row.width + x) * row.channels, row.channels * LEVELS
-    above, below = row.curves + top * row.tiles_x * size, row.curves + bottom * row.tiles_x * size
-    for c in range(row.channels):
-        entry = c * LEVELS + source[u64(row.source + at + c)]
-        upper = _between(curves, above + left * size + entry, above + right * size + entry, across)
-        lower = _between(curves, below + left * size + entry, below + right * size + entry, across)
-        target[u64(row.target + at + c)] = i32(nearest(upper + down * (lower - upper)))
+@helper
+def _across(row: Row, x: int) -> Any:
+    """Where among those the quads for a value start, and the weight of their right tiles."""
+    place = f32(i32(x // row.step)) * row.per_x + f32(0.5)
+    return (i32(place) * row.step + x % row.step) * LEVELS, place - f32(i32(place))
+
+
+@helper
+def _blended(quad: Any, down: np.float32, across: np.float32) -> Any:
+    a, b, c, d = f32(np.uint8(quad)), f32(np.uint8(quad >> 8)), f32(np.uint8(quad >> 16)), f32(np.uint8(quad >> 24))
+    upper, lower = a + across * (b - a), c + across * (d - c)
+    return i32(nearest(upper + down * (lower - upper)))
+
+
+@grid_kernel(_BLEND, u32, np.uint8, np.uint8)
+def _blend_value(row: Row, y: int, x: int, quads: Array, source: Array, target: Array) -> None:
+    (line, down), (column, across), at = _down(row, y), _across(row, x), y * row.width + x
+    target[u64(row.target + at)] = _blended(quads[u64(line + column + source[u64(row.source + at)])], down, across)
+
+
+@grid_kernel(_BLEND, u32, np.uint8, np.uint8, u32, f32)
+def _blend_frame(
+    row: Row, _y: int, _x: int, quads: Array, source: Array, target: Array, work: Array, weights: Array
+) -> None:
+    """For the CPU, where the arithmetic vectorises only in a loop without look-ups."""
+    length = row.size_x * row.step
+    columns, found, across = work[2 * row.work :], work[2 * row.work + length :], weights[row.work :]
+    for x in range(length):
+        columns[x], across[x] = _across(row, x)
+    for y in range(row.size_y):
+        line, down = _down(row, y)
+        for x in range(length):
+            found[u64(x)] = quads[u64(line + columns[u64(x)] + source[u64(row.source + y * length + x)])]
+        for x in range(length):
+            target[u64(row.target + y * length + x)] = _blended(found[u64(x)], down, across[u64(x)])
 
 
 @dataclass(frozen=True)
@@ -80,7 +109,8 @@ class Clahe(PixelOperator):
         require_uint8(dtype)
 
     def kernels_for(self, dtype: np.dtype[Any], device: str) -> Iterable[GridKernel]:
-        return [count_tile, _make_curve, _blend_curves, *[lab.to_lab, lab.from_lab] * self.luma_only]
+        blend = _blend_value if device == "gpu" else _blend_frame
+        return [count_tile, _make_curve, _gather_quads, blend, *[lab.to_lab, lab.from_lab] * self.luma_only]
 
     def apply(self, ctx: Context, frames: Frames, clip_limit: Array) -> Ragged:
         output = ctx.allocate(frames.batch.shapes, np.uint8)
@@ -95,7 +125,7 @@ class Clahe(PixelOperator):
             lab.to_lab.run(ctx, rows, lab.TABLES, frames.batch.data, colours.data)
             lightness = Ragged(colours.data, frames.size, colours.offsets)
             self._equalize(ctx, Frames.of(lightness, "HW"), clip_limit[coloured], lightness)
-            lab.from_lab.run(ctx, rows, lab.TABLES, colours.data, output.data)
+            lab.from_lab.run(ctx, rows, colours.data, output.data)
         return output
 
     def _equalize(self, ctx: Context, frames: Frames, clip_limit: Array, output: Ragged) -> None:
@@ -106,9 +136,19 @@ class Clahe(PixelOperator):
         limit = np.where(clip_limit > 0, (clip_limit * area / LEVELS).clip(1, area), area)
         fields = {"counts": counts.offsets, "limit": limit, "scale": f32(255) / area.astype(f32)}
         _make_curve.run(ctx, frames.table(_CURVES, height=1, width=counts.sizes // LEVELS, **fields), counts.data)
-        rows = frames.table(_BLEND, output, curves=counts.offsets, tiles_y=self.tiles[0], tiles_x=self.tiles[1])
-        rows["per_y"], rows["per_x"] = 1 / size.T
-        _blend_curves.run(ctx, rows, counts.data, frames.batch.data, output.data)
+        corners, entries = (self.tiles[0] + 1) * (self.tiles[1] + 1), frames.step * LEVELS
+        quads = ctx.allocate(corners * entries[:, None], u32)
+        rows = frames.table(_BLEND, output, curves=counts.offsets, quads=quads.offsets, height=corners, width=entries)
+        (rows["tiles_y"], rows["tiles_x"]), (rows["per_y"], rows["per_x"]) = self.tiles, 1 / size.T
+        _gather_quads.run(ctx, rows, counts.data, quads.data)
+        lengths, arrays = rows["size_x"] * rows["step"], (quads.data, frames.batch.data, output.data)
+        if ctx.node.device == "gpu":
+            rows["height"], rows["width"] = rows["size_y"], lengths
+            _blend_value.run(ctx, rows, *arrays)
+        else:
+            work, weights = ctx.allocate(2 * lengths[:, None], u32), ctx.allocate(lengths[:, None], f32)
+            rows["height"], rows["width"], rows["work"] = 1, 1, weights.offsets
+            _blend_frame.run(ctx, rows, *arrays, work.data, weights.data)
 
 
 @operator(gpu=True)

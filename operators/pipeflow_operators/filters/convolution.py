@@ -22,7 +22,7 @@ FLOAT = np.dtype(np.float32)
 
 _TAPS = record(weights=np.int64, count=np.int64, first=np.int64)  # `first` counts from the output's position
 _ROW = frame_row(
-    **dict.fromkeys(("z", "size_z", "out_y", "out_x", "taps", "terms", "longest", "border", "work"), np.int64),
+    **dict.fromkeys(("z", "size_z", "out_y", "out_x", "taps", "terms", "border", "work", "pitch", "ring"), np.int64),
     fill=f32,
 )
 
@@ -34,6 +34,7 @@ class Stencil:
     weights: Array  # with a last axis for the taps
     counts: Array
     firsts: Array
+    lines: Array | None = None  # if each term is the one before it a line lower: how many have taps, for each frame
 
     @classmethod
     def centred(cls, weights: Array, counts: Array) -> "Stencil":
@@ -56,13 +57,13 @@ def kernels(source: np.dtype[Any], target: np.dtype[Any], device: str, *, separa
 def correlate(
     ctx: Context, frames: Frames, stencil: Stencil, output: Ragged, border: int = REFLECT_101, fill: Array | float = 0
 ) -> Ragged:
-    """Fill `output`. A constant border needs terms whose weights along z and along y add up to 1."""
+    """Fill `output`. A constant border needs terms with a single weight, 1, along z and along y."""
     _, terms, _, longest = stencil.weights.shape
     taps = np.empty(stencil.counts.shape, _TAPS)
     taps["weights"] = np.arange(taps.size).reshape(taps.shape) * longest
     taps["count"], taps["first"] = stencil.counts, stencil.firsts
     out_y, out_x = (replace(frames, batch=output).extent(axis) for axis in "HW")
-    rows = frames.table(_ROW, output, out_y=out_y, out_x=out_x, border=border, fill=fill, terms=terms, longest=longest)
+    rows = frames.table(_ROW, output, out_y=out_y, out_x=out_x, border=border, fill=fill, terms=terms)
     rows["z"], rows["size_z"], rows["taps"] = frames.index("D"), frames.extent("D"), np.arange(len(rows)) * terms * 3
     arrays = taps.ravel(), np.ascontiguousarray(stencil.weights, f32).ravel(), frames.batch.data, output.data
     dtypes = frames.batch.data.dtype, output.data.dtype
@@ -70,8 +71,9 @@ def correlate(
         rows["height"], rows["width"] = out_y, out_x * rows["step"]
         _by_values(*dtypes).run(ctx, rows, *arrays)
     else:
-        lengths = (2 * rows["size_x"] + longest) * rows["step"] // 16 * 16 + 32  # two lines, aligned to the cache
-        work = ctx.allocate(lengths[:, None], f32)
+        rows["terms"], rows["ring"] = (terms, 1) if stencil.lines is None else (stencil.lines, stencil.lines)
+        rows["pitch"] = (rows["size_x"] + longest) * rows["step"] // 16 * 16 + 16
+        work = ctx.allocate((rows["pitch"] * (rows["ring"] + 1))[:, None], f32)
         rows["height"], rows["width"], rows["work"] = 1, 1, work.offsets
         _by_lines(*dtypes).run(ctx, rows, *arrays, work.data)
     return output
@@ -144,26 +146,26 @@ def _by_values(source_type: np.dtype[Any], target_type: np.dtype[Any]) -> GridKe
 
 
 def _adder(load: Any) -> Any:
-    """A helper that adds up to four weighted lines to `total` in one loop, and returns how many it took."""
+    """A helper that adds up to four weighted lines to `total`, or to 0 unless `keep`, and returns how many."""
 
     @helper
-    def add(total: Array, values: Array, at: Any, weights: Array, first: int, left: int, scale: Any) -> int:
+    def add(total: Array, keep: bool, values: Array, at: Any, weights: Array, scale: Any) -> int:
         a, b, c, d = at
-        p = weights[u64(first)] * scale
-        if left < 3 or min(b, c, d) < 0:
+        p = weights[0] * scale
+        if len(weights) < 3 or min(b, c, d) < 0:
             for i in range(len(total)):
-                total[u64(i)] += p * load(values[u64(a + i)])
+                total[u64(i)] = (total[u64(i)] if keep else f32(0)) + p * load(values[u64(a + i)])
             return 1
-        q, r = weights[u64(first + 1)] * scale, weights[u64(first + 2)] * scale
-        if left == 3:
+        q, r = weights[1] * scale, weights[2] * scale
+        if len(weights) == 3:
             for i in range(len(total)):
-                pair = p * load(values[u64(a + i)]) + q * load(values[u64(b + i)])
-                total[u64(i)] += pair + r * load(values[u64(c + i)])
+                first = (total[u64(i)] if keep else f32(0)) + p * load(values[u64(a + i)])
+                total[u64(i)] = first + q * load(values[u64(b + i)]) + r * load(values[u64(c + i)])
             return 3
-        s = weights[u64(first + 3)] * scale
+        s = weights[3] * scale
         for i in range(len(total)):
-            pair = p * load(values[u64(a + i)]) + q * load(values[u64(b + i)])
-            total[u64(i)] += pair + r * load(values[u64(c + i)]) + s * load(values[u64(d + i)])
+            first = (total[u64(i)] if keep else f32(0)) + p * load(values[u64(a + i)]) + q * load(values[u64(b + i)])
+            total[u64(i)] = first + r * load(values[u64(c + i)]) + s * load(values[u64(d + i)])
         return 4
 
     return add
@@ -189,41 +191,35 @@ def _by_lines(source_type: np.dtype[Any], target_type: np.dtype[Any]) -> GridKer
 
     @helper
     def sum_lines(row: Row, y: int, deep: Row, down: Row, weights: Array, source: Array, line: Array) -> None:
-        line[:] = 0
         for k in range(deep.count):
             z, scale, j = deep.first + k, weights[u64(deep.weights + k)], 0
             while j < down.count:
-                top = y + down.first + j
-                at = (
-                    _line_at(row, z, top),
-                    _line_at(row, z, top + 1),
-                    _line_at(row, z, top + 2),
-                    _line_at(row, z, top + 3),
-                )
-                if at[0] >= 0:
-                    j += add_sources(line, source, at, weights, down.weights + j, down.count - j, scale)
-                    continue
-                for i in range(len(line)):
-                    line[u64(i)] += row.fill * scale * weights[u64(down.weights + j)]
-                j += 1
+                top, left = y + down.first + j, weights[down.weights + j : down.weights + down.count]
+                upper = _line_at(row, z, top), _line_at(row, z, top + 1)
+                lower = _line_at(row, z, top + 2), _line_at(row, z, top + 3)
+                if upper[0] < 0:
+                    line[:] = row.fill
+                    return
+                j += add_sources(line, j + k > 0, source, upper + lower, left, scale)
 
     @grid_kernel(_ROW, _TAPS, f32, storage_type(source_type), storage_type(target_type), f32)
     def correlate_frame(
         row: Row, _y: int, _x: int, taps: Array, weights: Array, source: Array, target: Array, work: Array
     ) -> None:
         step, length = row.step, row.out_x * row.step
-        total, line = work[row.work : row.work + length], work[row.work + (length + 15) // 16 * 16 :]
+        total = work[row.work : row.work + length]
         for y in range(row.out_y):
-            total[:] = 0
             for term in range(row.terms):
                 deep, down, across = _term(row, taps, term)
-                before = -across.first
-                sum_lines(row, y, deep, down, weights, source, line[before * step : (before + row.size_x) * step])
-                _pad(row, line, before, row.out_x + across.count - 1 - before - row.size_x)
+                before, line = -across.first, work[row.work + (1 + (y + term) % row.ring) * row.pitch :]
+                if y == 0 or term >= row.ring - 1:  # the other lines of a ring are left from the last `y`
+                    sum_lines(row, y, deep, down, weights, source, line[before * step : (before + row.size_x) * step])
+                    _pad(row, line, before, row.out_x + across.count - 1 - before - row.size_x)
                 i = 0
                 while i < across.count:
                     at = i * step, (i + 1) * step, (i + 2) * step, (i + 3) * step
-                    i += _add_floats(total, line, at, weights, across.weights + i, across.count - i, f32(1))
+                    left = weights[across.weights + i : across.weights + across.count]
+                    i += _add_floats(total, term + i > 0, line, at, left, f32(1))
             for i in range(length):
                 target[u64(row.target + y * length + i)] = store(total[u64(i)])
 

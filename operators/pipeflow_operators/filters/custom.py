@@ -57,7 +57,7 @@ def _line_by_line(weights: Array, size: Array, anchor: Array) -> Stencil:
     factors = np.ones((len(size), len(lines), 3, width), np.float32)
     factors[:, :, 2] = weights.reshape(len(size), -1, width)
     counts = np.where(np.arange(3) == 2, size[:, None], 1) * (lines < size[:, None]).all(axis=2, keepdims=True)
-    return Stencil(factors, counts, lines - anchor[:, None])
+    return Stencil(factors, counts, lines - anchor[:, None], size[:, 1] if depth == 1 else None)
 
 
 def _on_host(value: Any) -> Any:

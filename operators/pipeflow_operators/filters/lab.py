@@ -6,6 +6,7 @@ import numpy as np
 
 from pipeflow.families.grid import grid_kernel
 from pipeflow.families.pixels import colour_at, frame_row
+from pipeflow.kernels.maths import exp, log
 from pipeflow.native.jit import Row, helper
 from pipeflow.types import Array
 
@@ -17,16 +18,16 @@ _XYZ = np.array([[0.412453, 0.357580, 0.180423], [0.212671, 0.715160, 0.072169],
 _XYZ /= np.array([[0.950456], [1], [1.088754]])  # relative to the white of D65
 _TO_XYZ = tuple(tuple(line) for line in np.rint(_XYZ * 2**12).astype(i32))
 _TO_RGB = tuple(tuple(line) for line in np.linalg.inv(_XYZ).astype(f32))
-_WHITE, _FINE_WHITE = 255 * 8, 2**13 - 1  # the steps of linear light on the way there, and on the way back
-_ROOTS, _LEVELS = 256, 256 + _WHITE + 1  # where the second and third table start
+_WHITE = 255 * 8  # in steps of linear light
+_ROOTS = 256  # where the second table starts
 
 
 def _tables() -> Array:
-    level, light, fine = (np.arange(white + 1) / white for white in (255, _WHITE, _FINE_WHITE))
+    """From a level to linear light, and from light to its cube root."""
+    level, light = np.arange(256) / 255, np.arange(_WHITE + 1) / _WHITE
     lights = np.where(level <= 0.04045, level / 12.92, ((level + 0.055) / 1.055) ** 2.4)
     roots = np.where(light < (6 / 29) ** 3, light * (841 / 108) + 4 / 29, np.cbrt(light))
-    levels = np.where(fine <= 0.0031308, fine * 12.92, 1.055 * fine ** (1 / 2.4) - 0.055)
-    return np.asarray(np.rint(np.concatenate([lights * _WHITE, roots * 2**15, levels * 255])), np.uint16)
+    return np.asarray(np.rint(np.concatenate([lights * _WHITE, roots * 2**15])), np.uint16)
 
 
 TABLES = _tables()
@@ -62,19 +63,20 @@ def _cubed(root: np.float32) -> np.float32:
 
 
 @helper
-def _level(tables: Array, weights: tuple[np.float32, ...], x: np.float32, y: np.float32, z: np.float32) -> Any:
-    light = min(f32(1), max(f32(0), weights[0] * x + weights[1] * y + weights[2] * z))
-    return tables[u64(_LEVELS + i32(light * f32(_FINE_WHITE) + f32(0.5)))]
+def _level(weights: tuple[np.float32, ...], x: np.float32, y: np.float32, z: np.float32) -> Any:
+    light = min(f32(1), max(f32(1e-9), weights[0] * x + weights[1] * y + weights[2] * z))
+    curved = f32(1.055) * exp(log(light) * f32(1 / 2.4)) - f32(0.055)  # a table would not vectorise
+    return i32((curved if light > f32(0.0031308) else light * f32(12.92)) * f32(255) + f32(0.5))
 
 
-@grid_kernel(ROW, np.uint16, np.uint8, np.uint8)
-def from_lab(row: Row, y: int, x: int, tables: Array, planes: Array, target: Array) -> None:
+@grid_kernel(ROW, np.uint8, np.uint8)
+def from_lab(row: Row, y: int, x: int, planes: Array, target: Array) -> None:
     pixel, area = y * row.width + x, row.height * row.width
     fy = f32(planes[u64(row.planes + pixel)]) * f32(100 / 255 / 116) + f32(16 / 116)
     fx = fy + (f32(planes[u64(row.planes + area + pixel)]) - f32(128)) * f32(1 / 500)
     fz = fy - (f32(planes[u64(row.planes + 2 * area + pixel)]) - f32(128)) * f32(1 / 200)
     xyz = _cubed(fx), _cubed(fy), _cubed(fz)
-    r, g, b = _level(tables, _TO_RGB[0], *xyz), _level(tables, _TO_RGB[1], *xyz), _level(tables, _TO_RGB[2], *xyz)
+    r, g, b = _level(_TO_RGB[0], *xyz), _level(_TO_RGB[1], *xyz), _level(_TO_RGB[2], *xyz)
     target[u64(row.target + colour_at(row, pixel, 0))] = r
     target[u64(row.target + colour_at(row, pixel, 1))] = g
     target[u64(row.target + colour_at(row, pixel, 2))] = b

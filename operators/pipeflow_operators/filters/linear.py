@@ -170,7 +170,7 @@ def blur(
     images: DataNode,
     /,
     *,
-    window_size: PerSample[Numbers] | None = None,
+    window_size: PerSample[Numbers] = 0,
     sigma: PerSample[Numbers] = 0.0,
     device: Device | None = None,
     name: str | None = None,
@@ -180,12 +180,11 @@ def blur(
     >>> fn.blur(images, window_size=(3, 5))
 
     Args:
-        window_size: Odd: one size, or one for each spatial axis. By default 3, or what `sigma` needs.
+        window_size: Odd: one size, or one for each spatial axis. If 0, it is 3, or what `sigma` needs.
         sigma: If above 0, the mean is weighted as in `gaussian_blur`.
     """
     require_nodes(images)
     primitive = Blur(pixel_layout(images.spec, volumes=True), None, box=True)
-    window_size = 0 if window_size is None else window_size
     return primitive.emit(images, sigma=sigma, window_size=window_size, device=device, name=name)
 
 

@@ -111,11 +111,11 @@ def _by_lines(dtype: np.dtype[Any]) -> GridKernel:
             flag = unsigned(1 << bit)
             below[:] = 0
             for j in range(row.window_y):
-                for at in range(j * pitch, j * pitch + row.window_x * step, 4 * step):
-                    left = row.window_x - (at - j * pitch) // step  # four values are read, and some may not count
+                for at in range(j * pitch, j * pitch + row.window_x * step, 5 * step):
+                    left = row.window_x - (at - j * pitch) // step  # five values are read, and some may not count
                     for x in range(len(median)):
                         trial, count = unsigned(median[u64(x)] | flag), np.uint8(0)
-                        for i in range(4):
+                        for i in range(5):
                             count = np.uint8(count + ((lines[u64(at + x + i * step)] < trial) & (i < left)))
                         below[u64(x)] += count
             for x in range(len(median)):
@@ -124,7 +124,7 @@ def _by_lines(dtype: np.dtype[Any]) -> GridKernel:
     @grid_kernel(_ROW, unsigned, np.uint16, unsigned, unsigned)
     def median_frame(row: Row, _y: int, _x: int, work: Array, counts: Array, source: Array, target: Array) -> None:
         length = row.size_x * row.step
-        pitch = length + (row.window_x + 2) * row.step
+        pitch = length + (row.window_x + 3) * row.step
         median, lines = work[row.work : row.work + length], work[row.work + pitch :]
         for y in range(1 - row.window_y, row.size_y):
             read_line(row, source, _line_at(row, y + row.window_y // 2), lines[y % row.window_y * pitch :])
@@ -151,7 +151,7 @@ class MedianBlur(PixelOperator):
         dtype, (across, down) = frames.dtype, window_size.T.astype(np.int64)
         if ctx.node.device == "gpu":
             return frames.map(ctx, _by_values(dtype), window_y=down, window_x=across)
-        pitch = (frames.extent("W") + across + 2) * frames.step
+        pitch = (frames.extent("W") + across + 3) * frames.step
         work, counts = ctx.allocate((pitch * (down + 1))[:, None], dtype), ctx.allocate(pitch[:, None], np.uint16)
         fields = {"window_y": down, "window_x": across, "work": work.offsets, "counts": counts.offsets}
         return frames.map(ctx, _by_lines(dtype), work.data, counts.data, height=1, width=1, **fields)
