@@ -183,8 +183,8 @@ class Definition(Settings):
             self._graph = self._graph.rewrite(lambda original, node: _retyped(original, node, wrong))
         return self._graph
 
-    def _compile(self, graph: Graph, *, trial: bool = False) -> Program:
-        graph = compile_graph(graph, optimize=self.optimize)
+    def _compile(self, graph: Graph, *, trial: bool = False, optimize: bool = True) -> Program:
+        graph = compile_graph(graph, optimize=optimize and self.optimize)
         if self._device is None and any(node.device == "gpu" for node in graph.nodes):
             self._device = cuda.open_device(self.device_id)
             self.device_id = self._device.id

@@ -8,11 +8,10 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
-from pipeflow.definition import Definition
 from pipeflow.errors import DeviceError, GraphError, SampleError
-from pipeflow.explain import explain
 from pipeflow.graph.conversion import do_not_convert as do_not_convert
 from pipeflow.graph.node import DataNode
+from pipeflow.inspection.methods import Inspectable
 from pipeflow.runtime.delivery import BatchInfo, Delivery
 from pipeflow.runtime.executor import Executor
 from pipeflow.runtime.failures import FailureLog
@@ -25,7 +24,7 @@ from pipeflow.settings import SETTINGS
 from pipeflow.tensors import Batch
 
 
-class Pipeline(Definition):
+class Pipeline(Inspectable):
     """A graph of operators and the threads that run it.
 
     Define the graph with `@pipeline_def`, in a with-block that calls `set_outputs`, or by overriding `define_graph`.
@@ -201,7 +200,7 @@ class Pipeline(Definition):
         return self._structure(items)
 
     def _delivery(self, step: Step) -> Delivery:
-        executor = self._running_executor()
+        executor, self._sampler_in_use = self._running_executor(), step.sampler
         self._call_iter_setup(self._fed, self.prefetch_queue_depth if self._fed else 1)
         for feed in self._fed:
             feed.demand()
@@ -211,9 +210,12 @@ class Pipeline(Definition):
         parts = zip(delivery.outputs, self.program.graph.outputs, delivery.exports, strict=False)
         return [Batch(data, node.spec.layout, export, delivery.info) for data, node, export in parts]
 
-    def _running_executor(self) -> Executor:
+    def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("the pipeline is closed")
+
+    def _running_executor(self) -> Executor:
+        self._check_open()
         if self._executor is None or self._executor.pid != os.getpid():  # threads do not survive a fork
             program = self.program
             if self._device and self._device.pid != os.getpid():
@@ -245,12 +247,6 @@ class Pipeline(Definition):
         if name is not None:
             return self.reader_meta(name)["epoch_size_padded"]
         return {reader: meta["epoch_size_padded"] for reader, meta in self.reader_meta().items()}
-
-    def explain(self) -> str:
-        """The stages that the optimised graph runs, and where."""
-        stages = explain(self.program)
-        where = f"GPU {self._device.id} ({self._device.name})" if self._device else "no GPU"
-        return f"batch size {self.batch_size}, {self.num_threads} threads, {where}\n{stages}"
 
 
 @overload

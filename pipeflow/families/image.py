@@ -197,6 +197,8 @@ class HostPixels:
 class Decoder(ImageOperator):
     """Makes HWC images out of something else, and can make only a region of each."""
 
+    phase: ClassVar[str] = "decode"
+
     def inspect(self, ctx: Context, /, *inputs: Any, **arguments: Any) -> tuple[Array, Array]:
         """The images' `[N, 3]` shapes as stored, and their EXIF orientations."""
         raise NotImplementedError

@@ -69,6 +69,7 @@ class Dataset(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Source(Operator):
+    phase: ClassVar[str] = "read"
     uploads: ClassVar[bool] = False  # whether `device` may name the GPU, to which the outputs are then copied
 
     shuffle: bool = False

@@ -16,6 +16,7 @@ from pipeflow.runtime.streams import Stream
 class Streamed(Operator):
     stream: Stream
     specs: tuple[Spec, ...]
+    phase = "read"
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return self.specs

@@ -36,6 +36,8 @@ class Constant(Operator):
 
 @dataclass(frozen=True)
 class Transfer(Operator):
+    phase = "transfer"
+
     def known_shape(self, node: Node, index: int) -> Extents:
         return node.inputs[0].extents
 

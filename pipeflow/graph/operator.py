@@ -57,6 +57,7 @@ class Operator:
     """
 
     rules: ClassVar[Mapping[str, Argument]] = {}
+    phase: ClassVar[str] = "process"  # or "read", "decode" or "transfer": what a profile counts its time as
     ragged_arguments: ClassVar[tuple[str, ...]] = ()  # those that may differ in shape, and so arrive as a `Ragged`
 
     def infer(self, *inputs: Spec) -> Spec | tuple[Spec, ...]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from pipeflow.graph.node import DataNode, Node
 from pipeflow.runtime import random, strided
+from pipeflow.runtime.counters import Counters
 from pipeflow.runtime.pool import Pool
 from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.runtime.sampler import Samples
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from pipeflow.cuda.queue import Queue
 
 T = TypeVar("T")
+Observer: TypeAlias = Callable[["Context", Array, list[Any]], None]  # is shown each node's rows and outputs
 
 _SAMPLES_PER_LIGHT_HELPER = 32
 
@@ -39,6 +42,8 @@ class Resources:
     pool: Pool
     gpu: "Queue | None"
     cancelled: Array  # one flag, which compiled code reads too
+    counters: Counters
+    observer: Observer | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Context:
     seed: int
     failures: dict[int, tuple[Node, BaseException]] = field(default_factory=dict)
     owners: Array | None = None  # the sample of each row, if rows are parts of samples
+    stage: Node | None = None  # the node that is run, if `node` is one of its members
 
     @property
     def size(self) -> int:
@@ -63,7 +69,7 @@ class Context:
 
     def at(self, node: Node) -> "Context":
         """The same batch as another node sees it, for an operator that stands for several."""
-        return replace(self, node=node)
+        return replace(self, node=node, stage=self.stage or self.node)
 
     def repeated(self, owners: Array) -> "Context":
         """A row for each part of a sample, such as a clip's frames. They share its draws, and fail it together."""
@@ -160,14 +166,15 @@ class Context:
         chosen = list(range(self.size) if indices is None else indices)
         unclaimed = iter(chosen)
 
-        def work() -> None:
+        def work() -> dict[str, float]:
             for index in unclaimed:
                 if self.resources.cancelled[0]:
-                    return
+                    break
                 try:
                     results[index] = function(index)
                 except Exception as error:
                     self.fail(index, error)
+            return {self.node.operator.phase: 1, "python": 1}
 
         if chosen:
             self.share(work, len(chosen))
@@ -180,17 +187,23 @@ class Context:
         """
         chain = Chain(tasks, self.resources.cancelled)
 
-        def work() -> None:
+        def work() -> dict[str, float]:
             memory = self.resources.pool.host_array(scratch) if scratch else None
-            chain.run(0 if memory is None else address(memory))
+            spent, shares = chain.run(0 if memory is None else address(memory)).tolist(), dict[str, float]()
+            for task, time in zip(tasks, spent, strict=True):
+                phase = task.phase or self.node.operator.phase
+                shares[phase] = shares.get(phase, 0) + time / sum(spent)
+            return shares
 
         rows = len(tasks[0].table)
         self.share(work, rows // _SAMPLES_PER_LIGHT_HELPER if light else rows, join_in=light)
         self.fail_all(chain.failures())
 
-    def share(self, work: Callable[[], None], helpers: int, *, join_in: bool = False) -> None:
-        """Run `work`, which claims items until none is left, on up to `helpers` workers."""
-        self.resources.workers.share(work, helpers, join_in=join_in)
+    def share(self, work: Callable[[], Mapping[str, float] | None], helpers: int, *, join_in: bool = False) -> None:
+        """Run `work`, which claims items until none is left, on up to `helpers` workers. See `Counters.work`."""
+        counters = self.resources.counters
+        counted = partial(counters.work, self.stage or self.node, self.node.operator.phase, work)
+        counters.sharing(partial(self.resources.workers.share, counted, helpers, join_in=join_in))
         if self.resources.cancelled[0]:
             raise Cancelled
 

@@ -49,6 +49,7 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
     uses_left = Counter(program.graph.uses)
     for node in _schedule(program.graph):
         outputs: Sequence[_Value] | None = None
+        started = resources.counters.start_stage()
         while outputs is None:
             rows = result.rows if node.guard is None else values[node.guard.slot].rows
             rows = rows[alive[rows]] if result.failures else rows
@@ -61,6 +62,10 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
                 result.rows = np.flatnonzero(alive)
                 if not len(result.rows):
                     return result
+        batches = [value.batch for value in outputs if value.batch is not None]
+        resources.counters.end_stage(node, started, sum(batch.data.nbytes for batch in batches))
+        if resources.observer:
+            resources.observer(ctx, outputs[0].rows, batches)
         values.update({(node, n): value for n, value in enumerate(outputs) if uses_left[node, n]})
         for value in node.dependencies:
             uses_left[value.slot] -= 1

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pipeflow.cuda.queue import Queue
-from pipeflow.runtime.context import Cancelled, Resources
+from pipeflow.runtime.context import Cancelled, Observer, Resources
+from pipeflow.runtime.counters import Counters
 from pipeflow.runtime.delivery import Delivery, OnError, produce
 from pipeflow.runtime.lookahead import Lookahead
 from pipeflow.runtime.pool import Pool, map_pages
@@ -46,6 +47,8 @@ class Executor:
 
     def __init__(self, program: Program, threads: int, depth: int, on_error: OnError, device: "Device | None") -> None:
         self.pid = os.getpid()
+        self.counters = Counters()
+        self.observer: Observer | None = None
         self._program = program
         self._on_error: OnError = on_error
         self._device = device
@@ -74,12 +77,16 @@ class Executor:
 
         The same `step` object gets the same delivery again. An equal one is a new pass, and gets all failures anew.
         """
-        request = self.start(step)
+        request, now = self.start(step), time.perf_counter()
+        with self._lock:
+            again, ready = request.asked is step, sum(other.future.done() for other in self._requests)
         request.asked = step
         if (error := request.future.exception()) is not None:
             self.cancel()  # so that asking again tries again
             for stream in () if isinstance(error, Ended) else self._program.streams:
                 stream.forget(error)
+        elif not again:
+            self.counters.took_batch(now, request.future.result().info.valid, ready)
         return request.future.result()
 
     def advance(self) -> None:
@@ -109,7 +116,7 @@ class Executor:
 
     def produce(self, step: Step, cancelled: Array) -> Delivery:
         """What a lane does for a step. A subclass may have it done elsewhere."""
-        resources = Resources(self._workers, self._pool, self._queue(), cancelled)
+        resources = Resources(self._workers, self._pool, self._queue(), cancelled, self.counters, self.observer)
         return produce(self._program, step, self._on_error, resources)
 
     def anticipate(self, step: Step) -> None:

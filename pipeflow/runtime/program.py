@@ -1,6 +1,7 @@
 """A built graph and its opened sources."""
 
 import contextlib
+import copy
 import itertools
 import operator
 import os
@@ -62,6 +63,12 @@ class Program:
         run_chain.load()
         for node in graph.nodes:
             node.operator.prepare(node, device)
+
+    def borrowed(self) -> "Program":
+        """The same program, which closing leaves open."""
+        other = copy.copy(self)
+        other._trial = True
+        return other
 
     def close(self) -> None:
         if not self._trial:

@@ -1,17 +1,21 @@
 """The hot loop: workers claim samples and take each through a few compiled tasks, all without the GIL."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numba import types
 
-from pipeflow.native.intrinsics import call, claim
-from pipeflow.native.jit import Kernel, array_of, compiled, record
+from pipeflow.native.foreign import INT, POINTER, c_function
+from pipeflow.native.intrinsics import address_of, call, claim
+from pipeflow.native.jit import Kernel, array_of, compiled, helper, record
 from pipeflow.types import Array
 
 _CALL = record(function=np.int64, table=np.int64, row_size=np.int64)
 _COUNTER = array_of(np.int64, writable=True)
+_MONOTONIC = time.CLOCK_MONOTONIC
+_clock_gettime = c_function("clock_gettime", INT, INT, POINTER)
 
 
 def _unexplained(index: int) -> Exception:
@@ -25,6 +29,7 @@ class Task:
     kernel: Kernel
     table: Array
     explain: Callable[[int], Exception] = _unexplained  # why the kernel returned False for a sample
+    phase: str = ""  # what its time counts as, if not as the rest of its operator's
 
 
 class Chain:
@@ -37,16 +42,22 @@ class Chain:
         self._next = np.zeros(1, np.int64)
         self._failed_task = np.full(len(tasks[0].table), -1)
 
-    def run(self, scratch: int) -> None:
-        run_chain(self._calls, self._next, self._cancelled, self._failed_task, scratch)
+    def run(self, scratch: int) -> Array:
+        """Returns the nanoseconds that this thread spent in each task."""
+        spent, clock = np.ones(len(self._tasks), np.int64), np.empty(2, np.int64)
+        run_chain(self._calls, self._next, self._cancelled, self._failed_task, spent, clock, scratch)
+        return spent
 
     def failures(self) -> dict[int, Exception]:
         failed = (self._failed_task >= 0).nonzero()[0].tolist()
         return {index: self._tasks[self._failed_task[index]].explain(index) for index in failed}
 
 
-@compiled(array_of(_CALL), _COUNTER, _COUNTER, _COUNTER, types.int64, nogil=True)
-def run_chain(calls: Array, next_sample: Array, cancelled: Array, failed_task: Array, scratch: int) -> None:
+@compiled(array_of(_CALL), _COUNTER, _COUNTER, _COUNTER, _COUNTER, _COUNTER, types.int64, nogil=True)
+def run_chain(
+    calls: Array, next_sample: Array, cancelled: Array, failed_task: Array, spent: Array, clock: Array, scratch: int
+) -> None:
+    then = _now(clock)
     while not cancelled[0]:
         sample = claim(next_sample)
         if sample >= len(failed_task):
@@ -55,3 +66,12 @@ def run_chain(calls: Array, next_sample: Array, cancelled: Array, failed_task: A
             if not call(calls[n].function, (calls[n].table + sample * calls[n].row_size, scratch)):
                 failed_task[sample] = n
                 break
+            if len(calls) > 1:
+                now = _now(clock)
+                spent[n], then = spent[n] + now - then, now
+
+
+@helper
+def _now(clock: Array) -> int:
+    _clock_gettime(_MONOTONIC, address_of(clock))
+    return int(clock[0] * 1_000_000_000 + clock[1])

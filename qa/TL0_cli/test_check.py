@@ -32,7 +32,7 @@ def test_everything_is_counted(folder, capsys):
     assert main(["check", str(folder), "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert report["files"] == 76
-    assert report["formats"] == {"JPEG": 71, "PNG": 2, "WebP": 1}
+    assert report["formats"] == {"JPEG": 71, "PNG": 2, "WEBP": 1}
     assert report["classes"] == {"cats": 70, "dogs": 3, "empty": 0, "": 1}
     assert list(report["bad"]) == ["dogs/half.jpg", "empty/page\033[2J.jpg"]
     assert report["ignored"] == ["dogs/notes.txt"]

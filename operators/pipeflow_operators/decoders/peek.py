@@ -28,6 +28,7 @@ class ReadHeaders(Operator):
 
     adjust_orientation: bool
     max_pixels: int | None
+    phase = "decode"
 
     def infer(self, *inputs: Spec) -> Spec:
         if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:

@@ -12,15 +12,12 @@ def explain(program: Program) -> str:
     numbers = {node: number for number, node in enumerate(program.graph.nodes, 1)}
     lines = []
     for node, number in numbers.items():
-        names = " + ".join(origin.operator for origin in dict.fromkeys(_origins(node)))
         read = node.dependencies if node.guard is None else node.dependencies[:-1]
         reads = ", ".join(f"#{n}" for n in dict.fromkeys(numbers[value.node] for value in read))
         outputs = f"{len(node.specs)} branches" if isinstance(node.operator, Split) else ", ".join(map(str, node.specs))
-        if isinstance(node.operator, Merge):
-            names = f"end of {names}"
         if node.guard is not None:
             outputs += f", in branch {node.guard.index} of #{numbers[node.guard.node]}"
-        lines.append(f"#{number} {node.device}  {names}({reads}) -> {outputs}")
+        lines.append(f"#{number} {node.device}  {stage_name(node)}({reads}) -> {outputs}")
         remark = (
             f"{len(program.datasets[node])} samples"
             if node in program.datasets
@@ -28,6 +25,11 @@ def explain(program: Program) -> str:
         )
         lines += [f"        {line}" for line in remark.splitlines()]
     return "\n".join(lines)
+
+
+def stage_name(node: Node) -> str:
+    names = " + ".join(origin.operator for origin in dict.fromkeys(_origins(node)))
+    return f"end of {names}" if isinstance(node.operator, Merge) else names
 
 
 def _origins(node: Node) -> list[Origin]:

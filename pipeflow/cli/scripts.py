@@ -1,0 +1,71 @@
+"""`pipeflow profile`, `preview` and `explain`: a pipeline from the user's script."""
+
+import argparse
+import ast
+import contextlib
+import inspect
+import itertools
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+from pipeflow import PipeflowError, Pipeline
+from pipeflow.settings import SETTINGS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    command = parser.get_default("command")
+    parser.add_argument("target", metavar="SCRIPT.py:FUNCTION", help="a @pipeline_def function, or a pipeline")
+    parser.add_argument("arguments", nargs="*", metavar="[NAME=]VALUE", help="its arguments, such as batch_size=64")
+    if command == "profile":
+        parser.add_argument("--seconds", type=float, default=5, help="how long to run (default: 5)")
+        parser.add_argument("--trace", metavar="FILE", help="also write a trace for Perfetto or chrome://tracing")
+    elif command == "preview":
+        parser.add_argument("--samples", type=int, default=4, help="how many (default: 4)")
+        parser.add_argument("--output", default="preview.png", metavar="FILE", help="(default: preview.png)")
+    else:
+        parser.add_argument("--format", choices=("text", "dot", "mermaid"), default="text")
+
+
+def run(options: argparse.Namespace) -> int:
+    with contextlib.closing(_pipeline(options.target, options.arguments)) as pipe:
+        if options.command == "profile":
+            print(profile := pipe.profile(options.seconds))
+            if options.trace:
+                profile.save_trace(options.trace)
+        elif options.command == "preview":
+            pipe.preview(options.samples).save(options.output)
+            print(f"wrote {options.output}")
+        else:
+            print(pipe.explain(options.format))
+    return 0
+
+
+def _pipeline(target: str, words: list[str]) -> Pipeline:
+    script, _, name = target.rpartition(":")
+    if not Path(script).is_file():
+        raise PipeflowError(f"{script or target!r} is not a file. Give a script and a function, as in train.py:images")
+    sys.path.insert(0, str(Path(script).resolve().parent))  # as Python does for a script
+    found = runpy.run_path(script, run_name=Path(script).stem).get(name)
+    if callable(found):
+        named = [word.partition("=")[0].isidentifier() and "=" in word for word in words]
+        values = [_value(word) for word, is_named in zip(words, named, strict=True) if not is_named]
+        pairs = (word.split("=", 1) for word in itertools.compress(words, named))
+        keywords, signature = {key: _value(value) for key, value in pairs}, inspect.signature(found)
+        own = {key: value for key, value in keywords.items() if key in signature.parameters or key not in SETTINGS}
+        try:
+            signature.bind(*values, **own)
+        except TypeError as error:
+            raise PipeflowError(f"{name}{signature}: {error}. Give arguments after it, as NAME=VALUE") from None
+        found = found(*values, **keywords)
+    if not isinstance(found, Pipeline):
+        raise PipeflowError(f"{script} has no pipeline, or function that makes one, named {name!r}")
+    return found
+
+
+def _value(word: str) -> Any:
+    try:
+        return ast.literal_eval(word)
+    except (ValueError, SyntaxError):
+        return word

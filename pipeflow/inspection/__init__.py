@@ -1,0 +1,1 @@
+"""Showing users what a pipeline does, and where its time goes."""

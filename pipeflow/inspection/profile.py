@@ -1,0 +1,130 @@
+"""A pipeline's counters as a table, a verdict and a trace."""
+
+import json
+import os
+import resource
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from operator import attrgetter
+from pathlib import Path
+
+from pipeflow.graph.node import Graph
+from pipeflow.inspection.explain import stage_name
+from pipeflow.runtime.counters import PHASES, Counters, Span
+from pipeflow.runtime.workers import usable_cores
+
+_FOR_STORAGE = "keep a local copy of the data, shuffle in blocks, or raise prefetch_queue_depth"
+_REMEDIES = {
+    "read": "use fewer and larger files, such as WebDataset or TFRecord shards",
+    "decode": "keep decoded images with cache_size=, or shrink large JPEGs with reduced_scale=True",
+    "process": "resize or crop before it, or move it to the GPU",
+    "transfer": "move less data, as by uploading uint8 and normalising on the GPU",
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Seconds per batch. The phases and `planning` are CPU time, summed over threads."""
+
+    name: str
+    location: str
+    reads: bool  # whether it is a source
+    read: float
+    decode: float
+    process: float
+    transfer: float
+    planning: float  # once per batch, in Python
+    python: float  # the part of the phases that is one Python call per sample
+    blocked: float  # in the stage, but not running
+    output_bytes: float
+
+    @property
+    def cpu(self) -> float:
+        return self.read + self.decode + self.process + self.transfer + self.planning
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """Print it for a table. On a GPU the times are the host's: they cover planning and launching, not kernels."""
+
+    stages: tuple[Stage, ...]
+    batches: int
+    samples: int
+    seconds: float
+    waiting: float  # the share of the time in which the consumer waited for a batch
+    queue_depth: float  # the finished batches that it found, on average
+    prefetch_queue_depth: int
+    threads: int
+    peak_memory: int  # of the process, in bytes
+    _spans: tuple[Span, ...] = field(default=())
+
+    @classmethod
+    def of(cls, counters: Counters, graph: Graph, threads: int, depth: int) -> "Profile":
+        if not counters.batches:
+            raise RuntimeError("a profile needs at least two batches")
+        stages = []
+        for node in graph.nodes:
+            runs = max(counters.runs[node], 1)
+            sums = {measure: counters.seconds[node, measure] for measure in (*PHASES, "planning", "python", "blocked")}
+            means = {key: total / runs for key, total in (sums | {"output_bytes": counters.output_bytes[node]}).items()}
+            stages.append(Stage(stage_name(node), node.origin.location, node.operator.phase == "read", **means))
+        seconds, ready = counters.last - counters.first, counters.ready / counters.batches
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        totals = counters.batches, counters.samples, seconds, counters.waited / seconds
+        return cls(tuple(stages), *totals, ready, depth, threads, peak, tuple(counters.spans.copy()))
+
+    @property
+    def verdict(self) -> str:
+        """One sentence that names the bottleneck and the remedy."""
+        if self.waiting < 0.05:
+            return f"The pipeline keeps up: your loop waits {self.waiting:.0%} of the time, so tune the loop instead."
+        period, cpu = self.seconds / self.batches, sum(stage.cpu for stage in self.stages)
+        top, idle, python, planner = (
+            max(self.stages, key=attrgetter(measure)) for measure in ("cpu", "blocked", "python", "planning")
+        )
+        if cpu < period / 2 and idle.blocked > period / 2:
+            cause = f"{idle.name} mostly waits instead of computing"
+            remedy = _FOR_STORAGE if idle.reads else "raise num_threads, so that its waits overlap"
+        elif python.python > cpu / 2 and self.threads > 1 and cpu < 1.3 * period:
+            cause = f"{python.name} runs Python for each sample, which one thread at a time can do"
+            remedy = "give it parallel=True" if python.reads else "write it with Numba or built-in operators"
+        elif sum(stage.planning for stage in self.stages) > cpu / 2:
+            cause, remedy = f"most CPU time is Python work per batch, above all in {planner.name}", "use larger batches"
+        else:
+            phase = max(PHASES, key=lambda phase: getattr(top, phase))
+            cause = f"the {phase} phase of {top.name} takes {getattr(top, phase) / cpu:.0%} of the CPU time"
+            more = f"raise num_threads to {usable_cores()}" if self.threads < usable_cores() else "add cores"
+            remedy = f"{more}, or {_REMEDIES[phase]}"
+        return f"The bottleneck is that {cause}: {remedy}."
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the last 20,000 spans for Perfetto or chrome://tracing."""
+        threads = {name: n for n, name in enumerate(sorted({span.thread for span in self._spans}))}
+        events = [{"ph": "M", "name": "thread_name", "tid": n, "args": {"name": name}} for name, n in threads.items()]
+        for span in self._spans:
+            times = {"ts": span.start * 1e6, "dur": (span.end - span.start) * 1e6}
+            name = span.name if isinstance(span.name, str) else stage_name(span.name)
+            events.append({"ph": "X", "name": name, "tid": threads[span.thread], **times})
+        Path(path).write_text(json.dumps({"traceEvents": [{"pid": os.getpid(), **event} for event in events]}))
+
+    def __repr__(self) -> str:
+        measures, rows = (*PHASES, "planning", "blocked"), dict[str, Counter[str]]()
+        for stage in self.stages:  # one call in the user's code may be several stages
+            row = rows.setdefault(f"{stage.name} ({os.path.basename(stage.location)})", Counter())
+            row.update({key: getattr(stage, key) for key in (*measures, "cpu", "output_bytes")})
+        rows["all"] = sum(rows.values(), Counter())
+        width = max(map(len, rows))
+        lines = [f"{'ms per batch':{width}}{''.join(f'{measure:>10}' for measure in measures)}  CPU share  output MB"]
+        for name, row in rows.items():
+            times = "".join(f"{row[key] * 1e3:10.2f}" if row[key] else f"{'-':>10}" for key in measures)
+            share = row["cpu"] / rows["all"]["cpu"]
+            lines.append(f"{name:{width}}{times}{share:11.0%}{row['output_bytes'] / 1e6:11.1f}")
+        return "\n".join(
+            [
+                f"{self.samples / self.seconds:,.0f} samples/s over {self.batches:,} batches, {self.threads} threads",
+                f"The consumer waited {self.waiting:.0%} of the time, and found {self.queue_depth:.1f} of "
+                f"{self.prefetch_queue_depth} batches ready. Peak memory: {self.peak_memory / 1e6:,.0f} MB",
+                *("", *lines, "", self.verdict),
+            ]
+        )

@@ -1,0 +1,100 @@
+"""Profiles. The verdicts are tested on given figures, and the counters on work that holds on to a clock."""
+
+import json
+import re
+import time
+from dataclasses import replace
+
+import pytest
+
+from pipeflow import Loader, fn, pipeline_def
+from pipeflow.inspection.profile import Profile, Stage
+from qa.support.conformance import make_folder
+from qa.support.engine import apply, numbers
+
+
+def burn(label, generator):
+    end = time.thread_time() + 0.004
+    while time.thread_time() < end:
+        pass
+    return label
+
+
+def nap(label, generator):
+    time.sleep(0.004)
+    return label
+
+
+def test_computing_and_waiting_are_told_apart():
+    pipe = numbers(40, lambda labels: apply(nap, apply(burn, labels)))
+    _, burning, napping = pipe.profile(0.1).stages
+    assert burning.process == burning.python >= 4 * 0.004 > 2 * napping.process
+    assert napping.blocked >= 4 * 0.004 * 0.9
+    assert burning.output_bytes == 4 * 8
+
+
+def test_a_training_loops_own_waiting_is_reported():
+    with Loader(numbers(40)) as loader:
+        for _ in loader:
+            while not all(request.future.done() for request in loader.pipe._executor._requests):
+                time.sleep(0.001)
+        profile = loader.pipe.profile()
+    assert (profile.batches, profile.samples, profile.queue_depth) == (9, 36, 2)
+    assert 0 < profile.waiting < 1
+
+
+def test_profiling_leaves_a_loader_where_it_is():
+    loader = Loader(numbers(12))
+    batches = iter(loader)
+    next(batches)
+    loader.pipe.profile(0.01)
+    assert [batch[:, 0].tolist() for batch in batches] == [[4, 5, 6, 7], [8, 9, 10, 11]]
+
+
+def test_a_fused_stage_is_split_into_phases_and_traced(tmp_path):
+    @pipeline_def(batch_size=7, num_threads=2)
+    def images():
+        return fn.resize(fn.decoders.image(fn.readers.file(file_root=make_folder(tmp_path))[0]), size=200)
+
+    profile = images().profile(0.05)
+    reader, _, fused = profile.stages
+    assert reader.read > 0 == reader.decode == reader.process == fused.read
+    assert fused.decode > 0 < fused.process and fused.output_bytes == 7 * 200 * 200 * 3
+    assert "decoders.image + resize (test_profile.py:" in str(profile) and str(profile).endswith(profile.verdict)
+    profile.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    threads = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    spans = {(re.sub(r"-\d+", "", threads[e["tid"]]), e["name"]) for e in events if e["ph"] == "X" and e["dur"] > 0}
+    assert spans >= {
+        ("MainThread", "waiting for a batch"),
+        ("pipeflow-lane", "readers.file"),
+        ("pipeflow-worker", "decoders.image + resize"),
+    }
+
+
+def test_an_external_source_that_ends():
+    @pipeline_def(batch_size=1)
+    def counting():
+        return fn.external_source([[n] for n in range(5)])
+
+    assert counting().profile(100).batches == 4
+
+
+IDLE = Stage("idle", "", False, *[1e-4] * 8)
+
+
+@pytest.mark.parametrize(
+    ("waiting", "stage", "verdict"),
+    [
+        (0.01, {"decode": 0.2}, "keeps up"),
+        (0.9, {"decode": 0.15, "process": 0.05}, "decode phase of X takes 7.% .* cache_size"),
+        (0.9, {"blocked": 0.2, "reads": True}, "X mostly waits .* local copy"),
+        (0.9, {"blocked": 0.2}, "X mostly waits .* num_threads"),
+        (0.9, {"process": 0.1, "python": 0.1}, "X runs Python .* Numba"),
+        (0.9, {"read": 0.1, "python": 0.1, "reads": True}, "parallel=True"),
+        (0.9, {"planning": 0.1}, "larger batches"),
+    ],
+)
+def test_verdict(waiting, stage, verdict):
+    profile = Profile((IDLE, replace(IDLE, name="X", **stage)), 10, 40, 1.0, waiting, 0, 2, 2, 0)
+    assert re.search(verdict, profile.verdict)
