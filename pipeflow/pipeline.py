@@ -34,7 +34,7 @@ class Pipeline(Inspectable):
         num_threads: Worker threads. By default, this rank's share of the cores.
         device_id: The GPU for nodes that use one. By default, the current device.
         seed: Keys all random draws. By default a random one, which `pipe.seed` shows.
-        prefetch_queue_depth: Batches in flight.
+        prefetch_queue_depth: Batches in flight. With 0, each is made only when it is asked for.
         enable_conditionals: Let `if`, `and`, `or` and `not` on nodes decide sample by sample.
         on_error: What a bad sample does: "raise" a `SampleError`, or warn and "skip" or "replace" it.
         error_budget: How many samples this rank may skip or replace in an epoch. By default 100, or 1% of the data
@@ -201,7 +201,7 @@ class Pipeline(Inspectable):
 
     def _delivery(self, step: Step) -> Delivery:
         executor, self._sampler_in_use = self._running_executor(), step.sampler
-        self._call_iter_setup(self._fed, self.prefetch_queue_depth if self._fed else 1)
+        self._call_iter_setup(self._fed, max(1, self.prefetch_queue_depth) if self._fed else 1)
         for feed in self._fed:
             feed.demand()
         return executor.peek(step)

@@ -52,7 +52,7 @@ class Settings:
                 prefetch_queue_depth = max(prefetch_queue_depth.values())
             self.batch_size = self.max_batch_size = _integer("batch_size", batch_size)
             self.num_threads = usable_cores() if num_threads in (None, -1) else _integer("num_threads", num_threads)
-            self.prefetch_queue_depth = _integer("prefetch_queue_depth", prefetch_queue_depth)
+            self.prefetch_queue_depth = _integer("prefetch_queue_depth", prefetch_queue_depth, least=0)
             workers = self.num_threads if py_num_workers is None else py_num_workers
             self.py_num_workers = _integer("py_num_workers", workers, least=0)
             self.error_budget = None if error_budget is None else _integer("error_budget", error_budget, least=0)

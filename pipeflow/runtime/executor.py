@@ -55,7 +55,7 @@ class Executor:
         self._depth = depth
         self._pool = Pool(device.allocate_pinned if device else map_pages)
         self._workers = Threads(threads, "pipeflow-worker")
-        self._lanes = Threads(depth, "pipeflow-lane")
+        self._lanes = Threads(max(1, depth), "pipeflow-lane")
         self._lookahead = Lookahead(program)
         self._requests: deque[_Request] = deque()
         self._lock = threading.RLock()  # `close` may come from another thread, or from a signal handler
@@ -69,7 +69,7 @@ class Executor:
             head = self._requests[0] if self._requests else None
             if head is None or (head.step != step if head.asked is None else head.asked is not step):
                 self.cancel()
-                self._submit(step)
+                self._submit(step, max(1, self._depth))
             return self._requests[0]
 
     def peek(self, step: Step) -> Delivery:
@@ -95,7 +95,7 @@ class Executor:
                 last = self._requests[-1].step
                 self._requests.popleft()
                 self._program.streams.advance()
-                self._submit(last.next)
+                self._submit(last.next, self._depth)
 
     def cancel(self) -> None:
         """Throw away the batches in flight."""
@@ -139,13 +139,14 @@ class Executor:
         self._workers.stop()
         self._program.close()
 
-    def _submit(self, step: Step) -> None:
-        while len(self._requests) < self._depth:
+    def _submit(self, step: Step, depth: int) -> None:
+        while len(self._requests) < depth:
             request = _Request(replace(step, turn=self._program.streams.turn + len(self._requests)))
             self._lanes.submit(partial(self._run, request))
             self._requests.append(request)  # last, so that Ctrl-C cannot leave one that never runs
             step = step.next
-        self.anticipate(step)
+        if self._depth:
+            self.anticipate(step)
 
     def _run(self, request: _Request) -> None:
         try:

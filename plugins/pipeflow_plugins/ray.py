@@ -49,6 +49,8 @@ def on_actors(
         raise TypeError("on_actors takes a function that returns a Pipeline, such as lambda: train(root)")
     if actors < 1 or retries < 0:
         raise ValueError(f"actors must be at least 1 and retries at least 0, not {actors} and {retries}")
+    if not pipe.prefetch_queue_depth:
+        raise ValueError("actors work ahead of the loader, so prefetch_queue_depth must be at least 1")
     _require_ray()
     if pipe.program.streams:
         raise GraphError("an external source lives in one process, so actors cannot share it; use fn.readers.dataset")

@@ -71,7 +71,7 @@ def test_an_impossible_allocation_is_a_memory_error():
         Pool(map_pages).host_array(1 << 62)
 
 
-@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("depth", [0, 1, 3])
 def test_prefetching_stops_at_the_queue_depth(depth):
     calls = []
     pipe = numbers(100, lambda x: apply(lambda label, _: calls.append(label) or 0, x), prefetch_queue_depth=depth)

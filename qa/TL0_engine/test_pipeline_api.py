@@ -163,7 +163,7 @@ def test_bad_graphs_are_refused(graph, message):
     "setting",
     [
         *({"batch_size": None}, {"batch_size": 0}, {"batch_size": 2.0}, {"num_threads": 0}, {"on_error": "ignore"}),
-        *({"prefetch_queue_depth": 0}, {"error_budget": -1}, {"batchsize": 2}, {"seed": 1.5}, {"device_id": "cuda:0"}),
+        *({"prefetch_queue_depth": -1}, {"error_budget": -1}, {"batchsize": 2}, {"seed": 1.5}, {"device_id": "cuda:0"}),
     ],
     ids=str,
 )

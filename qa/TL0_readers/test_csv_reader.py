@@ -164,3 +164,9 @@ def test_a_shuffled_epoch_parses_each_block_once(monkeypatch, tmp_path, compress
     assert sorted(indices) == list(range(400)) and as_lists(found["id"]) == indices
     assert as_texts(found["note"]) == [f"row\n{n}" for n in indices]
     assert 10 < len(calls) <= len(content) // 500 + 1
+
+
+def test_files_of_different_widths(tmp_path):
+    (tmp_path / "a.csv").write_text(",0,1\n0,1,2\n1,3,4\n")
+    (tmp_path / "b.csv").write_text(",0,1,2\n0,5,6,7\n")
+    assert as_lists(read(lambda: fn.readers.csv(file_root=tmp_path, ragged=True))) == [[1, 2], [3, 4], [5, 6, 7]]

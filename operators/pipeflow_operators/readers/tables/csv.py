@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, Unpack
 
 import numpy as np
@@ -56,6 +56,7 @@ class CsvReader(RowsSource):
     settings: Settings
     outputs: tuple[Output, ...]
     whole_rows: bool
+    ragged: bool
 
     def open(self) -> Table:
         dialect = functools.lru_cache(64)(lambda path: sniff(_head(self.storage, path, self.settings), self.settings))
@@ -78,8 +79,10 @@ class CsvReader(RowsSource):
             file.seek(start)
             fields = Fields.of(text.decoded(file.read(size)), dialect(path), line)
         places = {name: n for n, name in enumerate(fields.form.names) if name}
+        if self.ragged:
+            return [self._column(replace(self.outputs[0], columns=tuple(places)), fields, places)], fields.problems
         if self.whole_rows and len(places) != (expected := len(self.outputs[0].columns)):
-            raise ValueError(f"it has {len(places)} columns, but the first file has {expected}")
+            raise ValueError(f"it has {len(places)} columns, but the first file has {expected}; see ragged=True")
         return [self._column(output, fields, places) for output in self.outputs], fields.problems
 
     def _column(self, output: Output, fields: Fields, places: Mapping[str, int]) -> records.Column:
@@ -102,6 +105,7 @@ def csv(
     *,
     file_filter: Names = _FILTERS,
     columns: Names | Mapping[str, Names] | None = None,
+    ragged: bool = False,
     dtype: DataType | Mapping[str, DataType] | None = None,
     fill_value: float | Mapping[str, float] | None = None,
     **options: Unpack[CsvOptions],
@@ -115,11 +119,14 @@ def csv(
         file_filter: Glob patterns for the files in folders.
         columns: Names, or regular expressions that match whole names, each giving a scalar. Or a dict from an output's
             name to one column's name, for a scalar, or to a pattern or a list, for a vector.
+        ragged: Without `columns`, give each row as it stands in its own file, so that files may differ in width.
         dtype: The type of all outputs, or a dict with those of some. By default vectors are float32, and a single
             column is int64, float32 or UTF-8 bytes, as its first rows suggest.
         fill_value: Stands in for empty fields and "NA", or a dict with a value for each of some outputs. Without one,
             such a row is a bad sample.
     """
+    if ragged and columns is not None:
+        raise ValueError("give columns or ragged=True, not both")
     rest = dict[str, Any](options)
     settings, found = taken(Settings, rest), Found.by(rest, file_filter)
 
@@ -146,6 +153,7 @@ def csv(
         settings=settings,
         outputs=tuple(outputs),
         whole_rows=columns is None,
+        ragged=ragged,
     )
     nodes = emit_reader(reader, **rest)
     return nodes[0] if columns is None else dict(zip(groups, nodes, strict=True))
