@@ -128,6 +128,13 @@ def test_a_bad_video_costs_one_sample(epoch, root, tmp_path, kind):
         assert [shown(clip)[0] for (clip,) in epoch(graph, on_error="skip")] == [0, 3, 6] * 2
 
 
+def test_metadata_need_not_be_utf_8(epoch, root, tmp_path):
+    contents = (root / "a" / "ten 1.mp4").read_bytes()
+    assert b"VideoHandler" in contents
+    (tmp_path / "a.mp4").write_bytes(contents.replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert len(epoch(lambda: fn.readers.video(filenames=tmp_path / "a.mp4", sequence_length=5))) == 2
+
+
 def test_urls(epoch, root):
     fsspec.filesystem("memory").pipe("/media/a/ten.mp4", (root / "a" / "ten 1.mp4").read_bytes())
     samples = epoch(lambda: fn.readers.video(file_root="memory://media", sequence_length=2, stride=4, step=5))

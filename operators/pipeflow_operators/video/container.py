@@ -18,7 +18,8 @@ def open_container(source: str | BinaryIO, **options: str) -> Any:
     av = import_extra("av", "formats")
     if isinstance(source, str) and not stat.S_ISREG(os.stat(source).st_mode):
         raise ValueError("not a regular file")
+    lenient = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}  # later ones always are
     try:
-        return av.open(source, "r", options={"format_whitelist": _FORMATS, **options}, metadata_errors="ignore")
+        return av.open(source, "r", options={"format_whitelist": _FORMATS, **options}, **lenient)
     except (av.InvalidDataError, av.ArgumentError, av.EOFError) as error:
         raise ValueError("the file is damaged, or is not audio or video of a supported format") from error
