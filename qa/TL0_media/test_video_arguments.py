@@ -146,7 +146,7 @@ def test_colours_follow_the_files_matrix_and_range(epoch, tmp_path):
         stream = container.add_stream(
             "libx264", rate=25, options={"qp": "0", "colorspace": "bt709", "color_range": "pc"}
         )
-        stream.width = stream.height = 16
+        stream.codec_context.width = stream.codec_context.height = 16
         planes = np.repeat(np.uint8([100, 100, 100, 100, 90, 190]), 64).reshape(24, 16)
         container.mux([*stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")), *stream.encode()])
     expected = 100 + np.array([[0, 1.5748], [-0.1873, -0.4681], [1.8556, 0]]) @ [90 - 128, 190 - 128]

@@ -100,11 +100,11 @@ class SoundDecoding:
         import av
 
         with open_container(os.fsdecode(source[:-1]) if is_path else io.BytesIO(source)) as container:
-            if not container.streams.audio:
-                raise ValueError("the file has no audio")
+            if not container.streams.audio or container.streams.audio[0].codec_context is None:
+                raise ValueError("the file has no audio that FFmpeg can decode")
             stream, parts, size = container.streams.audio[0], [], 0
             to_floats = av.AudioResampler("flt" if self._decoded_type == FLOAT else "dbl")
-            rate, channels = stream.sample_rate, stream.channels
+            rate, channels = stream.codec_context.sample_rate, stream.codec_context.layout.nb_channels
             for packet in container.demux(stream):
                 if packet.is_corrupt:
                     raise ValueError(_DAMAGED)

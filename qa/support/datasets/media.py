@@ -20,8 +20,8 @@ def write_video(path, frames, codec="libx264", *, ticks=None, pixels="yuv420p", 
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=muxer or {}) as container:
         stream = container.add_stream(codec, rate=25, options=options)
-        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], pixels
-        stream.codec_context.thread_count = 1
+        encoder = stream.codec_context
+        (encoder.height, encoder.width), encoder.pix_fmt, encoder.thread_count = frames[0].shape[:2], pixels, 1
         for tick, picture in zip(ticks or range(len(frames)), frames, strict=True):
             frame = av.VideoFrame.from_ndarray(picture, "rgb24")
             frame.pts, frame.time_base = tick, Fraction(1, 25)
