@@ -238,6 +238,8 @@ def test_index_files(tmp_path, cache):
     assert good == blobs(1) and "cut short" in beyond and "index is another's" in astray and "index" in tiny
     with pytest.raises(DatasetError, match=r"data\.idx, line 2: expected a record's offset and size"):
         with_index("0 5\n-1 7\n")
+    with pytest.raises(DatasetError, match=r"data\.idx lists no records"):
+        with_index("")
     with pytest.raises(DatasetError, match="2 data files but 1 index files"):
         read(FORMATS["tfrecord"], [path, path], index_path=tmp_path / "data.idx")
 

@@ -38,7 +38,8 @@ def file_indexes(storage: Storage, kind: object, paths: Sequence[str], build: Ca
         with making(places[n], wait=wait) as mine:
             if mine:
                 found[n] = _load_or_build(places[n], stamps[n], lambda: build(paths[n]))
-                progress.advance()
+                if len(missing) > 1:
+                    progress.advance()
 
     # Ranks that start together share the work: each first passes over the files that another is busy with.
     with _announced(paths[missing[0]]) if len(missing) == 1 else contextlib.nullcontext():

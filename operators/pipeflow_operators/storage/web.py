@@ -1,6 +1,6 @@
 """Plain GET requests, for samples.
 
-A general client spends a quarter as long on a request as it takes to decode and resize the JPEG that it fetches. This
+What a general client spends on a request is a noticeable part of decoding and resizing the JPEG that it fetches. This
 one knows only the usual answer, a body of a stated length, and leaves every other to fsspec.
 """
 

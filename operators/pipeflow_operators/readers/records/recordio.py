@@ -145,15 +145,16 @@ class RecordIOReader(StoredSource):
             return Records(storage, paths, indexes)
         sources = storage.each(lambda path: plain(storage, path, _FRAMING.begins), paths, paths)
         index_paths = find_index_files(storage, self.index_paths, [len(paths), 1])
-        offsets = storage.each(self._offsets, index_paths, index_paths)
+        pairs = list(zip(index_paths, sources, strict=False))
+        offsets = storage.each(lambda pair: self._offsets(*pair), pairs, index_paths)
         if len(offsets) < len(paths):  # one index counts through the files as if they were joined
             firsts = starts(np.array([source.size for source in sources]))
             pieces = np.split(offsets[0], np.searchsorted(offsets[0], firsts[1:]))
             offsets = [piece - first for piece, first in zip(pieces, firsts, strict=True)]
         return Records(storage, paths, list(map(_given_index, offsets, sources)))
 
-    def _offsets(self, index_path: str) -> Array:
-        offsets = np.sort(number_pairs(self.storage, index_path, "a record's key and offset")[:, 1])
+    def _offsets(self, index_path: str, source: Plain) -> Array:
+        offsets = np.sort(number_pairs(self.storage, index_path, "a record's key and offset", source.size)[:, 1])
         if len(repeated := offsets[1:][np.diff(offsets) == 0]):
             raise DatasetError(f"{display(index_path)} lists the offset {repeated[0]} more than once")
         return offsets

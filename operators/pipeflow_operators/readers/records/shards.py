@@ -58,13 +58,15 @@ def find_index_files(storage: Storage, paths: Sequence[str], counts: Sequence[in
     return found
 
 
-def number_pairs(storage: Storage, path: str, meaning: str) -> Array:
+def number_pairs(storage: Storage, path: str, meaning: str, data_size: int) -> Array:
     """An index file with two numbers on each line, as `[N, 2]`."""
     numbers: list[str] = []
     for number, line in text_lines(storage.read_bytes(path)):
         if not (match := _TWO_NUMBERS.fullmatch(line)):
             raise DatasetError(f"{display(path)}, line {number}: expected {meaning}: {line!r:.200}")
         numbers += match.groups()
+    if data_size and not numbers:
+        raise DatasetError(f"{display(path)} lists no records, but its data file is not empty")
     return np.array(list(map(int, numbers)), np.int64).reshape(-1, 2)
 
 

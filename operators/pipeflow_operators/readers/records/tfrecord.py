@@ -86,8 +86,8 @@ class TFRecordReader(StoredSource):
         return Examples(self, paths, indexes)
 
     def _given_index(self, path: str, index_path: str) -> Index:
-        starts, sizes = number_pairs(self.storage, index_path, "a record's offset and size").T
         source = plain(self.storage, path, _FRAMING.begins)
+        starts, sizes = number_pairs(self.storage, index_path, "a record's offset and size", source.size).T
         return shard_index(starts, sizes, beyond_the_file(starts, sizes, source.size), source.packed)
 
 
