@@ -26,6 +26,7 @@ class AudioDecoder(Operator, GivesRate):
     decoding: SoundDecoding
 
     rules: ClassVar[Mapping[str, Argument]] = {"sample_rate": between(0, 10**9)}
+    phase = "decode"
 
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
         if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:

@@ -31,6 +31,7 @@ class NumpyDecoder(Operator):
     spec: Spec
     model: str  # where the spec came from
     convert: bool
+    phase = "decode"
 
     def infer(self, *inputs: Spec) -> Spec:
         return self.spec

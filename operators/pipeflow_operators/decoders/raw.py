@@ -21,6 +21,7 @@ class RawImage(Operator):
     dtype: np.dtype[Any]
 
     rules = dict.fromkeys(("height", "width", "channels"), _SIDE)
+    phase = "decode"
 
     def infer(self, *inputs: Spec) -> Spec:
         if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:

@@ -33,6 +33,7 @@ class VideoDecoder(Operator):
         **dict.fromkeys(("start_frame", "end_frame", "sequence_length"), _integer_from(0)),
         "stride": _integer_from(1),
     }
+    phase = "decode"
 
     def infer(self, *inputs: Spec) -> Spec:
         if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:

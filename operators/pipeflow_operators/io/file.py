@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False)
 class ReadFile(Operator):
     storage: Storage = field(repr=False)
+    phase = "read"
 
     def infer(self, *inputs: Spec) -> Spec:
         if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import re
+import threading
 
 import llvmlite.binding as llvm
 import numba
@@ -13,6 +14,7 @@ from pipeflow.cuda import compiler
 from pipeflow.native.jit import array_of, compiled
 
 FIELDS_PER_ARRAY = 7
+_REGISTERS_IN_USE = threading.Lock()  # a closed pipeline's lane may still be running the same kernel
 
 
 def bytes_at(address, size):
@@ -48,10 +50,11 @@ def run_ir(kernel, grid, parameters):
     assert all(type(value) is np.int64 for value in parameters)
     values = [int(value) for value in parameters]
     block = kernel.block[1], kernel.block[0], 1
-    registers[6:9] = block
-    for registers[3:6] in itertools.product(*map(range, grid)):
-        for registers[0:3] in itertools.product(*map(range, block)):
-            entry(*values)
+    with _REGISTERS_IN_USE:
+        registers[6:9] = block
+        for registers[3:6] in itertools.product(*map(range, grid)):
+            for registers[0:3] in itertools.product(*map(range, block)):
+                entry(*values)
 
 
 @functools.cache
