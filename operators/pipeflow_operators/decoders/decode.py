@@ -11,7 +11,7 @@ from pipeflow.graph.node import Node, Spec
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.types import Array, DALIImageType
-from pipeflow_operators.decoders import libjpeg, nvjpeg, pillow
+from pipeflow_operators.decoders import libjpeg, nvjpeg, pillow, png
 from pipeflow_operators.decoders.cache import ImageCache
 from pipeflow_operators.decoders.jpeg_header import OTHER
 from pipeflow_operators.decoders.peek import as_headers
@@ -52,20 +52,21 @@ class DecodeImage(Decoder):
         on_gpu = node.device == "gpu"
         host = "on the CPU, then uploaded" if on_gpu else "on the CPU"
         if not self._plain:
-            return f"decodes with Pillow {host}, because of its output_type, dtype or palette_indices"
+            return f"decodes JPEGs with Pillow {host}, because of its output_type, dtype or palette_indices"
         lines = self.routing.describe(device) if device and on_gpu else []
         if self.reduced_scale:
             lines.append("JPEGs that this stage shrinks are decoded at a half, a quarter or an eighth of their size")
         if self.cache:
             lines.append(f"keeps decoded images: {self.cache.used >> 20:,} of {self.cache.budget >> 20:,} MB in use")
-        return "\n".join([*lines, f"JPEG {host}: {libjpeg.description()}", f"other formats {host}: Pillow"])
+        others = "zlib without the GIL for plain 8-bit PNGs, else Pillow" if png.available() else "Pillow"
+        return "\n".join([*lines, f"JPEG {host}: {libjpeg.description()}", f"other formats {host}: {others}"])
 
     def inspect(self, ctx: Context, encoded: Ragged, batch: Ragged) -> tuple[Array, Array]:
         headers = as_headers(ctx, batch)
         return self._shapes(headers), headers["orientation"]
 
     def largest_reduction(self, ctx: Context, encoded: Ragged, batch: Ragged) -> Array | None:
-        return np.where(self._native(as_headers(ctx, batch)), 8, 1) if self.reduced_scale else None
+        return np.where(self._for_libjpeg(as_headers(ctx, batch)), 8, 1) if self.reduced_scale else None
 
     def decode_cpu(
         self, ctx: Context, region: Window, encoded: Ragged, batch: Ragged, reduction: Array | int = 1
@@ -122,32 +123,44 @@ class DecodeImage(Decoder):
     ) -> HostPixels:
         shapes = self._shapes(headers)
         channels = shapes[:, 2]
-        native = wanted & self._native(headers)
-        window = _widened(region, headers, axes=(1,))
-        pitches = np.where(native, window.size[:, 1], region.size[:, 1]) * channels
-        addresses = libjpeg.PIXELS_OFFSET + (region.start[:, 1] - window.start[:, 1]) * channels
+        jpegs, pngs = wanted & self._for_libjpeg(headers), wanted & self._for_zlib(headers, channels)
+        native, window = jpegs | pngs, _widened(region, headers, axes=(1,))
+        pitches = np.where(jpegs, window.size[:, 1], region.size[:, 1]) * channels
+        addresses = libjpeg.PIXELS_OFFSET + (region.start[:, 1] - window.start[:, 1]) * channels * jpegs
 
         others = (wanted & ~native).nonzero()[0].tolist()
         decoded = ctx.map(lambda index: self._with_pillow(encoded[index], shapes[index], region, index), others)
         ctx.stop_at_failures()
         addresses[others] = [address(decoded[index]) for index in others]
-        if not native.any():
-            return HostPixels(addresses, native, pitches, (), 0, decoded)
-        files = encoded.addresses, encoded.shapes[:, 0] * native
-        fast = libjpeg.fast_huffman()
-        task, scratch = libjpeg.decoding(
-            files, headers, window, channels, self.output_type, reduction=reduction, fast_idct=self.fast_idct, fast=fast
-        )
-        return HostPixels(addresses, native, pitches, (task,), scratch, decoded)
+        work = []
+        if jpegs.any():
+            files, speed = (encoded.addresses, encoded.shapes[:, 0] * jpegs), libjpeg.fast_huffman()
+            options: Any = {"reduction": reduction, "fast_idct": self.fast_idct, "fast": speed}
+            work.append(libjpeg.decoding(files, headers, window, channels, self.output_type, **options))
+        if pngs.any():
+            files = encoded.addresses, encoded.shapes[:, 0] * pngs
+            options = {
+                "bgr": self.output_type == types.BGR and not self.palette_indices,
+                "indices": self.palette_indices,
+            }
+            work.append(png.decoding(files, headers, region, channels, libjpeg.PIXELS_OFFSET, **options))
+        tasks, scratch = tuple(task for task, _ in work), max((size for _, size in work), default=0)
+        return HostPixels(addresses, native, pitches, tasks, scratch, decoded)
 
     @property
     def _plain(self) -> bool:
         """Whether a JPEG library gives this output directly."""
         return self.dtype == np.uint8 and self.output_type != types.YCbCr and not self.palette_indices
 
-    def _native(self, headers: Array) -> Array:
-        """Which files libjpeg decodes."""
-        return np.asarray((headers["coding"] != OTHER) & (self._plain and libjpeg.obstacle() is None))
+    def _for_libjpeg(self, headers: Array) -> Array:
+        return np.asarray((headers["coding"] > OTHER) & (self._plain and libjpeg.obstacle() is None))
+
+    def _for_zlib(self, headers: Array, channels: Array) -> Array:
+        """The PNGs whose stored channels need only be picked."""
+        coding, grey = headers["coding"], headers["channels"] == 1
+        pickable = grey | (coding == png.PALETTE) if self.palette_indices else grey | (channels > 1)
+        usable = self.dtype == np.uint8 and self.output_type != types.YCbCr and png.available()
+        return np.asarray((coding < OTHER) & pickable & usable)
 
     def _shapes(self, headers: Array) -> Array:
         shapes = np.empty((len(headers), 3), np.int64)

@@ -7,6 +7,7 @@ import numpy as np
 from pipeflow.native.intrinsics import array_at
 from pipeflow.native.jit import Row, helper, record, task
 from pipeflow.types import Array
+from pipeflow_operators.decoders import png
 
 HEADER = record(
     height=np.int32,  # as stored, before any orientation
@@ -17,7 +18,8 @@ HEADER = record(
     block_height=np.int32,  # a decoded window starts at a multiple of these: the smallest coded unit, in pixels
     block_width=np.int32,
 )
-# `coding`: all but the first are whole, 8-bit, Huffman-coded JPEGs in grey or three colours. An UNUSUAL one is stored
+# `coding` may also be one of png.py's, which are negative.
+# Of these, all but the first are whole, 8-bit, Huffman-coded JPEGs in grey or three colours. An UNUSUAL one is stored
 # as RGB, which nvJPEG takes for YCbCr, or has a subsampling other than 4:4:4, 4:2:2 and 4:2:0.
 OTHER, UNUSUAL, BASELINE, PROGRESSIVE = range(4)
 
@@ -35,6 +37,7 @@ def read_header(file: Row, scratch: int) -> bool:
     data, header = array_at(file.data, file.size, np.uint8), file.header
     header.coding, header.orientation = OTHER, 0
     if len(data) < 2 or data[0] != 0xFF or data[1] != _START:
+        png.read_header(data, header)
         return True
     at, coding, usual = 2, OTHER, True
     while at + 4 <= len(data) and data[at] == 0xFF:
