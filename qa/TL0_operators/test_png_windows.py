@@ -71,8 +71,9 @@ def test_windows_in_a_batch_with_jpegs():
 def test_a_damaged_file_fails_or_gives_its_true_pixels(colour):
     good, rng, failures = random_png(colour, 12, 9), random.Random(0), 0
     for _ in range(150):
-        data = bytearray(good[: rng.choice([len(good)] * 4 + [rng.randrange(1, len(good))])])
-        data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+        data, at = bytearray(good), rng.randrange(1, len(good))
+        data[at] ^= 1 << rng.randrange(8)
+        data = data if rng.random() < 0.8 else data[:at]
         try:
             _, actual = decoded([good, bytes(data)], lambda x: fn.decoders.image(x, max_pixels=10**6))
             assert_same([actual], [with_pillow(good, "RGB")])
