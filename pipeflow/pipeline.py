@@ -235,6 +235,14 @@ class Pipeline(Inspectable):
         """The samples that were skipped or replaced so far."""
         return self._log.failures
 
+    @property
+    def class_names(self) -> list[str]:
+        """The names of the class folders that a reader found, by label."""
+        for dataset in self.program.datasets.values():
+            if dataset.class_names:
+                return list(dataset.class_names)
+        raise ValueError("class names come from the class folders of a reader's file_root, and this pipeline has none")
+
     def reader_meta(self, name: str | None = None) -> dict[str, Any]:
         """A named reader's size and shard, or a dict of all readers'."""
         readers = self.program.reader_meta()

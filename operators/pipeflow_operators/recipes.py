@@ -10,13 +10,13 @@ from pipeflow import pipeline_def, types
 from pipeflow.families.image import Resampling
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.trace import Device, calling, emit
-from pipeflow.kernels.filters import Filter
 from pipeflow.runtime.context import Context
-from pipeflow.types import Array, DataType
+from pipeflow.types import Array, DALIInterpType, DataType
 from pipeflow_operators.decoders.image import image, image_random_crop
 from pipeflow_operators.image.normalize import crop_mirror_normalize
 from pipeflow_operators.image.resampling import Resample
 from pipeflow_operators.image.resize import resize
+from pipeflow_operators.image.sizing import filter_arguments
 from pipeflow_operators.random.distributions import coin_flip
 from pipeflow_operators.readers.file import file
 from pipeflow_operators.tensor.cast import cast
@@ -53,6 +53,7 @@ def evaluation(
     *,
     size: int = 224,
     resize_shorter: int = 256,
+    interp_type: DALIInterpType = types.INTERP_LINEAR,
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
     dtype: DataType = types.FLOAT,
@@ -66,7 +67,8 @@ def evaluation(
     with calling("recipes.evaluation"):
         if not (isinstance(size, int | np.integer) and 0 < size <= resize_shorter):
             raise ValueError(f"size must be an integer from 1 to resize_shorter={resize_shorter}, not {size}")
-        images = emit(CentreLikeTorchvision(True, None, resize_shorter, size), images)
+        filters = filter_arguments(interp_type, None, None)
+        images = emit(CentreLikeTorchvision(True, None, resize_shorter, size), images, **filters)
     return _outputs(crop_mirror_normalize(images, mean=mean, std=std, dtype=dtype), labels)
 
 
@@ -77,11 +79,11 @@ class CentreLikeTorchvision(Resample):
     shorter: int
     size: int
 
-    def plan(self, ctx: Context, sizes: Array) -> Resampling:
+    def plan(self, ctx: Context, sizes: Array, min_filter: Array, mag_filter: Array) -> Resampling:
         resized = self.shorter * sizes // sizes.min(axis=1, keepdims=True)
         corner, scale = np.rint((resized - self.size) / 2), sizes / resized
         size = sizes * 0 + self.size
-        return Resampling(size, corner * scale, (corner + size) * scale, Filter.TRIANGLE, self.antialias)
+        return self.resampling(size, corner * scale, (corner + size) * scale, min_filter, mag_filter)
 
 
 def _outputs(images: DataNode, labels: DataNode) -> dict[str, DataNode]:

@@ -98,7 +98,7 @@ def _learn(root: Path) -> None:
 def _list(root: Path) -> tuple[list[str], Array]:
     """The images, and their classes numbered without gaps."""
     try:
-        names, folders = scan_folders(str(root), _IMAGE_FILTERS, ("*",), case_sensitive=False)
+        names, folders, _ = scan_folders(str(root), _IMAGE_FILTERS, ("*",), case_sensitive=False)
     except OSError as error:
         raise DatasetError(f"cannot read {error.filename}: {error.strerror}") from error
     except DatasetError as error:

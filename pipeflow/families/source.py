@@ -2,6 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
@@ -27,6 +28,7 @@ class Dataset(ABC):
     """An opened source. Several batches are fetched at a time."""
 
     lookahead = 0  # how many samples beyond the batches in flight `anticipate` should hear of
+    class_names: Sequence[str] = ()  # by label, if the data set names them
 
     @abstractmethod
     def __len__(self) -> int: ...

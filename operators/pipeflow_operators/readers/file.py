@@ -89,14 +89,17 @@ class FileReader(StoredSource):
         if self.files is not None:
             given = range(len(self.files[0])) if self.labels is None else self.labels
             return Files(storage, root, [*self.files, *self._companions(self.files[0])], given)
+        classes: list[str] = []
         if self.file_list is not None:
             root = parent(self.file_list) if self.root is None else root
             names, labels = listing.read_list(self.file_list, root, storage)
         else:
-            names, labels = listing.scan_folders(
+            names, labels, classes = listing.scan_folders(
                 root, self.file_filters, self.dir_filters, self.case_sensitive, storage
             )
-        return Files(storage, root, [names, *self._companions(names)], labels)
+        files = Files(storage, root, [names, *self._companions(names)], labels)
+        files.class_names = classes
+        return files
 
     def _companions(self, names: Sequence[str]) -> list[tuple[str, ...]]:
         return [path_list("companions", [_companion(rule, name) for name in names]) for rule in self.companions]

@@ -24,13 +24,13 @@ def scan_folders(
     dir_filters: Sequence[str],
     case_sensitive: bool,
     storage: Storage | None = None,
-) -> tuple[list[str], list[int]]:
-    """The files under each sub-folder of `root`, labelled by the sub-folder's place in sorted order."""
+) -> tuple[list[str], list[int], list[str]]:
+    """The files under each sub-folder of `root`, their labels, and the sorted sub-folders that those index."""
     wanted_file, wanted_folder = matcher(file_filters, case_sensitive), matcher(dir_filters, case_sensitive)
     loose, classes = _classes(root, wanted_folder, storage or Storage())
     names: list[str] = []
     labels: list[int] = []
-    for label, files in enumerate(classes):
+    for label, files in enumerate(classes.values()):
         found = [name for name in files if wanted_file(name.rpartition("/")[2])]
         names += found
         labels += [label] * len(found)
@@ -39,18 +39,20 @@ def scan_folders(
         folders = "sub-folders" if tuple(dir_filters) == ("*",) else f"sub-folders {', '.join(dir_filters)}"
         wanted = ", ".join(file_filters) + (hint if any(map(wanted_file, loose)) else "")
         raise DatasetError(f"no file in the {folders} of {display(root)} matches {wanted}")
-    return names, labels
+    return names, labels, list(classes)
 
 
-def _classes(root: str, wanted: Callable[[str], object], storage: Storage) -> tuple[list[str], list[Iterable[str]]]:
+def _classes(
+    root: str, wanted: Callable[[str], object], storage: Storage
+) -> tuple[list[str], dict[str, Iterable[str]]]:
     """The files in `root` itself, and those under each wanted sub-folder."""
     if is_url(root):
         names = storage.walk(root)
         groups = itertools.groupby((name for name in names if "/" in name), lambda name: name.partition("/")[0])
-        return [name for name in names if "/" not in name], [list(files) for top, files in groups if wanted(top)]
+        return [name for name in names if "/" not in name], {top: list(files) for top, files in groups if wanted(top)}
     top, above = entries(root), frozenset([os.path.realpath(root)])
     classes = [entry for entry in top if entry.is_dir() and wanted(entry.name)]
-    return [e.name for e in top if e.is_file()], [files_under(e.path, f"{e.name}/", above) for e in classes]
+    return [e.name for e in top if e.is_file()], {e.name: files_under(e.path, f"{e.name}/", above) for e in classes}
 
 
 def read_list(path: str, root: str, storage: Storage | None = None) -> tuple[list[str], list[int]]:

@@ -25,6 +25,7 @@ from pipeflow_operators.video.dataset import Clips, Sampling, Videos
 from pipeflow_operators.video.listing import ROUNDINGS, Part, read_parts
 
 _ENDINGS = "mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "ts", "mts", "flv", "wmv", "ogv", "3gp", "mxf"
+_PATTERNS = [f"*.{ending}" for ending in _ENDINGS]
 _HINTS = (*READER_HINTS, "additional_decode_surfaces", "skip_vfr_check", "file_list_include_end")
 _RESIZING = set(inspect.signature(resize).parameters) - {"dtype", "device", "name"}
 
@@ -34,6 +35,7 @@ class VideoReader(StoredSource):
     root: str | None
     file_list: str | None
     listed: tuple[Part, ...] = field(repr=False)
+    expands: bool  # whether those may be folders and globs, as no labels are tied to them
     in_frames: bool
     rounding: str
     sampling: Sampling
@@ -48,15 +50,25 @@ class VideoReader(StoredSource):
 
     def open(self) -> Clips:
         parts = [part._replace(path=storage.absolute(part.path)) for part in self.listed]
+        classes: list[str] = []
+        if self.expands:
+            parts = [Part(path, 0) for part in parts for path in self._expanded(part.path)]
         if self.file_list is not None:
             parts = read_parts(self.storage, storage.absolute(self.file_list))
         if self.root is not None:
             root = storage.absolute(self.root)
-            names, labels = listing.scan_folders(root, [f"*.{end}" for end in _ENDINGS], ["*"], False, self.storage)
+            names, labels, classes = listing.scan_folders(root, _PATTERNS, ["*"], False, self.storage)
             parts = [Part(storage.join(root, name), label) for name, label in zip(names, labels, strict=True)]
         videos = Videos(self.storage, self.format.max_pixels)
         spans = videos.spans(parts, self.in_frames, self.rounding)
-        return Clips(videos, parts, spans, self.sampling, self.format, self.max_open)
+        clips = Clips(videos, parts, spans, self.sampling, self.format, self.max_open)
+        clips.class_names = classes
+        return clips
+
+    def _expanded(self, path: str) -> list[str]:
+        """A video's own name stays, so that a missing one costs one sample."""
+        is_file = path.lower().endswith(tuple(pattern[1:] for pattern in _PATTERNS)) and not set("*?{") & set(path)
+        return [path] if is_file else self.storage.expand([path], _PATTERNS)
 
 
 @operator(name="readers.video", gpu=True, hints=_HINTS, forwards=storage.STORED_READER)
@@ -100,7 +112,7 @@ def video(
         file_root: A folder with one sub-folder per class, as for `readers.file`.
         file_list: A text file with `name label [start [end]]` on each line. The end is not included; negative values
             count from the video's end.
-        filenames: Paths to read.
+        filenames: Paths to read. Without `labels`, also folders, globs or brace patterns.
         labels: One for each of `filenames`, or an empty list for their positions. A label is int32 of shape (1,).
         stride: The distance between a clip's frames.
         step: The distance between the starts of clips. By default `sequence_length * stride`.
@@ -141,6 +153,7 @@ def video(
         storage.path_list("file_root", file_root)[0] if file_root else None,
         storage.path_list("file_list", file_list)[0] if file_list else None,
         () if filenames is None else _labelled(storage.path_list("filenames", filenames), labels),
+        filenames is not None and labels is None,
         one_of("file_list_format", file_list_format, ("timestamps", "frames")) == "frames" or file_list_frame_num,
         one_of("file_list_rounding", rounding, ROUNDINGS),
         Sampling(length, stride, step, pad_mode != "none", bool(uniform_sample)),
