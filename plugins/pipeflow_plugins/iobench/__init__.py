@@ -1,0 +1,1 @@
+"""`pipeflow iobench`: emulated training over real reads, in the manner of DLIO and MLPerf Storage."""
