@@ -11,4 +11,4 @@ lint:
 	@qa/run lint
 
 bench:
-	@qa/run TL2
+	@qa/run TL2 jobs

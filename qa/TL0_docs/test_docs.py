@@ -14,7 +14,7 @@ from pipeflow.cli.demo import generate
 from qa.support import ROOT
 
 EXAMPLES = ROOT / "docs" / "examples"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +50,17 @@ def test_guide(python):
     assert "decoders.image + resize" in python("-c", snippets("docs/guide.md"))
 
 
+def test_inspecting(python):
+    assert "bottleneck" in python("-c", snippets("docs/inspecting.md"))
+
+
+def test_operators(python):
+    assert python("-c", snippets("docs/operators.md")) == "(8, 3, 224, 224) (8, 4)\n"
+
+
 def test_every_example_has_a_test():
-    assert [path.name for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()] == []
+    tests = "".join(path.read_text() for path in (ROOT / "qa").rglob("test_*.py"))
+    assert [path.name for path in EXAMPLES.glob("*.py") if f"def test_{path.stem}" not in tests] == []
 
 
 def test_train_pytorch(python, tmp_path):
