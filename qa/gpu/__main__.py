@@ -1,6 +1,7 @@
 """Tests, then the benchmark, on a real GPU. Needs no network and no data."""
 
 import argparse
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +13,13 @@ parser.add_argument("root", nargs="?", help="class folders of JPEGs for the benc
 options = parser.parse_args()
 if obstacle := cuda.obstacle():
     sys.exit(f"qa/run gpu needs a GPU, and none is usable: {obstacle}")
+here, pytest = Path(__file__).parent, ["pytest", "-q", "--tb=short"]
+# Compiling takes most of the time, so it is spread over the cores. The stream tests watch the whole card's memory.
+spread = ["-n", "auto"] if importlib.util.find_spec("xdist") else []
 steps = [
     ["pipeflow", "doctor"],
-    ["pytest", "-q", "--tb=short", str(Path(__file__).parent)],
+    [*pytest, *spread, str(here / "test_conformance_on_gpu.py")],
+    [*pytest, str(here / "test_streams_on_gpu.py")],
     ["qa.gpu.benchmark", *filter(None, [options.root])],
 ]
 sys.exit(max(subprocess.run([sys.executable, "-m", *step]).returncode != 0 for step in steps))
