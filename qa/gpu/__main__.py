@@ -19,7 +19,7 @@ spread = ["-n", "auto"] if importlib.util.find_spec("xdist") else []
 steps = [
     ["pipeflow", "doctor"],
     [*pytest, *spread, str(here / "test_conformance_on_gpu.py")],
-    [*pytest, str(here / "test_streams_on_gpu.py")],
+    [*pytest, str(here / "test_streams_on_gpu.py"), str(here / "test_frameworks_on_gpu.py")],
     ["qa.gpu.benchmark", *filter(None, [options.root])],
 ]
 sys.exit(max(subprocess.run([sys.executable, "-m", *step]).returncode != 0 for step in steps))

@@ -2,6 +2,7 @@
 
 import io
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,12 +10,16 @@ from PIL import Image, ImageOps
 
 from pipeflow import DeviceError, GraphError, Loader, SampleError, SampleWarning, fn, pipeline_def, types
 from pipeflow.graph.registry import entries
-from qa.support.conformance import assert_same, make_folder, one_epoch, picture, run_example
+from qa.support.boxes import numbered, random_boxes
+from qa.support.conformance import assert_same, make_folder, one_epoch, picture, run_example, run_on
 
 GPU_EXAMPLES = [example for entry in entries.values() if "gpu" in entry.backends for example in entry.examples]
 # These only move or convert values, so nothing excuses a difference.
 EXACT = {"cast", "crop", "flip", "one_hot", "random.coin_flip", "random.normal", "random.uniform"}
 EXACT |= {"decoders.image", "decoders.image_crop", "decoders.image_random_crop", "decoders.image_slice"}
+EXACT |= {"cast_like", "cat", "center_crop", "copy", "element_extract", "erase", "expand_dims", "grid_mask", "pad"}
+EXACT |= {"lookup_table", "median_blur", "paste", "permute_batch", "posterize", "random_crop", "reinterpret", "reshape"}
+EXACT |= {"sequence_rearrange", "slice", "solarize", "squeeze", "stack", "transpose"}
 CHAINS = [
     "fn.crop_mirror_normalize(fn.resize(images, size=(9, 35)), mirror=fn.random.coin_flip(), mean=120, std=60)",
     "fn.crop_mirror_normalize(fn.random_resized_crop(images, size=33), std=64, dtype=types.FLOAT16)",
@@ -76,6 +81,8 @@ def assert_decoded_alike(actual, expected, names):
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize("example", GPU_EXAMPLES + CHAINS)
 def test_the_gpu_agrees_with_the_cpu(gpu, folder, example, optimize):
+    if "{data}" in example:
+        pytest.importorskip("av", reason="the formats extra is not installed")
     outputs = (run_example(example, folder, device, optimize=optimize) for device in ("gpu", "cpu"))
     for ours, theirs in zip(*outputs, strict=True):
         if example.startswith("fn.decoders") and theirs[0].dtype == np.uint8:
@@ -155,6 +162,25 @@ def test_bad_files_are_handled_as_on_the_cpu(gpu, jpegs, tmp_path, on_error, dec
     assert failed == [str(tmp_path / name) for name in bad]
     assert labels == expected_labels
     assert_decoded_alike(images, expected, range(len(images)))
+
+
+def encoded_boxes(images, boxes, labels):
+    return fn.box_encoder(
+        fn.bb_flip(boxes, ltrb=True), labels, anchors=np.tile(random_boxes(150), (2, 1)), criteria=0.3
+    )
+
+
+def moved(images, boxes, labels):
+    return list(fn.warp_together(images, boxes=boxes, labels=labels, translate=(0.5, 0)).values())
+
+
+@pytest.mark.parametrize("counts", [(0,), (3, 0, 40)])
+@pytest.mark.parametrize("graph", [encoded_boxes, moved, fn.mixup, fn.cutmix, partial(fn.mosaic, size=(20, 45))])
+def test_planar_images_with_many_boxes_or_none(gpu, graph, counts):
+    images, boxes = [picture(9, 40, seed=n).transpose(2, 0, 1) for n in counts], list(map(random_boxes, counts))
+    results = (run_on(graph, images, boxes, numbered(boxes), layout=["CHW", "", ""], device=d) for d in ("gpu", "cpu"))
+    for ours, theirs in zip(*results, strict=True):
+        assert_same(ours, theirs, 1 if theirs[0].dtype == np.uint8 else 1e-6)
 
 
 def test_a_nan_reaches_only_the_pixels_that_use_it(gpu):
