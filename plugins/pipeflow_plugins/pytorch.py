@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,6 +65,51 @@ class DALIGenericIterator(iterators.GenericIterator):
 
 class DALIClassificationIterator(iterators.ClassificationIterator, DALIGenericIterator):
     __doc__ = iterators.ClassificationIterator.__doc__
+
+
+class DALIRaggedIterator(DALIGenericIterator):
+    """A `DALIGenericIterator` that gives each output in a fixed form, whatever its samples' shapes.
+
+    Args:
+        output_types: For each output: `DENSE_TAG` (the default) for one tensor, `SPARSE_LIST_TAG` for a list of
+            samples, or `SPARSE_COO_TAG` for a sparse tensor that is as large as the largest sample.
+    """
+
+    DENSE_TAG, SPARSE_LIST_TAG, SPARSE_COO_TAG = _TAGS = "dense", "sparse_list", "sparse_coo"
+
+    def __init__(
+        self,
+        pipelines: pipeflow.Pipeline | Sequence[pipeflow.Pipeline],
+        output_map: Sequence[str],
+        size: int = -1,
+        reader_name: str | None = None,
+        output_types: Sequence[str] | None = None,
+        *arguments: Any,
+        **options: Any,
+    ) -> None:
+        tags = [self.DENSE_TAG] * len(output_map) if output_types is None else output_types
+        if len(tags) != len(output_map) or not set(tags) <= set(self._TAGS):
+            raise ValueError(f"output_types must be one of {self._TAGS} for each output, not {output_types!r}")
+        self._tags = dict(zip(output_map, tags, strict=True))
+        super().__init__(pipelines, output_map, size, reader_name, *arguments, **options)
+
+    def _named(self, outputs: Any) -> dict[str, Any]:
+        return {name: self._formed(name, batch) for name, batch in super()._named(outputs).items()}
+
+    def _formed(self, name: str, batch: Any) -> Any:
+        if self._tags[name] != self.DENSE_TAG:
+            return list(batch) if self._tags[name] == self.SPARSE_LIST_TAG else _sparse(list(batch))
+        if isinstance(batch, list):
+            raise ValueError(f"the samples of {name!r} differ in shape, so output_types must give it a sparse tag")
+        return batch
+
+
+def _sparse(samples: list[Any]) -> Any:
+    places = [torch.ones_like(sample, dtype=torch.bool).nonzero() for sample in samples]
+    indices = torch.cat([torch.nn.functional.pad(place, (1, 0), value=row) for row, place in enumerate(places)])
+    values = torch.cat([sample.reshape(-1) for sample in samples])
+    shape = len(samples), *map(max, zip(*(sample.shape for sample in samples), strict=True))
+    return torch.sparse_coo_tensor(indices.T, values, shape, check_invariants=False)
 
 
 def feed_ndarray(dali_tensor: pipeflow.Tensor | pipeflow.Batch, arr: Any, cuda_stream: Any = None) -> Any:

@@ -74,6 +74,22 @@ def test_one_pipelines_bad_sample_costs_the_others_nothing(epochs):
     assert (first, second[:3]) == ([0, 2, 4, 6], [1, 5, 7])
 
 
+def test_the_ragged_iterator_gives_each_output_the_form_that_is_asked_for():
+    def graph(labels):
+        return labels, labels, made(lambda n: np.full((n, 2), n), labels)
+
+    def iterator(tags):
+        return plugin.DALIRaggedIterator(named(4, graph), ["a", "b", "c"], reader_name="Reader", output_types=tags)
+
+    ((outputs,),) = iterator(["dense", "sparse_list", "sparse_coo"])
+    assert isinstance(outputs["b"], list) and [sample.tolist() for sample in outputs["b"]] == outputs["a"].tolist()
+    assert outputs["c"].to_dense().tolist() == [[[n, n]] * n + [[0, 0]] * (3 - n) for n in range(4)]
+    with pytest.raises(ValueError, match="'c' differ in shape"):
+        next(iterator(None))
+    with pytest.raises(ValueError, match="output_types must be"):
+        iterator(["dense", "dense", "ragged"])
+
+
 def test_a_source_that_ends_before_size_starts_the_count_again():
     with pipeflow.Pipeline(1, 1) as pipe:
         pipe.set_outputs(pipeflow.fn.external_source(list(np.arange(2).reshape(2, 1, 1)), cycle="raise"))
