@@ -3,6 +3,7 @@
 import operator
 import warnings
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -100,7 +101,9 @@ class Loader:
         # Ranks that were seeded one by one must not all take the seed of the rank that saved.
         keep_seed = self.pipe.seeded and sampler.ranks > 1
         streams = self.pipe.program.streams
-        step = state.restore(state_dict, sampler, self._fingerprints(), keep_seed=keep_seed, streams=bool(streams))
+        step = state.restore(state_dict, sampler, self._fingerprints(), keep_seed=keep_seed)
+        if any(stream.rewinds for stream in streams):
+            state.check_streams(state_dict, sampler, any_batch_size=self._streams_count_samples)
         if step != self._step and not all(stream.rewinds for stream in streams):
             warnings.warn("an external source cannot be rewound, so it carries on from where it is", stacklevel=2)
         self._move_to(step)
@@ -121,9 +124,15 @@ class Loader:
             raise TypeError("the length of an external source is not known before it ends")
         return self._step
 
+    @property
+    def _streams_count_samples(self) -> bool:
+        return self.pipe.program.streams.go_to_any_sample and not self._step.sampler.ordering.deals
+
     def _place_streams(self) -> None:
         if self.pipe.program.streams:
-            self.pipe.seek(self._step.epoch, self._step.iteration)
+            step = self._step
+            batches = Fraction(step.samples_before, step.sampler.batch_size)
+            self.pipe.seek(step.epoch, batches if self._streams_count_samples else step.iteration)  # type: ignore[arg-type]
 
     def _fingerprints(self) -> list[str]:
         return [dataset.fingerprint for dataset in self.pipe.program.datasets.values()]

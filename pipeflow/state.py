@@ -29,17 +29,15 @@ def save(step: Step, fingerprints: list[str]) -> dict[str, Any]:
     }
 
 
-def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed: bool, streams: bool = False) -> Step:
-    """The step that a state names, under the seeds that it was saved with. Streams can only count whole batches."""
+def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed: bool) -> Step:
+    """The step that a state names, under the seeds that it was saved with."""
     if (version := _field(state, "version", int)) != FORMAT_VERSION:
         raise StateError(f"the loader state has format version {version}, but this pipeflow reads {FORMAT_VERSION}")
     epoch, position, length, seed = (_field(state, name, int) for name in ("epoch", "position", "length", "seed"))
     readers, shape = _field(state, "readers", list), _field(state, "step", list)
+    if list(map(type, shape)) != [int, int]:
+        raise StateError(f"the loader state is damaged: {shape!r:.60} is not a batch size and a number of ranks")
     length = length if readers else sampler.length
-    if streams and position and shape != [sampler.batch_size, sampler.ranks]:
-        raise StateError(
-            f"an external source resumes only with the batch size and ranks that it had, which are {shape}"
-        )
     for reader, order in zip(readers, sampler.orders, strict=False):
         if (saved := _field(reader, "sampler", str)) != order.fingerprint:
             then, now = (name or "none" for name in (saved, order.fingerprint))
@@ -60,6 +58,15 @@ def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed:
         orders.append(replace(order, seed=_field(reader, "seed", int)))
     sampler = replace(sampler, seed=sampler.seed if keep_seed else seed, orders=tuple(orders))
     return sampler.step(epoch, position, _stretches(_field(state, "stretches", list), sampler, epoch, position))
+
+
+def check_streams(state: Any, sampler: Sampler, *, any_batch_size: bool) -> None:
+    """External sources do their own sharding, and some can only count whole batches."""
+    batch_size, ranks = state["step"]
+    if state["position"] and ranks != sampler.ranks:
+        raise StateError(f"an external source resumes only with the number of ranks that it had, which is {ranks}")
+    if state["position"] and batch_size != sampler.batch_size and not any_batch_size:
+        raise StateError(f"this external source resumes only with the batch size that it had, which is {batch_size}")
 
 
 def _stretches(saved: list[Any], sampler: Sampler, epoch: int, position: int) -> tuple[Stretch, ...]:

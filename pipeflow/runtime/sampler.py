@@ -113,6 +113,11 @@ class Step:
         return self.sampler.steps - self.steps_left
 
     @property
+    def samples_before(self) -> int:
+        """How many samples of the epoch this rank has had, if the epoch is not dealt."""
+        return self._first // self.sampler.ranks
+
+    @property
     def end(self) -> int:
         if self.stretches:
             return int(self._deal.ends[-self.steps_left])

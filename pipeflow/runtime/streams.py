@@ -9,12 +9,15 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from fractions import Fraction
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from pipeflow.runtime.context import Cancelled
 from pipeflow.types import Array
+
+Iteration: TypeAlias = int | Fraction  # how many batches of an epoch have gone before
 
 _NEVER = np.zeros(1, np.int64)
 
@@ -38,14 +41,18 @@ class Arrival:
 class Stream:
     """`pull(epoch, iteration)` is called by one thread at a time and in order. Without it, batches are `put`.
 
-    A stream that `rewinds` can go to any epoch and iteration. Any other just carries on.
+    A stream that `rewinds` can go to any epoch and iteration. Any other just carries on. One that is not `batched`
+    is made of single samples, so it can also go to a fraction of an iteration.
     """
 
-    def __init__(self, pull: Callable[[int, int], Arrival] | None = None, *, rewinds: bool = False) -> None:
-        self.rewinds = rewinds
+    def __init__(
+        self, pull: Callable[[int, Iteration], Arrival] | None = None, *, rewinds: bool = False, batched: bool = True
+    ) -> None:
+        self.rewinds, self.batched = rewinds, batched
         self._pull = pull
         self._queue: deque[Arrival | Exception] = deque()  # nothing is pulled past an exception
-        self._turn, self._epoch, self._iteration = 0, 0, 0  # of the head of the queue
+        self._turn = self._epoch = 0  # of the head of the queue
+        self._iteration: Iteration = 0
         self._changed = threading.Condition()
         self._pulling = self._closed = False
 
@@ -84,7 +91,7 @@ class Stream:
             self._turn += 1
             self._iteration += 1
 
-    def seek(self, epoch: int, iteration: int) -> None:
+    def seek(self, epoch: int, iteration: Iteration) -> None:
         with self._changed:
             if self.rewinds:
                 self._changed.wait_for(lambda: not self._pulling)
@@ -113,7 +120,7 @@ class Stream:
                 return item
         return None
 
-    def _pull_one(self, pull: Callable[[int, int], Arrival], epoch: int, iteration: int) -> None:
+    def _pull_one(self, pull: Callable[[int, Iteration], Arrival], epoch: int, iteration: Iteration) -> None:
         items: list[Arrival | Exception] = []
         try:
             arrival = pull(epoch, iteration)
@@ -132,7 +139,9 @@ class Streams:
     def __init__(self, streams: list[Stream]) -> None:
         self._streams = streams
         self.turn = 0  # how many batches the consumer has taken
-        self.epoch = self.iteration = 0  # of the next one
+        self.epoch = 0  # of the next one
+        self.iteration: Iteration = 0
+        self.go_to_any_sample = all(stream.rewinds and not stream.batched for stream in streams)
 
     def __len__(self) -> int:
         return len(self._streams)
@@ -153,7 +162,7 @@ class Streams:
         self.turn += 1
         self.iteration += 1
 
-    def seek(self, epoch: int, iteration: int) -> None:
+    def seek(self, epoch: int, iteration: Iteration) -> None:
         for stream in self:
             stream.seek(epoch, iteration)
         self.epoch, self.iteration = epoch, iteration

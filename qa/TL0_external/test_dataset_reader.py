@@ -1,5 +1,7 @@
 """`fn.readers.dataset`."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -24,6 +26,38 @@ def test_it_shuffles_shards_and_resumes_like_any_reader():
     assert after.info.sources[0] == f"range[{after.info.indices[0]}]"
     with pytest.raises(StateError, match="different data set"):
         reading(range(24), random_shuffle=True).load_state_dict(after.state_dict())
+
+
+class Subset:
+    def __init__(self, indices):
+        self.dataset, self.indices = range(1000), indices
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __getitem__(self, index):
+        return self.dataset[self.indices[index]] + np.random.default_rng().random()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda order, root: order.reshape(-1, 2),
+        lambda order, root: [{"path": f"{root}/{n}.jpg"} for n in order],
+        lambda order, root: Subset(order),
+    ],
+)
+def test_a_state_knows_a_reordered_data_set_from_a_moved_one(make):
+    order = np.arange(500)
+    state = reading(make(order, "here")).state_dict()
+    reading(make(order, "there")).load_state_dict(state)
+    with pytest.raises(StateError, match="different data set"):
+        reading(make(np.roll(order, 2), "here")).load_state_dict(state)
+
+
+def test_named_tuples_keep_their_names():
+    item = namedtuple("Item", "image label")
+    assert lists(reading([item(0.5, n) for n in range(3)], lambda nodes: nodes.label)) == [[0, 1, 2]]
 
 
 def test_items_keep_their_form():
@@ -80,6 +114,7 @@ def test_a_bad_item_costs_one_sample_even_if_it_is_the_first():
     ("source", "error", "message"),
     [
         (iter([1]), GraphError, "use fn.external_source"),
+        ("data/train", GraphError, "use fn.readers.file"),
         ([], DatasetError, "it is empty"),
         ([{"words": ["a", "b"]}], DatasetError, r"item\[.*words.*\]: a sample must be"),
     ],

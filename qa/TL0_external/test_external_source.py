@@ -154,10 +154,12 @@ def test_resuming(source):
     second.load_state_dict(state)
     np.testing.assert_equal(rest := list(second), list(running))
     assert flat(numbers for numbers, _ in rest) == [3, 4, 5, 6]
+    (smaller := loader(2)).load_state_dict(state)
+    np.testing.assert_equal(np.hstack(list(smaller)), np.hstack(rest))  # with the same draws
     with pytest.raises(StateError, match="batch size"):
-        loader(2).load_state_dict(state)
+        Loader(streaming([[0, 1]], {"batch_size": 2})).load_state_dict(state)
     with pytest.warns(UserWarning, match="cannot be rewound"):
-        Loader(streaming(seven(), batch=False)).load_state_dict(state)
+        Loader(streaming(seven(), {"batch_size": 2}, batch=False)).load_state_dict(state)
 
 
 def test_encoded_images_and_labels_need_no_declaration():

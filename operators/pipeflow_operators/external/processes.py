@@ -53,12 +53,12 @@ def portable(error: Exception) -> Exception:
 
 
 class Processes:
-    """Calls start in the order given. A process that dies fails its call and is started again for the next."""
+    """Calls start in the order given. A process that dies fails its call. If it `revives`, the next starts it again."""
 
-    def __init__(self, function: bytes, count: int) -> None:
+    def __init__(self, function: bytes, count: int, *, revives: bool = True) -> None:
         self.count = count
         self._pid = os.getpid()
-        self._workers = [_Worker(function) for _ in range(count)]
+        self._workers = [_Worker(function, revives) for _ in range(count)]
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -93,8 +93,9 @@ class Processes:
 
 
 class _Worker:
-    def __init__(self, function: bytes) -> None:
+    def __init__(self, function: bytes, revives: bool) -> None:
         self._function = function
+        self._revives = revives
         self._memory = _shared_file()
         self._closed = self._dead = self._fresh = False
         self._start()
@@ -103,6 +104,8 @@ class _Worker:
         if self._closed:
             raise RuntimeError("the pipeline is closed")
         if self._dead:
+            if not self._revives:
+                raise RuntimeError("a worker process died, and its source cannot be rewound to where it was")
             self._start()
         try:
             if self._fresh:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeflow.callbacks import BatchInfo, SampleInfo
 from pipeflow.runtime.intake import Intake, split_outputs
-from pipeflow.runtime.streams import Arrival, Stream
+from pipeflow.runtime.streams import Arrival, Iteration, Stream
 from pipeflow_operators.external.processes import Processes, packed, portable
 
 Cycle: TypeAlias = Literal["no", "quiet", "raise"] | None
@@ -18,6 +18,8 @@ Cycle: TypeAlias = Literal["no", "quiet", "raise"] | None
 
 class Called:
     """A callable. If it takes an argument, that says which value is wanted."""
+
+    broken = False
 
     def __init__(self, function: Callable[..., Any], batch_info: bool) -> None:
         self._function = function
@@ -44,33 +46,56 @@ class Iterated:
         self.rewinds = not once and cycle in ("raise", None)
         self._iterator: Iterator[Any] | None = None
         self._epoch = self._given = 0
+        self.broken = False  # whether the last exception ended a generator, and so cost more than one value
 
     def value(self, number: int, info: SampleInfo | BatchInfo) -> Any:
-        if self._iterator is None or (self.rewinds and (info.epoch_idx != self._epoch or number < self._given)):
-            self._iterator, self._epoch, self._given = self._restart(), info.epoch_idx, 0
+        lost = self.broken or info.epoch_idx != self._epoch or number < self._given
+        if self._iterator is None or (self.rewinds and lost):
+            self._restart()
+            self._epoch = info.epoch_idx
         while self.rewinds and self._given < number:
-            self._given += 1
-            next(self._iterator)
-        self._given += 1  # even if it raises
+            try:
+                self._next()
+            except Exception as error:  # a bad sample was reported at its own turn
+                if self.broken or isinstance(error, StopIteration) or isinstance(info, BatchInfo):
+                    raise
         try:
-            return next(self._iterator)
+            return self._next()
         except StopIteration:
             if self._cycle != "quiet":
                 raise
-        self._iterator = self._restart()
-        return next(self._iterator)
+        self._restart()
+        return self._next()
 
     def discount(self) -> None:
         """The last value was no batch, so the next one takes its number."""
         self._given -= 1
 
-    def _restart(self) -> Iterator[Any]:
-        values: Iterable[Any] = self._source() if inspect.isgeneratorfunction(self._source) else self._source
-        return iter(values)
+    def _next(self) -> Any:
+        assert self._iterator is not None
+        self._given += 1  # even if it raises
+        try:
+            return next(self._iterator)
+        except Exception as error:
+            self.broken = inspect.isgenerator(self._iterator) and not isinstance(error, StopIteration)
+            raise
+
+    def _restart(self) -> None:
+        self.broken = True  # unless the source opens
+        self._iterator = iter(self._source() if _generates(self._source) else self._source)
+        self._given, self.broken = 0, False
+
+
+def _generates(source: Any) -> bool:
+    if isinstance(source, Iterable) or not callable(source):
+        return False
+    return inspect.isgeneratorfunction(source) or inspect.isgeneratorfunction(type(source).__call__)
 
 
 def supplier_of(source: Any, cycle: Cycle, batch_info: bool) -> Called | Iterated:
-    if callable(source) and not (isinstance(source, Iterable) or inspect.isgeneratorfunction(source)):
+    if isinstance(source, str):
+        raise TypeError(f"source must not be a string. To feed it by name, say name={source!r}")
+    if callable(source) and not (isinstance(source, Iterable) or _generates(source)):
         if cycle is not None:
             raise ValueError("cycle is for iterables and generator functions; a callable decides when it ends")
         return Called(source, batch_info)
@@ -96,24 +121,27 @@ class Puller:
     batch_size: int
     remote: bool = False
 
-    def __call__(self, epoch: int, iteration: int, rows: Sequence[int] | None = None) -> Arrival:
+    def __call__(self, epoch: int, iteration: Iteration, rows: Sequence[int] | None = None) -> Arrival:
         if self.batched:
             try:
-                return self._batch(epoch, iteration)
+                return self._batch(epoch, int(iteration))
             except Exception:
                 if isinstance(self.supplier, Iterated):
                     self.supplier.discount()
                 raise
         outputs: list[list[Any]] = [[] for _ in self.dtypes]
         failures: dict[int, Exception] = {}
+        first = int(iteration * self.batch_size)
         for row in range(self.batch_size) if rows is None else rows:
-            number = iteration * self.batch_size + row
+            info = SampleInfo(first + row, (first + row) % self.batch_size, (first + row) // self.batch_size, epoch)
             try:
-                value = self.supplier.value(number, SampleInfo(number, row, iteration, epoch))
+                value = self.supplier.value(info.idx_in_epoch, info)
                 arrays = self._converted(self.intake.sample, value)  # at once: the source may reuse its buffer
             except StopIteration:
                 return Arrival(outputs, failures, last=True)
             except Exception as error:
+                if self.supplier.broken:  # to skip it would be to skip the rest of the epoch
+                    raise
                 arrays, failures[row] = [None] * len(outputs), portable(error) if self.remote else error
             for output, array in zip(outputs, arrays, strict=True):
                 output.append(array)
@@ -142,21 +170,22 @@ class ParallelStream(Stream):
     """A callable's batches, shared out among processes and asked for ahead. An iterable gets one process."""
 
     def __init__(self, puller: Puller, workers: int, ahead: int) -> None:
-        super().__init__(self._collect, rewinds=puller.supplier.rewinds)
+        super().__init__(self._collect, rewinds=puller.supplier.rewinds, batched=puller.batched)
         stateless = isinstance(puller.supplier, Called)
         if stateless and not self.rewinds:
             raise TypeError("with parallel=True a callable must take an argument, which says what to give")
-        self._processes = Processes(packed(replace(puller, remote=True)), workers if stateless else 1)
+        remote = packed(replace(puller, remote=True))
+        self._processes = Processes(remote, workers if stateless else 1, revives=self.rewinds)
         pieces = 1 if puller.batched else min(self._processes.count, puller.batch_size)
         self._rows = [rows.tolist() for rows in np.array_split(np.arange(puller.batch_size), pieces)]
         self._ahead = max(ahead, workers // pieces) if stateless else 0
-        self._pending: dict[tuple[int, int], list[Future[Arrival]]] = {}
+        self._pending: dict[tuple[int, Iteration], list[Future[Arrival]]] = {}
 
     def close(self) -> None:
         super().close()
         self._processes.close()
 
-    def _collect(self, epoch: int, iteration: int) -> Arrival:
+    def _collect(self, epoch: int, iteration: Iteration) -> Arrival:
         wanted = [(epoch, iteration + n) for n in range(self._ahead + 1)]
         for stale in self._pending.keys() - set(wanted):
             for future in self._pending.pop(stale):

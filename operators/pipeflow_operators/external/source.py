@@ -82,7 +82,7 @@ def external_source(
         puller = Puller(supplier, intake, dtypes, num_outputs is not None, batched, pipe.batch_size)
         if parallel and pipe.py_num_workers:
             return ParallelStream(puller, pipe.py_num_workers, prefetch_queue_depth or 1)
-        return Stream(puller, rewinds=supplier.rewinds)
+        return Stream(puller, rewinds=supplier.rewinds, batched=batched)
 
     stream = pipe.stream(name, open_stream)
     nodes = emit_all(Streamed(stream, _specs(stream, outputs)), device=place, name=name)

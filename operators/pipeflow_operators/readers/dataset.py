@@ -1,6 +1,6 @@
 """Anything with a length and items as a reader."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias, Unpack
@@ -17,6 +17,7 @@ from pipeflow.runtime.intake import Intake, gather
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
 from pipeflow_operators.external.declared import Declared, current_pipeline
+from pipeflow_operators.external.marks import marks
 from pipeflow_operators.external.processes import Processes, packed, portable
 
 Path: TypeAlias = tuple[Any, ...]  # the keys that lead from an item to one of its values
@@ -78,7 +79,7 @@ class PythonDataset(Dataset):
         return np.asarray(targets) if targets is not None and len(targets) == len(self) else None
 
     def identity(self) -> bytes:
-        return repr((type(self._source).__name__, len(self))).encode()
+        return repr((type(self._source).__name__, len(self), marks(self._source))).encode()
 
     def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
         if self._processes:
@@ -143,6 +144,8 @@ def dataset(
         image_mode: A Pillow mode, such as "RGB", to convert every image to.
         parallel: Read on the pipeline's `py_num_workers` processes. Otherwise its threads read, several at once.
     """
+    if isinstance(source, str):
+        raise TypeError(f"it takes a data set, not the string {source!r}. For a folder, use fn.readers.file")
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise TypeError(
             f"{type(source).__name__} lacks __len__ or __getitem__. For an iterable, use fn.external_source"
@@ -193,7 +196,8 @@ def _form(value: Any, path: Path, paths: list[Path], keys: Sequence[Any] | None 
         or (isinstance(value, list) and not path and not _is_numbers(value))
         or keys is not None
     ):
-        return tuple(_form(value[key], (*path, key), paths) for key in (range(len(value)) if keys is None else keys))
+        parts = (_form(value[key], (*path, key), paths) for key in (range(len(value)) if keys is None else keys))
+        return _tuple_like(value if keys is None else (), parts)
     paths.append(path)
     return _Leaf(path)
 
@@ -213,4 +217,9 @@ def _follow(item: Any, path: Path) -> Any:
 def _filled(form: Any, nodes: Mapping[Path, Any]) -> Any:
     if isinstance(form, dict):
         return {key: _filled(value, nodes) for key, value in form.items()}
-    return nodes[form.path] if isinstance(form, _Leaf) else tuple(_filled(value, nodes) for value in form)
+    return nodes[form.path] if isinstance(form, _Leaf) else _tuple_like(form, (_filled(v, nodes) for v in form))
+
+
+def _tuple_like(model: Any, values: Iterable[Any]) -> Any:
+    """A named tuple keeps its names."""
+    return getattr(model, "_make", tuple)(values)
