@@ -1,7 +1,7 @@
 """Kernels that are written once, as a function of one cell of a grid, and run on either device."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numba
@@ -21,6 +21,8 @@ from pipeflow.types import Array
 if TYPE_CHECKING:
     from pipeflow.cuda.device import Device
 
+ROWS_PER_LAUNCH = 65_535  # CUDA's limit on blocks along z
+
 
 @dataclass(frozen=True, eq=False)
 class GridKernel:
@@ -36,6 +38,10 @@ class GridKernel:
         else:
             self.on_cpu.load()
 
+    def by_rows(self, function: Callable[..., None]) -> "GridKernel":
+        """The same kernel, except that the CPU does all of a row's cells with `function(row, *arrays)`."""
+        return replace(self, on_cpu=_task(helper(function), self.row, self.on_gpu.dtypes[1:]))
+
     def run(self, ctx: Context, rows: Array, *arrays: Any, light: bool = False) -> None:
         """Run on the node's device. Arrays are contiguous; on the GPU, host ones are uploaded and cannot be written.
 
@@ -44,8 +50,11 @@ class GridKernel:
         if not len(rows):
             return
         if ctx.node.device == "gpu":
-            passed = ctx.gpu.upload_tables(rows, *arrays)
-            ctx.gpu.launch(self.on_gpu, (len(rows), int(rows["height"].max()), int(rows["width"].max())), *passed)
+            parts = [rows[first : first + ROWS_PER_LAUNCH] for first in range(0, len(rows), ROWS_PER_LAUNCH)]
+            passed = ctx.gpu.upload_tables(*parts, *arrays)
+            for part, table in zip(parts, passed, strict=False):
+                extent = len(part), int(part["height"].max()), int(part["width"].max())
+                ctx.gpu.launch(self.on_gpu, extent, table, *passed[len(parts) :])
             return
         spans = np.empty((len(arrays), 2), np.int64)
         for span, array, dtype in zip(spans, arrays, self.on_gpu.dtypes[1:], strict=True):
@@ -74,7 +83,7 @@ def grid_kernel(
             if y < own.height and x < own.width:
                 body(own, y, x, *arrays)
 
-        return GridKernel(row, _sweep(body, row, dtypes), cell)
+        return GridKernel(row, _task(_sweep(body, row), row, dtypes), cell)
 
     return declare
 
@@ -83,27 +92,29 @@ def _job(row: np.dtype[Any]) -> np.dtype[Any]:
     return record(row=row, arrays=np.int64)
 
 
-def _sweep(body: Callable[..., None], row_type: np.dtype[Any], dtypes: Iterable[Any]) -> Kernel:
-    array_types = numba.types.Tuple([numba.from_dtype(np.dtype(dtype))[::1] for dtype in dtypes])
-
+def _sweep(body: Callable[..., None], row_type: np.dtype[Any]) -> Callable[..., None]:
     @helper
-    def cells(row: Row, arrays: Any) -> None:
+    def cells(row: Row, *arrays: Array) -> None:
         for y in range(np.int64(row.height)):
             for x in range(np.int64(row.width)):
                 body(row, y, x, *arrays)
 
     @helper
-    def rgb_apart(row: Row, arrays: Any) -> None:
+    def rgb_apart(row: Row, *arrays: Array) -> None:
         if row.channels == 3:
-            cells(as_rgb(row), arrays)
+            cells(as_rgb(row), *arrays)
         else:
-            cells(row, arrays)
+            cells(row, *arrays)
 
-    run = rgb_apart if "channels" in (row_type.names or ()) else cells
+    return rgb_apart if "channels" in (row_type.names or ()) else cells
+
+
+def _task(run: Callable[..., None], row_type: np.dtype[Any], dtypes: Iterable[Any]) -> Kernel:
+    array_types = numba.types.Tuple([numba.from_dtype(np.dtype(dtype))[::1] for dtype in dtypes])
 
     @task(_job(row_type))
     def sweep(job: Row, scratch: int) -> bool:
-        run(private_copy(job.row), arrays_at(job.arrays, array_types))
+        run(private_copy(job.row), *arrays_at(job.arrays, array_types))
         return True
 
     return sweep

@@ -267,7 +267,7 @@ def bits_of(dtype: np.dtype[Any]) -> type[Any]:
     return unsigned
 
 
-def white(dtype: np.dtype[Any]) -> float:
+def white(dtype: np.dtype[Any]) -> int:
     """The value of full brightness."""
     return 1 if dtype.kind in "fb" else int(np.iinfo(dtype).max)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeflow.fn import decoders, io, noise, random, readers, reductions, segmentation, transforms
+from pipeflow.fn import _aliases, decoders, io, noise, random, readers, reductions, segmentation, transforms
 from pipeflow.graph.registry import Namespace
 from pipeflow_operators.audio.augment import spec_augment
 from pipeflow_operators.audio.decibels import to_decibels
@@ -200,6 +200,8 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_aliases.register()
 
 
 def __getattr__(name: str) -> Any:

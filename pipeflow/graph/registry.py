@@ -87,6 +87,10 @@ def operator(
         def traced(*inputs: Any, **arguments: Any) -> Any:
             with calling(full_name):
                 arguments = {key: value for key, value in arguments.items() if key not in ignored}
+                if "dtype" in parameters and "output_dtype" in arguments.keys() - parameters:  # DALI's older name
+                    if "dtype" in arguments:
+                        raise ValueError("give dtype or output_dtype, not both")
+                    arguments["dtype"] = arguments.pop("output_dtype")
                 if not open_ended:
                     refuse_unknown(arguments, parameters)
                 nodes = [as_node(value) if n in node_inputs else value for n, value in enumerate(inputs)]

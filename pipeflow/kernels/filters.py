@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeflow.kernels.maths import exp
 from pipeflow.native.jit import Row, helper
 from pipeflow.types import Array
 
@@ -19,10 +20,11 @@ class Filter(IntEnum):
     TRIANGLE = 1
     CUBIC = 2
     LANCZOS = 3
+    GAUSSIAN = 4
 
 
-SUPPORT = np.array([0.5, 1, 2, 3])  # each filter's radius before antialiasing widens it
-_NEAREST, _TRIANGLE, _CUBIC = int(Filter.NEAREST), int(Filter.TRIANGLE), int(Filter.CUBIC)
+SUPPORT = np.array([0.5, 1, 2, 3, 1])  # each filter's radius before antialiasing widens it
+_NEAREST, _TRIANGLE, _CUBIC, _, _GAUSSIAN = map(int, Filter)
 
 
 @helper
@@ -69,6 +71,8 @@ def _response(kind: int, distance: Any) -> Any:
         if x < f32(1):
             return (f32(1.5) * x - f32(2.5)) * x * x + f32(1)
         return ((f32(-0.5) * x + f32(2.5)) * x - f32(4)) * x + f32(2)
+    if kind == _GAUSSIAN:
+        return exp(f32(-4) * distance * distance)
     return _sinc(f32(3) * distance) * _sinc(distance)
 
 

@@ -133,7 +133,7 @@ MISTAKES = {
     "fn.resize(images, size=float('nan'))": "size",
     "fn.resize(images, size=9, mode='fit')": "mode",
     "fn.resize(images, size=9, roi_start=(0, 0))": "roi_end",
-    "fn.resize(images, size=9, interp_type=types.INTERP_GAUSSIAN)": "interp_type",
+    "fn.resize(images, size=9, interp_type=6)": "interp_type",
     "fn.resize(images, size=9, dtype=types.INT64)": "int64",
     "fn.resize(encoded, size=9)": "Decode it first",
     "fn.crop(images, crop=(-1, 3))": "crop",

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeflow import GraphError, Loader, SampleError, SampleWarning, fn, pipeline_def, types
-from qa.support.conformance import assert_same, make_folder, picture, run_example, run_on
+from qa.support.conformance import assert_same, make_folder, one_epoch, picture, run_example, run_on
+from qa.support.imaging import encode, exif, pipeline_over, write_files
 
 RNG = np.random.default_rng(0)
 IMAGES = [picture(37, 53), picture(2, 4), picture(90, 71)]
@@ -199,6 +200,17 @@ def test_source_info_names_the_file_and_keeps_stages_fused(tmp_path):
         assert bytes(layouts[0]) == b"HWC" and "decoders.image + resize" in loader.pipe.explain()
 
 
+def test_the_shapes_of_decoded_images_are_upright_and_keep_stages_fused(tmp_path):
+    def graph(encoded):
+        images = fn.decoders.image(encoded, output_type=types.GRAY)
+        return fn.resize(images, size=4), images.shape()
+
+    paths = write_files(tmp_path, [encode(IMAGES[0], exif=exif(turn)) for turn in (1, 3, 6)])
+    pipe = pipeline_over(paths, graph)
+    assert "decoders.image + resize" in pipe.explain()
+    assert np.array_equal(one_epoch(pipe)[2], [(37, 53, 1), (37, 53, 1), (53, 37, 1)])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -211,11 +223,20 @@ def test_source_info_names_the_file_and_keeps_stages_fused(tmp_path):
         ("fn.zeros(shape=x.shape() * 10_000)", "cannot make an array"),
         ("fn.full_like(x, [1, 2])", "does not fit"),
         ("fn.reductions.variance(x, [1, 2], axes=[0, 1])", "2 values for 3 results"),
+        ("fn.permute_batch(x, indices=x.shape()[0])", "one of the batch's 3 samples, not 37"),
     ],
 )
 def test_bad_samples(text, message):
     with pytest.raises(SampleError, match=message):
         run_on(lambda x: eval(text, {"fn": fn, "x": x}), IMAGES)
+
+
+@pytest.mark.parametrize("wrong", [-1, 3])
+def test_a_bad_index_costs_one_sample_and_the_others_keep_their_meaning(wrong):
+    with pytest.warns(SampleWarning):
+        indices = [np.int32(index) for index in (wrong, 2, 0)]
+        kept = run_on(lambda x, k: fn.permute_batch(x, indices=k), IMAGES, indices, on_error="skip")
+    assert_same(kept, [IMAGES[2], IMAGES[0]])
 
 
 def test_a_bad_sample_costs_one():

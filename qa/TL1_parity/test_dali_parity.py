@@ -31,7 +31,7 @@ CASES = {
     **{
         f"fn.resize(images, size={size}, interp_type=types.INTERP_{kind}, antialias={antialias})": 1
         for size in ((37, 43), (211, 227))
-        for kind in ("NN", "LINEAR", "TRIANGULAR", "CUBIC", "LANCZOS3")
+        for kind in ("NN", "LINEAR", "TRIANGULAR", "CUBIC", "LANCZOS3", "GAUSSIAN")
         for antialias in (True, False)
         if (kind, size) != ("NN", (211, 227))  # has a test of its own
     },

@@ -9,7 +9,7 @@ import numpy as np
 from pipeflow.families.grid import GridKernel
 from pipeflow.graph.node import DataNode, Node, Spec
 from pipeflow.graph.operator import Argument, between
-from pipeflow.graph.registry import alias, operator
+from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, PerSample, emit, require_nodes
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
@@ -139,6 +139,3 @@ def _decoded_rate(signal: DataNode) -> DataNode:
             raise ValueError("give in_rate: the signal is not at a rate that an audio decoder gave")
         node = node.inputs[0].node
     return DataNode(node, 1)
-
-
-alias(audio_resample, "experimental.audio_resample")

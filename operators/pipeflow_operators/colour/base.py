@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pipeflow.families.image import Pointwise, computed
+from pipeflow.families.pixels import white
 from pipeflow.graph.node import DataNode, Spec
 from pipeflow.graph.trace import require_nodes
 from pipeflow.types import DataType, as_dtype
@@ -26,10 +27,5 @@ def output_dtype(images: DataNode, dtype: DataType | None = None) -> np.dtype[An
     return images.spec.dtype if dtype is None else as_dtype(dtype)
 
 
-def full_scale(dtype: np.dtype[Any]) -> float:
-    """The value of white."""
-    return float(np.iinfo(dtype).max) if dtype.kind in "iu" else 1.0
-
-
 def mid_grey(dtype: np.dtype[Any]) -> float:
-    return (full_scale(dtype) + (dtype.kind in "iu")) / 2
+    return (white(dtype) + (dtype.kind in "iu")) / 2

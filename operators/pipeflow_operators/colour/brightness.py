@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from pipeflow.families.pixels import white
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Argument, between
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, PerSample, emit
 from pipeflow.runtime.context import Context
 from pipeflow.types import Array, DataType
-from pipeflow_operators.colour.base import Colour, full_scale, mid_grey, output_dtype
+from pipeflow_operators.colour.base import Colour, mid_grey, output_dtype
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def brightness_contrast(
     """
     target = output_dtype(images, dtype)
     return emit(
-        BrightnessContrast(target, full_scale(target)),
+        BrightnessContrast(target, white(target)),
         images,
         brightness=brightness,
         brightness_shift=brightness_shift,

@@ -10,6 +10,7 @@ import numpy as np
 from pipeflow import types
 from pipeflow.families.grid import GridKernel, GridOperator, grid_kernel
 from pipeflow.families.image import LAYOUTS, Pointwise, fits_float32
+from pipeflow.families.pixels import white
 from pipeflow.graph.node import DataNode, Node, Spec
 from pipeflow.graph.operator import Argument, between
 from pipeflow.graph.registry import operator
@@ -20,7 +21,6 @@ from pipeflow.native.jit import Row, record
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array, DataType, as_dtype
-from pipeflow_operators.colour.base import full_scale
 
 MAX_KEY = 65_535
 
@@ -81,9 +81,9 @@ class Tone(Pointwise):
         raise NotImplementedError
 
     def plan(self, ctx: Context, channels: Array, **arguments: Array) -> Table:
-        (parameter,), white = arguments.values(), int(full_scale(ctx.node.specs[0].dtype))
+        (parameter,), top = arguments.values(), white(ctx.node.specs[0].dtype)
         parameter = parameter[:1] if (parameter == parameter[0]).all() else parameter
-        return Table(self.curve(np.arange(white + 1), white, parameter[:, None]))
+        return Table(self.curve(np.arange(top + 1), top, parameter[:, None]))
 
 
 @dataclass(frozen=True)

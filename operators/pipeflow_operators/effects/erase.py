@@ -1,14 +1,14 @@
 """Filling boxes of the input."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from pipeflow.families.grid import GridKernel, GridOperator
 from pipeflow.families.pixels import padded, unrolled
-from pipeflow.graph.node import DataNode, Node, Spec
+from pipeflow.graph.node import DataNode, Node
 from pipeflow.graph.operator import Argument
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, emit, require_nodes
@@ -16,6 +16,7 @@ from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
 from pipeflow_operators.effects import boxes
+from pipeflow_operators.tensor.axes import chosen_axes
 
 
 @dataclass(frozen=True)
@@ -56,20 +57,6 @@ class Erase(GridOperator):
         return output
 
 
-def _chosen_axes(spec: Spec, layout: str, axes: Sequence[int] | int | None, names: str | None) -> tuple[int, ...]:
-    if names is not None:
-        if not set(names) <= set(layout):
-            raise ValueError(f"axis_names is {names!r}, but the input is {spec}")
-        axes = [layout.index(name) for name in names]
-    elif axes is None:
-        axes = [n for n in range(spec.ndim) if layout[n : n + 1] != "C"]
-    given = np.ravel(axes).tolist()
-    chosen = tuple(axis % spec.ndim for axis in given if -spec.ndim <= axis < spec.ndim)
-    if not chosen or len(set(chosen)) != len(given):
-        raise ValueError(f"the axes must be one or more different axes of the input, {spec}, not {given}")
-    return chosen
-
-
 @operator(gpu=True)
 def erase(
     data: DataNode,
@@ -104,7 +91,10 @@ def erase(
     """
     require_nodes(data)
     layout = data.spec.layout or ("HWC" if data.spec.ndim == 3 and axes is None else "")
-    chosen = _chosen_axes(data.spec, layout, axes, axis_names)
+    if axes is None and not axis_names:
+        axes = [n for n in range(data.spec.ndim) if layout[n : n + 1] != "C"]
+    if not (chosen := chosen_axes(replace(data.spec, layout=layout), None if axis_names else axes, axis_names)):
+        raise ValueError(f"there is no axis to erase along in {data.spec}")
     relative = bool(normalized or normalized_anchor), bool(normalized or normalized_shape)
     primitive = Erase(layout, chosen, *relative, bool(centered_anchor))
     counts = [np.size(value) for value in (anchor, shape) if not isinstance(value, DataNode)]

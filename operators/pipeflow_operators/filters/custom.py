@@ -8,7 +8,7 @@ import numpy as np
 from pipeflow.families.pixels import Frames, is_per_frame, padded
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Argument
-from pipeflow.graph.registry import alias, operator
+from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, require_nodes
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
@@ -106,6 +106,3 @@ def filter(
     primitive = Filter(layout, optional_type(dtype), BORDERS.index(border), mode == "valid", per_frame)
     inputs = {"filter": _on_host(filter), "fill_value": _on_host(fill_value)}
     return primitive.emit(images, **inputs, anchor=anchor, device=device, name=name)
-
-
-alias(filter, "experimental.filter")

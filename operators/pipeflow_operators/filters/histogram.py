@@ -10,7 +10,7 @@ from pipeflow.families.grid import GridKernel, grid_kernel
 from pipeflow.families.pixels import Frames, PixelOperator, frame_row, require_uint8
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Argument, between
-from pipeflow.graph.registry import alias, operator
+from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample
 from pipeflow.kernels.maths import divided, nearest
 from pipeflow.native.jit import Row, helper, record
@@ -156,6 +156,3 @@ def autocontrast(
         cutoff: The percentage of values to disregard at each end, or at the dark and at the bright end.
     """
     return ToneCurve(_STRETCH).emit(images, cutoff=cutoff, device=device, name=name)
-
-
-alias(equalize, "experimental.equalize")

@@ -1,7 +1,8 @@
 """The median of a window.
 
 It is found bit by bit, from the highest: a bit is set if at most half of the window lies below the result with it.
-That takes no sorting and no branch, so on the CPU whole lines are worked on at once.
+That takes no sorting and no branch, so on the CPU whole lines are worked on at once. There, the usual 3x3 and 5x5
+windows go through sorting networks instead.
 """
 
 import functools
@@ -15,7 +16,7 @@ from pipeflow.families.grid import GridKernel, grid_kernel
 from pipeflow.families.pixels import Frames, PixelOperator, bits_of, frame_row
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Argument
-from pipeflow.graph.registry import alias, operator
+from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample
 from pipeflow.native.jit import Row, helper
 from pipeflow.runtime.context import Context
@@ -89,6 +90,35 @@ def _median_of_nine(lines: Array, pitch: int, step: int, median: Array) -> None:
         median[u64(x)] = _sorted(max(a[0], b[0], c[0]), middle, min(a[2], b[2], c[2]))[1]
 
 
+@helper
+def _sorted_five(a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
+    a, b = min(a, b), max(a, b)
+    c, d, e = _sorted(c, d, e)
+    a, d = min(a, d), max(a, d)
+    b, e = min(b, e), max(b, e)
+    middle = _sorted(max(a, c), b, d)
+    return min(a, c), middle[0], middle[1], middle[2], e
+
+
+@helper
+def _five_at(lines: Array, at: int, step: int) -> Any:
+    a, b, c = lines[u64(at)], lines[u64(at + step)], lines[u64(at + 2 * step)]
+    return _sorted_five(a, b, c, lines[u64(at + 3 * step)], lines[u64(at + 4 * step)])
+
+
+@helper
+def _median_of_25(lines: Array, pitch: int, step: int, median: Array) -> None:
+    """Once a window's rows and columns are sorted, only the three middle antidiagonals can hold its median."""
+    for x in range(len(median)):
+        a, b, c = _five_at(lines, x, step), _five_at(lines, x + pitch, step), _five_at(lines, x + 2 * pitch, step)
+        d, e = _five_at(lines, x + 3 * pitch, step), _five_at(lines, x + 4 * pitch, step)
+        p, q = _sorted_five(a[0], b[0], c[0], d[0], e[0]), _sorted_five(a[1], b[1], c[1], d[1], e[1])
+        r, s = _sorted_five(a[2], b[2], c[2], d[2], e[2]), _sorted_five(a[3], b[3], c[3], d[3], e[3])
+        t = _sorted_five(a[4], b[4], c[4], d[4], e[4])
+        middle = _sorted_five(p[4], q[3], r[2], s[1], t[0])[2]
+        median[u64(x)] = _sorted(max(p[3], q[2], r[1], s[0]), middle, min(q[4], r[3], s[2], t[1]))[1]
+
+
 @functools.cache
 def _by_lines(dtype: np.dtype[Any]) -> GridKernel:
     """A cell is a whole frame. The window's lines are kept in a ring, as keys and with their borders."""
@@ -132,6 +162,8 @@ def _by_lines(dtype: np.dtype[Any]) -> GridKernel:
                 continue
             if row.window_y == 3 and row.window_x == 3:
                 _median_of_nine(lines, pitch, row.step, median)
+            elif row.window_y == 5 and row.window_x == 5:
+                _median_of_25(lines, pitch, row.step, median)
             else:
                 search(row, lines, pitch, median, counts[row.counts : row.counts + length])
             for x in range(length):
@@ -174,6 +206,3 @@ def median_blur(
         window_size: One size, or the width and the height. Odd, up to 255.
     """
     return MedianBlur().emit(images, window_size=window_size, device=device, name=name)
-
-
-alias(median_blur, "experimental.median_blur")

@@ -68,7 +68,7 @@ def crops(options: WindowOptions) -> bool:
     return any(options.get(extent) is not None for extent in ("crop", "crop_d", "crop_h", "crop_w"))
 
 
-@operator(gpu=True)
+@operator(gpu=True, hints=["image_type"])
 def crop(
     images: DataNode,
     /,

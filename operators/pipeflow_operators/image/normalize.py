@@ -42,7 +42,7 @@ class Normalize(Pointwise):
         return gain, shift[:, None] - mean * gain
 
 
-@operator(gpu=True, forwards=[crop])
+@operator(gpu=True, hints=["image_type"], forwards=[crop])
 def crop_mirror_normalize(
     images: DataNode,
     /,

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-import numpy as np
-
 from pipeflow import types
 from pipeflow.families.image import image_layout
 from pipeflow.graph.node import DataNode
-from pipeflow.graph.registry import alias, operator
+from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, emit, require_nodes
 from pipeflow.types import DALIInterpType, DataType, as_dtype
 from pipeflow_operators.image.resampling import RESAMPLING_HINTS, Resize, resize_axes
 from pipeflow_operators.image.sizing import Sizing, filter_arguments, region_arguments
+from pipeflow_operators.tensor.axes import chosen_axes
 
 
 class ResizeOptions(TypedDict, total=False):
@@ -37,7 +36,7 @@ class ResizeOptions(TypedDict, total=False):
     dtype: DataType | None
 
 
-@operator(gpu=True, hints=RESAMPLING_HINTS)
+@operator(gpu=True, hints=[*RESAMPLING_HINTS, "image_type"])
 def resize(
     images: DataNode,
     /,
@@ -87,7 +86,8 @@ def resize(
         roi_end: The opposite corner. An end before the start flips.
         roi_relative: The corners are fractions of the image.
         subpixel_scale: When a size has to be rounded, keep the exact scale and adjust the region instead.
-        interp_type: The filter: INTERP_NN, INTERP_LINEAR, INTERP_TRIANGULAR, INTERP_CUBIC or INTERP_LANCZOS3.
+        interp_type: The filter: INTERP_NN, INTERP_LINEAR, INTERP_TRIANGULAR, INTERP_CUBIC, INTERP_LANCZOS3 or
+            INTERP_GAUSSIAN.
         min_filter: Another filter for axes that shrink.
         mag_filter: Another filter for axes that grow.
         antialias: Widen the filter when shrinking, so that every source pixel counts.
@@ -157,20 +157,10 @@ def tensor_resize(
     require_nodes(data)
     if (sizes is None) == (scales is None):
         raise ValueError("give exactly one of sizes and scales")
-    if axes is not None and axis_names is not None:
-        raise ValueError("give axes or axis_names, not both")
-    ndim = data.spec.ndim
-    if axis_names is None:
-        chosen = [axis + ndim * (axis < 0) for axis in np.ravel(range(ndim) if axes is None else axes).tolist()]
-    else:
-        chosen = [data.spec.layout.find(axis) for axis in axis_names]
-    if not chosen or len(set(chosen) & set(range(ndim))) != len(chosen):
-        raise ValueError(f"{axis_names or axes!r} are not distinct axes of {data.spec}")
+    if not (chosen := chosen_axes(data.spec, axes, axis_names)):
+        raise ValueError(f"there is no axis to scale in {data.spec}")
     sizing = Sizing(len(chosen), mode, roi_relative, subpixel_scale, size_rounding)
     primitive = Resize(antialias, None if dtype is None else as_dtype(dtype), sizing)
     arguments = filter_arguments(interp_type, min_filter, mag_filter) | region_arguments(roi_start, roi_end)
     arguments |= {"size": sizes, "scales": scales, "alignment": alignment, "max_size": max_size}
-    return resize_axes(data, tuple(chosen), primitive, device, name, **arguments)
-
-
-alias(tensor_resize, "experimental.tensor_resize")
+    return resize_axes(data, chosen, primitive, device, name, **arguments)

@@ -15,12 +15,9 @@ FAR = 2**26
 
 _MODES = ("default", "stretch", "not_larger", "not_smaller")
 _ROUNDINGS = {"round": 0.5, "truncate": 0.0, "ceil": 1 - 1e-6}
-_FILTERS = np.array([Filter.NEAREST, Filter.TRIANGLE, Filter.CUBIC, Filter.LANCZOS, Filter.TRIANGLE])  # by INTERP_*
-_INTERPOLATION = Argument(
-    1,
-    lambda kind: (kind >= 0) & (kind < len(_FILTERS)),
-    "INTERP_NN, INTERP_LINEAR, INTERP_TRIANGULAR, INTERP_CUBIC or INTERP_LANCZOS3",
-)
+# By INTERP_*.
+_FILTERS = np.array([Filter.NEAREST, Filter.TRIANGLE, Filter.CUBIC, Filter.LANCZOS, Filter.TRIANGLE, Filter.GAUSSIAN])
+_INTERPOLATION = Argument(1, lambda kind: np.isin(kind, range(len(_FILTERS))), "one of types.INTERP_*")
 FILTER_RULES = dict.fromkeys(("min_filter", "mag_filter"), _INTERPOLATION)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from pipeflow import types
 from pipeflow.graph.node import DataNode, Spec
 from pipeflow.graph.operator import Argument, between
-from pipeflow.graph.registry import alias, operator
+from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample
 from pipeflow.kernels.tables import saturated
 from pipeflow.runtime.context import Context
@@ -197,8 +197,3 @@ def beta(
     if primitive.dtype.kind != "f":
         raise ValueError(f"dtype must be a floating-point type, not {primitive.dtype}")
     return emit_drawn(primitive, shape_like, shape, ndim, device, name=name, seed=seed, alpha=alpha, beta=beta)
-
-
-alias(coin_flip, "coin_flip")
-alias(uniform, "uniform")
-alias(normal, "normal_distribution")

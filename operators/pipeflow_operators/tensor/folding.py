@@ -1,15 +1,12 @@
 """The kernel of the reductions. Both devices combine values in the same order."""
 
 import functools
-from dataclasses import replace
 from typing import Any
 
-import numba
 import numpy as np
 
 from pipeflow.families.grid import GridKernel, grid_kernel
-from pipeflow.native.intrinsics import arrays_at, private_copy
-from pipeflow.native.jit import Row, helper, record, task
+from pipeflow.native.jit import Row, helper, record
 from pipeflow.types import Array
 
 # The source is blocks of `length` elements. Result j of a block combines its elements j, j + lanes, j + 2 * lanes...
@@ -78,19 +75,14 @@ def fold_kernel(kind: str, source_type: np.dtype[Any], dtype: np.dtype[Any]) -> 
         block = np.int64(np.uint64(x) // np.uint64(row.lanes))
         result(row, block, x - block * row.lanes, source, target, centres)
 
-    array_types = numba.types.Tuple([numba.from_dtype(each)[::1] for each in (source_type, dtype, dtype)])
-
-    @task(record(row=row_type, arrays=np.int64))
-    def fold_by_lines(job: Row, scratch: int) -> bool:
-        row = private_copy(job.row)
-        source, target, centres = arrays_at(job.arrays, array_types)
+    def fold_by_lines(row: Row, source: Array, target: Array, centres: Array) -> None:
         if row.lanes == 1 and row.length == 3:  # over the colours: vectorised across pixels
             for x in range(row.width):
                 to, total = np.uint64(row.target + x), neutral
                 for colour in range(3):
                     total = wide(step(total, wide(source[np.uint64(row.source + 3 * x + colour)]), centres[to]))
                 target[to] = finish(total, row.divisor)
-            return True
+            return
         for block in range(row.width // max(row.lanes, 1)):
             if row.lanes < _VECTOR:
                 for lane in range(row.lanes):
@@ -106,6 +98,5 @@ def fold_kernel(kind: str, source_type: np.dtype[Any], dtype: np.dtype[Any]) -> 
                     target[to] = step(target[to], wide(source[np.uint64(at + lane)]), centres[to])
             for lane in range(row.lanes):
                 target[np.uint64(first + lane)] = finish(target[np.uint64(first + lane)], row.divisor)
-        return True
 
-    return replace(fold, on_cpu=fold_by_lines)
+    return fold.by_rows(fold_by_lines)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pipeflow import types
+from pipeflow.families.image import Decoder
 from pipeflow.graph.builtin import SourceNames
 from pipeflow.graph.node import DataNode, Extents, Node, Spec
 from pipeflow.graph.operator import Operator
@@ -32,6 +33,21 @@ class Shapes(Operator):
         return Ragged.dense(saturated(np, batch.shapes, self.dtype))
 
 
+@dataclass(frozen=True)
+class DecodedShapes(Shapes):
+    """Takes a decoder's inputs. A second use of its images would keep it from fusing, and have it decode them whole."""
+
+    decoder: Decoder
+
+    def known_shape(self, node: Node, index: int) -> Extents:
+        return (3,)
+
+    def run_cpu(self, ctx: Context, *inputs: Ragged) -> Ragged:
+        stored, orientations = self.decoder.inspect(ctx, *inputs)
+        upright = np.where(orientations[:, None] >= 5, stored[:, [1, 0, 2]], stored)
+        return Ragged.dense(saturated(np, upright, self.dtype))
+
+
 @implements("shape")
 @operator(gpu=True)
 def shapes(
@@ -41,8 +57,11 @@ def shapes(
 
     >>> fn.shapes(images, dtype=types.INT32)
     """
-    data = as_node(data)
-    (result,) = add_node(Shapes(as_dtype(types.INT64 if dtype is None else dtype)), (data,), "cpu", name=name)
+    data, wanted = as_node(data), as_dtype(types.INT64 if dtype is None else dtype)
+    if isinstance(decoder := data.node.operator, Decoder) and not data.node.arguments:
+        (result,) = add_node(DecodedShapes(wanted, decoder), data.node.inputs, "cpu", name=name)
+    else:
+        (result,) = add_node(Shapes(wanted), (data,), "cpu", name=name)
     return transfer(result, resolve_device(device or data.device))
 
 

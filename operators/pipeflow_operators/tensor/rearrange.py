@@ -60,13 +60,16 @@ class PermuteBatch(ViewOperator):
         return node.inputs[0].extents
 
     def run_cpu(self, ctx: Context, batch: Ragged, indices: Array) -> Ragged:
-        if isinstance(ctx.node.arguments["indices"], DataNode) or indices.ndim == 1:
+        wanted = f"indices must name one of the batch's {ctx.size} samples"
+        if isinstance(ctx.node.arguments["indices"], DataNode):
             rows = whole_rows(ctx, "indices", indices, 1)[:, 0]
-        else:
-            rows = indices[0, : ctx.size]
-        # Dropping the samples at fault would only put more indices out of range.
+            # Not `require`: starting again without the samples at fault would change what the other indices name.
+            wrong = (rows < 0) | (rows >= ctx.size)
+            ctx.fail_all({i: ValueError(f"{wanted}, not {rows[i]}") for i in np.flatnonzero(wrong).tolist()})
+            return batch.take(np.where(wrong, 0, rows))
+        rows = indices if indices.ndim == 1 else indices[0, : ctx.size]
         if len(rows) < ctx.size or rows.min() < 0 or rows.max() >= ctx.size:
-            raise ValueError(f"indices must name one of the batch's {ctx.size} samples for each, not {rows.tolist()}")
+            raise ValueError(f"{wanted} for each, not {rows.tolist()}")
         return batch.take(rows)
 
 

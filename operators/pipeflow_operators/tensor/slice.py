@@ -62,7 +62,7 @@ class SliceArray(CopyOperator):
         return Strided(values, np.zeros(ctx.size, np.int64), shapes, strides)
 
 
-@operator(name="slice", gpu=True)
+@operator(name="slice", gpu=True, hints=["image_type"])
 def slice_array(
     data: DataNode,
     anchor: PerSample[Numbers] | None = None,

@@ -9,7 +9,7 @@ from pipeflow import types
 from pipeflow.families.image import Warp, Warping
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Argument
-from pipeflow.graph.registry import alias, operator
+from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, emit, require_nodes
 from pipeflow.kernels.warp import NO_FIELD, Map, pixel_map
 from pipeflow.native.jit import Row
@@ -117,6 +117,3 @@ def remap(
     maps = (field if field.spec.dtype == f32 else cast(field, dtype=f32) for field in (mapx, mapy))
     primitive = Remap(centre_offset(pixel_origin), **sampling(interp, fill_value, None, border_mode))
     return emit(primitive, images, *maps, device=device, name=name)
-
-
-alias(remap, "experimental.remap")

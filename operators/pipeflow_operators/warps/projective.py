@@ -9,7 +9,7 @@ from pipeflow import types
 from pipeflow.families.image import Warp, Warping, image_layout
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.operator import Argument
-from pipeflow.graph.registry import alias, operator
+from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, emit, require_nodes
 from pipeflow.kernels.warp import Map, pixel_map
 from pipeflow.native.jit import Row
@@ -157,9 +157,6 @@ def warp_perspective(
     fields = sampling(interp_type, fill_value, dtype, border_mode)
     primitive = Project(3, inverse_map, centre_offset(pixel_origin), **fields)
     return emit(primitive, images, matrix=_one_matrix(matrix_input, matrix, 3, 3), size=size, device=device, name=name)
-
-
-alias(warp_perspective, "experimental.warp_perspective")
 
 
 def _is_volume(images: DataNode) -> bool:
