@@ -13,7 +13,9 @@ from PIL import Image
 
 from pipeflow import PipeflowError
 from pipeflow.errors import import_extra
+from pipeflow.native.jit import array_of, compiled
 from pipeflow.types import Array
+from pipeflow_operators.readers.records.crc32c import crc32c
 from pipeflow_plugins.iobench.ranks import Ranks
 from pipeflow_plugins.iobench.settings import Contents
 
@@ -100,11 +102,9 @@ def _write_csv(file: BinaryIO, samples: Array) -> None:
 
 def _write_tfrecord(file: BinaryIO, samples: Array, side: int) -> list[bytes]:
     """Gives the lines of the file's index: each record's offset and size."""
-    crc32c = import_extra("google_crc32c", "formats").value
 
     def checked(data: bytes) -> bytes:
-        crc = crc32c(data)
-        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+        return data + struct.pack("<I", _masked_crc(np.frombuffer(data, np.uint8)))
 
     def feature(name: bytes, kind: int, value: bytes) -> bytes:
         """An entry of `Features.feature`. `kind` is 1 for a `BytesList` and 3 for an `Int64List`."""
@@ -117,6 +117,12 @@ def _write_tfrecord(file: BinaryIO, samples: Array, side: int) -> list[bytes]:
         lines.append(b"%d %d\n" % (file.tell(), len(record)))
         file.write(record)
     return lines
+
+
+@compiled(array_of(np.uint8))
+def _masked_crc(data: Array) -> int:
+    crc = crc32c(data, 0, len(data))
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _field(number: int, payload: bytes) -> bytes:
