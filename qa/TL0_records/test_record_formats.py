@@ -1,6 +1,7 @@
 """What TFRecord, RecordIO and WebDataset have in common."""
 
 import bz2
+import gc
 import gzip
 import lzma
 import os
@@ -25,6 +26,7 @@ PACKERS = {
     "bz2": bz2.compress,
     "xz": lzma.compress,
     "joined.gz": lambda data: gzip.compress(data[:999]) + gzip.compress(data[999:]) + bytes(40),
+    "padded.gz": lambda data: gzip.compress(data[:999]) + bytes(2500) + gzip.compress(data[999:]),
 }
 
 
@@ -83,6 +85,20 @@ def test_an_unpacked_copy_is_made_again_if_deleted_and_is_limited(shard, suffix,
     assert images(suffix, path) == IMAGES
 
 
+def test_unpacked_copies_keep_to_a_budget_and_those_in_use_stay(shard, suffix, cache):
+    old, new = write_tree(shard.parent, dict.fromkeys(["old.gz", "new.gz"], gzip.compress(shard.read_bytes())))
+    budget = shard.stat().st_size * 3 // 2
+    with Loader(pipeline(FORMATS[suffix], old, copy_bytes=budget)) as loader:
+        len(loader)
+        with pytest.raises(DatasetError, match="copy_bytes"):
+            images(suffix, new, copy_bytes=budget)
+        assert [image.tobytes() for image, _ in samples_of(loader)] == IMAGES
+    del loader
+    gc.collect()
+    assert images(suffix, new, copy_bytes=budget) == IMAGES
+    assert sum(path.stat().st_size for path in cache.glob("copies/*/*")) <= budget
+
+
 def test_a_compressed_shard_that_is_cut_or_damaged_says_so(shard, suffix):
     packed = gzip.compress(shard.read_bytes())
     cut, no_trailer = write_tree(shard.parent, {"cut.gz": packed[: len(packed) // 2], "end.gz": packed[:-3]})
@@ -125,6 +141,7 @@ def test_a_damaged_header_costs_one_sample(shard, suffix, victim):
     assert f"{victim} at byte " in failure and "header is damaged" in failure
 
 
+@pytest.mark.filterwarnings("ignore:.*has no end marker")
 def test_what_is_not_a_shard_is_named_at_build(shard, suffix):
     page, empty, zstd = write_tree(shard.parent, {"page": "<html>" * 999, "empty": "", "z": b"\x28\xb5\x2f\xfd" * 9})
     for path, message in ((page, "page is not a"), (zstd, "Zstandard"), (shard.parent / "gone", "No such file.*gone")):

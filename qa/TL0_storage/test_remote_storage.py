@@ -163,8 +163,9 @@ def test_https_checks_the_certificate(server, tmp_path, monkeypatch):
     tls.load_cert_chain(certificate, key)
     write_tree(tmp_path, {"large": (large := np.random.default_rng(0).bytes(1 << 20))})
     with Server(tmp_path, tls=tls) as secure:
-        with pytest.raises(SampleError, match="CERTIFICATE_VERIFY_FAILED"):
-            read(files, secure, NAMES[:1], retries=0)
+        with pytest.raises(SampleError, match="CERTIFICATE_VERIFY_FAILED") as caught:
+            read(files, secure, NAMES[:1])
+        assert "attempts" not in str(caught.value)
         monkeypatch.setattr(web, "_tls", lambda: ssl.create_default_context(cafile=certificate))
         assert first(read_bytes(files, secure, ["large", *NAMES], max_requests=2)) == [large, *IMAGES]
 
@@ -190,6 +191,19 @@ def test_a_server_that_ignores_ranges_is_named(server):
     server.fault = lambda path: "whole"
     with pytest.raises(DatasetError, match="ignores range requests"):
         read(FORMATS["tar"], f"{server.url}/train-0.tar")
+
+
+def test_an_answer_from_another_place_in_the_file_is_refused(server):
+    server.fault = lambda path: b"HTTP/1.1 206 -\r\nContent-Range: bytes 0-3/99\r\nContent-Length: 4\r\n\r\nbody"
+    reading = Storage().remote
+    with pytest.raises(OSError, match="answered from byte 0 when asked for byte 8"):
+        reading.wait_for(f"{server.url}/a", lambda url: reading.read(url, 8, 4))
+    assert len(server.log) == 1
+
+
+def test_fsspecs_own_configuration_is_followed(server, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"client_kwargs": {"headers": {"X-Site": "ours"}}})
+    assert first(read_bytes(files, server, NAMES[:1])) == IMAGES[:1] and b"X-Site: ours" in server.last_request
 
 
 def test_closing_does_not_wait_for_a_stalled_server(server):
@@ -236,6 +250,23 @@ def test_the_local_cache_serves_later_runs_and_notices_changes(server, tmp_path,
     assert run() == [image[::-1] for image in IMAGES[:12]]
 
 
+def test_a_cached_whole_file_is_asked_after_once_a_run(server, tmp_path):
+    def run():
+        time.sleep(0.1)
+        server.log.clear()
+        with Loader(pipeline(files, server, NAMES[:3], cache_bytes=1 << 20)) as loader:
+            epochs = [[image.tobytes() for image, _ in samples_of(loader)] for _ in range(6)]
+            asked = len(server.log)
+            for _ in range(6):
+                samples_of(loader)
+        assert 0 < asked == len(server.log) and epochs == epochs[:1] * 6
+        return epochs[0]
+
+    assert run() == run() == IMAGES[:3] and not server.gets()
+    write_tree(tmp_path, {NAMES[1]: IMAGES[1][::-1]})
+    assert run() == [IMAGES[0], IMAGES[1][::-1], IMAGES[2]]
+
+
 def test_a_full_cache_keeps_what_this_run_uses_and_drops_the_rest(server, cache):
     def run(names):
         time.sleep(0.1)
@@ -247,7 +278,7 @@ def test_a_full_cache_keeps_what_this_run_uses_and_drops_the_rest(server, cache)
     assert [run(NAMES[:12]), run(NAMES[:12]), run(NAMES[12:]), run(NAMES[12:])] == [12, 7, 12, 7]
 
 
-def test_a_remote_file_seeks_and_is_copied(server, tmp_path):
+def test_a_remote_file_seeks(server, tmp_path):
     url, content = f"{server.url}/train-0.tar", (tmp_path / "train-0.tar").read_bytes()
     with Storage().open(url, 100) as file:
         assert (file.seek(-700, 2), file.read(300), file.read()) == (
@@ -261,12 +292,6 @@ def test_a_remote_file_seeks_and_is_copied(server, tmp_path):
             10**9,
             b"",
         )
-    copy = Storage().local_path(url)
-    server.log.clear()
-    assert Storage().local_path(url) == copy and copy.endswith(".tar") and not server.gets()
-    (tmp_path / "train-0.tar").write_bytes(b"new")
-    with open(Storage().local_path(url), "rb") as file:
-        assert file.read() == b"new" and not Storage().exists(copy)
 
 
 def test_a_forked_child_makes_its_own_connection(server):
@@ -302,7 +327,8 @@ def test_reading_paths_from_the_graph(server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", [{"retries": -1}, {"max_requests": 0}, {"cache_bytes": "1G"}, {"storage_options": "x"}]
+    "option",
+    [{"retries": -1}, {"max_requests": 0}, {"cache_bytes": "1G"}, {"copy_bytes": -1}, {"storage_options": "x"}],
 )
 def test_bad_settings_fail_while_tracing(option):
     with pytest.raises(GraphError, match=next(iter(option))):

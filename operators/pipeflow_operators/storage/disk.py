@@ -73,6 +73,18 @@ def making(path: Path, *, wait: bool = True) -> Iterator[bool]:
         yield granted
 
 
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[int]:
+    """A descriptor of a file that nobody else has meanwhile, where the file system has locks."""
+    with contextlib.ExitStack() as held:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        held.callback(os.close, descriptor)
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield descriptor
+
+
 class Progress:
     """Explains a pause on stderr, with a line every few seconds. Quick work passes in silence."""
 

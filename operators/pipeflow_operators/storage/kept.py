@@ -1,60 +1,66 @@
 """The optional cache of remote samples on local disk."""
 
 import contextlib
-import fcntl
 import os
 import time
 import zlib
 from pathlib import Path
+from typing import NamedTuple
 
-from pipeflow_operators.storage.disk import replacing
+from pipeflow_operators.storage.disk import locked, replacing
 
 _BLOCK = 4096
+_HEAD = 4 + 32  # a checksum, and a digest of the file's version
+
+
+class Entry(NamedTuple):
+    data: bytes
+    version: str
+    is_confirmed: bool  # someone has found it up to date since this run began
 
 
 class KeptSamples:
     """One file per sample, within a budget that all processes share.
 
     A shuffled epoch visits everything once, so replacing recent entries would leave none to hit. Once the cache is
-    full, only entries that nobody has used since this run began make room.
+    full, only entries that nobody has confirmed since this run began make room.
     """
 
     def __init__(self, folder: Path, budget: int) -> None:
         self._folder, self._budget = folder, budget
         self._began = time.time() - 0.02  # file times lag the clock by up to a tick
         self._idle: list[Path] | None = None
+        self.is_full = False
 
-    def get(self, key: str) -> bytes | None:
-        path = self._path(key)
+    def get(self, key: str) -> Entry | None:
         try:
-            stored = path.read_bytes()
-            os.utime(path)
+            with open(self._path(key), "rb") as file:
+                head, data, touched = file.read(_HEAD), file.read(), os.fstat(file.fileno()).st_mtime
         except OSError:
             return None
-        return stored[4:] if stored[:4] == _checksum(stored[4:]) else None
+        return Entry(data, head[4:].decode(), touched >= self._began) if head == _head(head[4:], data) else None
 
-    def put(self, key: str, data: bytes | bytearray) -> None:
-        path, needed = self._path(key), _footprint(len(data) + 4)
+    def confirm(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._path(key))
+
+    def put(self, key: str, version: str, data: bytes | bytearray) -> None:
+        """`version` is a `digest`."""
+        path, needed = self._path(key), _footprint(len(data) + _HEAD)
         if needed > self._budget:
             return
-        with contextlib.suppress(OSError):  # a full disk costs only time
-            path.parent.mkdir(parents=True, exist_ok=True)
-            ledger = os.open(self._folder / "used", os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                fcntl.flock(ledger, fcntl.LOCK_EX)
-                text = os.pread(ledger, 20, 0)
-                used = int(text) if text.isdigit() else sum(_footprint(p.stat().st_size) for p in self._entries())
-                used -= _remove(path)
-                while used + needed > self._budget and (freed := self._evict()):
-                    used -= freed
-                fits = used + needed <= self._budget
-                os.pwrite(ledger, b"%020d" % max(0, used + needed * fits), 0)
-                if fits:
-                    with replacing(path) as file:
-                        file.writelines([_checksum(data), data])
-            finally:
-                fcntl.flock(ledger, fcntl.LOCK_UN)
-                os.close(ledger)
+        with contextlib.suppress(OSError), locked(self._folder / "used") as ledger:  # a full disk costs only time
+            text = os.pread(ledger, 20, 0)
+            used = int(text) if text.isdigit() else sum(_footprint(p.stat().st_size) for p in self._entries())
+            used -= _remove(path)
+            while used + needed > self._budget and (freed := self._evict()):
+                used -= freed
+            self.is_full = used + needed > self._budget
+            os.pwrite(ledger, b"%020d" % max(0, used + needed * (not self.is_full)), 0)
+            if not self.is_full:
+                path.parent.mkdir(exist_ok=True)
+                with replacing(path) as file:
+                    file.writelines([_head(version.encode(), data), data])
 
     def _path(self, key: str) -> Path:
         return self._folder / key[:2] / key[2:]
@@ -85,5 +91,5 @@ def _footprint(size: int) -> int:
     return max(1, -(-size // _BLOCK)) * _BLOCK
 
 
-def _checksum(data: bytes | bytearray) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
+def _head(version: bytes, data: bytes | bytearray) -> bytes:
+    return zlib.crc32(data, zlib.crc32(version)).to_bytes(4, "little") + version

@@ -111,12 +111,21 @@ class Prefetcher:
 
     async def _read(self, request: Request) -> Bytes | Exception:
         try:
-            if self._kept is None:
-                return await self._remote.read(*request)
-            key = digest(self._storage.key(request.url), self._storage.last_stamp(request.url), *request[1:])
-            data: Bytes | None = self._kept.get(key)
-            if data is None:
-                self._kept.put(key, data := await self._remote.read(*request))
-            return data
+            return await (self._read_through(self._kept, request) if self._kept else self._remote.read(*request))
         except Exception as error:
             return error.with_traceback(None)
+
+    async def _read_through(self, kept: KeptSamples, request: Request) -> Bytes:
+        """A shard's version is known from indexing it. A whole file's takes a request, which is made once in a run."""
+        key, stamp = digest(self._storage.key(request.url), *request[1:]), self._storage.last_stamp(request.url)
+        entry = kept.get(key)
+        if stamp is None and entry and entry.is_confirmed:
+            return entry.data
+        if stamp is None and not entry and kept.is_full:
+            return await self._remote.read(*request)
+        version = digest(*(stamp or await self._remote.version(request.url)))
+        if entry and entry.version == version:
+            kept.confirm(key)
+            return entry.data
+        kept.put(key, version, data := await self._remote.read(*request))
+        return data

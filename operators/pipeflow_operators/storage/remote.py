@@ -8,6 +8,7 @@ import random
 import re
 import select
 import selectors
+import ssl
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 from pipeflow.errors import import_extra
 from pipeflow_operators.storage.local import cut_short, too_large
 from pipeflow_operators.storage.paths import display, is_url, is_web
-from pipeflow_operators.storage.web import Oversized, WebClient
+from pipeflow_operators.storage.web import Oversized, WebClient, WrongRange
 
 if TYPE_CHECKING:
     from pipeflow_operators.storage.storage import Storage
@@ -37,9 +38,7 @@ class Remote:
         self._options: Mapping[str, Any] = storage.storage_options or {}
         self._retries, self._timeout = storage.retries, storage.request_timeout
         self._limit, self._connections = int(storage.max_file_bytes), int(storage.max_requests)
-        self._is_plain = WebClient.suits(self._options)
-        self._web: WebClient | None = None
-        self._unusual_hosts: set[str] = set()  # those that only fsspec has had an answer from, as by a redirect
+        self._clients: dict[str, WebClient | None] = {}  # by host; None where fsspec must do the asking
         self._systems: dict[str, Any] = {}
 
     def locate(self, url: str) -> tuple[Any, str]:
@@ -70,9 +69,15 @@ class Remote:
 
     def ask(self, method: str, url: str, **arguments: Any) -> Any:
         """Call a method of the file system, and wait for the answer."""
+        return self.wait_for(url, lambda url: self._ask(method, url, **arguments))
+
+    def wait_for(self, url: str, work: Callable[[str], Coroutine[Any, Any, T]]) -> T:
         self.locate(url)  # connecting may block, which the loop must not
+        return self.submit(work(url)).result()
+
+    async def _ask(self, method: str, url: str, **arguments: Any) -> Any:
         timeout = None if method in ("find", "glob") else self._timeout  # listing millions of files is many requests
-        return self.submit(self._persist(url, lambda: self._call(method, url, **arguments), timeout)).result()
+        return await self._persist(url, lambda: self._call(method, url, **arguments), timeout)
 
     async def read(self, url: str, start: int, size: int | None) -> Bytes:
         """A range of a file, or with a size of None all of it."""
@@ -80,8 +85,8 @@ class Remote:
 
     def close_idle(self) -> None:
         """To be called on the event loop."""
-        if self._web is not None:
-            self._web.close_idle()
+        for client in filter(None, self._clients.values()):
+            client.close_idle()
 
     async def _call(self, method: str, url: str, **arguments: Any) -> Any:
         system, path = self.locate(url)
@@ -92,12 +97,15 @@ class Remote:
 
     async def _read(self, url: str, start: int, size: int | None) -> Bytes:
         data, host, most = None, _host(url), self._limit if size is None else size
-        if self._is_plain and is_web(url) and host not in self._unusual_hosts:
-            self._web = self._web or WebClient(self._options.get("headers", {}))
-            data = await self._web.get(url, start, size, most)
+        if host not in self._clients:
+            self._clients[host] = WebClient.instead_of(self.locate(url)[0]) if is_web(url) else None
+        if client := self._clients[host]:
+            data = await client.get(url, start, size, most)
         if data is None:
             data = await self._call("cat_file", url, **({} if size is None else {"start": start, "end": start + size}))
-            self._unusual_hosts.add(host)
+            if client:  # only fsspec has had an answer from this host, as by a redirect
+                self._clients[host] = None
+                client.close_idle()
         if len(data) > most:
             raise Oversized(len(data))
         if size is not None and len(data) < size:
@@ -131,13 +139,13 @@ class Remote:
         kind = PermissionError if isinstance(cause, PermissionError) or status in (401, 403) else OSError
         return kind(f"cannot read {display(url)}{f' in {attempts} attempts' if attempts > 1 else ''}: {text}")
 
-    def version(self, url: str) -> tuple[int, str]:
+    async def version(self, url: str) -> tuple[int, str]:
         """A file's size, and text that changes when the file does."""
-        info = self.ask("info", url)
+        info = await self._ask("info", url)
         if info["type"] == "directory":
             raise IsADirectoryError(21, "Is a directory", display(url))
         if info["size"] is None:
-            info = {**info, "size": len(self.ask("cat_file", url))}
+            info = {**info, "size": len(await self._ask("cat_file", url))}
         marks = ("etag", "last-modified", "lastmodified", "last_modified", "mtime", "updated", "created", "crc")
         return int(info["size"]), repr(sorted((k.lower(), str(v)) for k, v in info.items() if k.lower() in marks))
 
@@ -210,7 +218,9 @@ def _is_lasting(error: BaseException) -> bool:
     if isinstance(status := getattr(error, "status", None), int):
         return 400 <= status < 500 and status not in (408, 429)
     return (
-        isinstance(error, (*_LASTING, Oversized, TypeError, NotImplementedError))
+        isinstance(
+            error, (*_LASTING, Oversized, WrongRange, ssl.SSLCertVerificationError, TypeError, NotImplementedError)
+        )
         or "Credentials" in type(error).__name__
     )
 

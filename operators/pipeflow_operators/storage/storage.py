@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypedDict, TypeVar,
 
 from pipeflow.errors import DatasetError
 from pipeflow_operators.storage import paths as text
-from pipeflow_operators.storage.disk import Progress, cache_folder, digest, making, replacing
+from pipeflow_operators.storage.copies import Copies
+from pipeflow_operators.storage.disk import Progress, digest
 from pipeflow_operators.storage.paths import absolute, display, is_url
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class StorageOptions(TypedDict, total=False):
 
     storage_options: Mapping[str, Any] | None
     cache_bytes: int
+    copy_bytes: int | None
     prefetch_bytes: int
     max_requests: int
     retries: int
@@ -49,6 +51,7 @@ class Storage:
     Args:
         storage_options: For URLs: what fsspec passes to the file system, such as credentials or an endpoint.
         cache_bytes: How much local disk may keep remote samples for later epochs and runs.
+        copy_bytes: How much local disk may hold unpacked copies of compressed files. By default half of what is free.
         prefetch_bytes: How much memory may hold remote samples that were read ahead of need.
         max_requests: How many remote reads run at a time.
         retries: How often a failed request is tried again, after growing pauses.
@@ -58,6 +61,7 @@ class Storage:
 
     storage_options: Mapping[str, Any] | None = None
     cache_bytes: int = 0
+    copy_bytes: int | None = None
     prefetch_bytes: int = 512 << 20
     max_requests: int = 96
     retries: int = 4
@@ -65,12 +69,14 @@ class Storage:
     max_file_bytes: int = 1 << 36
     _remotes: dict[int, "Remote"] = field(default_factory=dict, init=False)
     _prefetchers: dict[int, "Prefetcher"] = field(default_factory=dict, init=False)
+    _copies: dict[int, Copies] = field(default_factory=dict, init=False)
     _stamps: dict[str, Stamp] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.storage_options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not {type(self.storage_options).__name__}")
         least = {"cache_bytes": 0, "prefetch_bytes": 0, "max_requests": 1, "retries": 0, "max_file_bytes": 1}
+        least |= {} if self.copy_bytes is None else {"copy_bytes": 0}
         for name, lowest in (least | {"request_timeout": 0.001}).items():
             value = getattr(self, name)
             if not hasattr(value, "__float__") or not lowest <= value < 2**63:
@@ -80,7 +86,7 @@ class Storage:
         return "Storage()"  # the options hold credentials
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_remotes": {}, "_prefetchers": {}}
+        return vars(self) | {"_remotes": {}, "_prefetchers": {}, "_copies": {}}
 
     @property
     def remote(self) -> "Remote":
@@ -170,7 +176,7 @@ class Storage:
         """A remote file is asked once: it is taken not to change while a pipeline lasts."""
         if is_url(path):
             if path not in self._stamps:
-                self._stamps[path] = Stamp(*self.remote.version(path))
+                self._stamps[path] = Stamp(*self.remote.wait_for(path, self.remote.version))
             return self._stamps[path]
         status = os.stat(path)
         return Stamp(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
@@ -235,34 +241,24 @@ class Storage:
         with open(path, "rb") as file:
             return file.read()
 
-    def local_path(self, path: str) -> str:
-        """For libraries that need a path: the file itself, or a copy of a remote one."""
-        if not is_url(path):
-            return path
-        return self.copy(path, "copying", lambda file: iter(lambda: file.read(_COPY_CHUNK), b""))
-
     def copy(self, path: str, activity: str, convert: Callable[[BinaryIO], Iterator[bytes]]) -> str:
         """A local file of the pieces that `convert` makes from a file. It is made again only if that changes."""
-        stamp, key = self.stamp(path), digest(self.key(path), activity)
-        suffix = re.sub(r"[^\w.]", "", os.path.splitext(display(path))[1])[:16]  # some libraries go by it
-        place = cache_folder("copies") / key / f"{digest(stamp)}{suffix}"
-        if place.exists():
-            return str(place)
-        place.parent.mkdir(exist_ok=True)
-        with making(place):
-            if not place.exists():
-                for outdated in place.parent.glob("[!.]*"):
-                    outdated.unlink(missing_ok=True)
-                progress, done = Progress(f"{activity} {display(path)}", stamp.size, "bytes"), 0
-                with self.open(path, _COPY_CHUNK) as source, replacing(place) as target:
-                    for piece in convert(source):
-                        if target.tell() + len(piece) > self.max_file_bytes:
-                            limit = f"the limit, max_file_bytes, is {self.max_file_bytes:,}"
-                            raise OSError(f"{activity} {display(path)} gives too many bytes; {limit}")
-                        target.write(piece)
-                        progress.advance(source.tell() - done)
-                        done = source.tell()
-        return str(place)
+        stamp = self.stamp(path)
+
+        def pieces() -> Iterator[bytes]:
+            progress, done, written = Progress(f"{activity} {display(path)}", stamp.size, "bytes"), 0, 0
+            with self.open(path, _COPY_CHUNK) as source:
+                for piece in convert(source):
+                    if (written := written + len(piece)) > self.max_file_bytes:
+                        limit = f"the limit, max_file_bytes, is {self.max_file_bytes:,}"
+                        raise OSError(f"{activity} {display(path)} gives too many bytes; {limit}")
+                    yield piece
+                    progress.advance(source.tell() - done)
+                    done = source.tell()
+
+        if os.getpid() not in self._copies:
+            self._copies.setdefault(os.getpid(), Copies(self.copy_bytes))
+        return str(self._copies[os.getpid()].obtain(digest(self.key(path), activity), digest(stamp), pieces))
 
 
 def _has_wildcard(path: str) -> bool:

@@ -16,6 +16,7 @@ from pipeflow.errors import import_extra
 
 _STATUS = re.compile(rb"http/1\.([01]) (\d{3})")
 _LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d{1,18})[ \t]*\r\n")
+_RANGE_START = re.compile(rb"\r\ncontent-range:[ \t]*bytes[ =]*(\d{1,18})-")
 _HEAD_BYTES = 1 << 14
 _IDLE_SECONDS = 15.0
 
@@ -32,6 +33,10 @@ class Oversized(Exception):
         self.size = size
 
 
+class WrongRange(Exception):
+    """The body would be another part of the file than was asked for."""
+
+
 class WebClient:
     """Keeps connections open between requests. It belongs to the event loop's thread."""
 
@@ -43,13 +48,20 @@ class WebClient:
         self._idle: defaultdict[tuple[str, str], list[_Connection]] = defaultdict(list)
         self._sweep: asyncio.TimerHandle | None = None
 
-    @staticmethod
-    def suits(options: Mapping[str, Any]) -> bool:
-        """Whether the storage options are nothing more than ordinary headers."""
+    @classmethod
+    def instead_of(cls, system: Any) -> "WebClient | None":
+        """A client, if this is fsspec's own file system and has been given nothing more than ordinary headers.
+
+        Its options include those from fsspec's configuration files and environment variables.
+        """
+        options = system.storage_options
         headers = options.get("headers", {})
-        if set(options) - {"headers"} or not isinstance(headers, Mapping):
-            return False
-        return all(f"{name}{value}".isprintable() and name.lower() != "host" for name, value in headers.items())
+        if type(system).__module__ != "fsspec.implementations.http" or set(options) - {"headers", "use_listings_cache"}:
+            return None
+        if not isinstance(headers, Mapping):
+            return None
+        usual = all(f"{name}{value}".isprintable() and name.lower() != "host" for name, value in headers.items())
+        return cls(headers) if usual else None
 
     async def get(self, url: str, start: int, size: int | None, most: int) -> bytearray | None:
         """A file or a range of it, or None if it takes a general client."""
@@ -67,7 +79,7 @@ class WebClient:
                 secure = _tls() if parts.scheme == "https" else None
                 _, connection = await loop.create_connection(_Connection, parts.raw_host, parts.port, ssl=secure)
             try:
-                body = await connection.ask(request.encode(), most)
+                body = await connection.ask(request.encode(), start, most)
             except BaseException as error:
                 connection.transport.abort()
                 if reused and isinstance(error, ConnectionError) and not connection.answered:
@@ -95,7 +107,7 @@ class _Connection(asyncio.BufferedProtocol):
     """Receives a body straight into the memory that is handed on."""
 
     def __init__(self) -> None:
-        self._head, self._filled, self._most = bytearray(_HEAD_BYTES), 0, 0
+        self._head, self._filled, self._start, self._most = bytearray(_HEAD_BYTES), 0, 0, 0
         self._body: bytearray | None = None
         self._answer: asyncio.Future[bytearray | None] | None = None
         self.answered, self.reusable, self.idle_since = False, False, 0.0
@@ -103,9 +115,9 @@ class _Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    def ask(self, request: bytes, most: int) -> asyncio.Future[bytearray | None]:
+    def ask(self, request: bytes, start: int, most: int) -> asyncio.Future[bytearray | None]:
         self._answer = answer = asyncio.get_running_loop().create_future()
-        self._most, self.answered = most, False
+        self._start, self._most, self.answered = start, most, False
         if self.transport.is_closing():
             self.connection_lost(None)
         else:
@@ -138,6 +150,8 @@ class _Connection(asyncio.BufferedProtocol):
             self._finish(None)
         elif int(length[1]) > self._most:
             self._finish(Oversized(int(length[1])))
+        elif (first := int(match[1]) if (match := _RANGE_START.search(head)) else 0) != self._start:
+            self._finish(WrongRange(f"the server answered from byte {first:,} when asked for byte {self._start:,}"))
         else:
             self.reusable = line[1] == b"1" and b"\nconnection: close" not in head
             self._body = bytearray(int(length[1]))

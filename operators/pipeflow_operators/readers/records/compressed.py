@@ -63,7 +63,9 @@ def _unpack(file: BinaryIO) -> Iterator[bytes]:
             pending = getattr(decoder, "unconsumed_tail", b"")
             if not (piece or pending or decoder.eof or ending or (pending := file.read(_INPUT_CHUNK))):
                 ending = 1
-        pending = (decoder.unused_data or file.read(_INPUT_CHUNK)).lstrip(b"\0")
+        pending = decoder.unused_data.lstrip(b"\0")
+        while not pending and (padded := file.read(_INPUT_CHUNK)):
+            pending = padded.lstrip(b"\0")
     yield bytes([ending])
 
 

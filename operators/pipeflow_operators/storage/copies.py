@@ -1,0 +1,97 @@
+"""Unpacked copies of files, in the cache directory."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from pipeflow_operators.storage.disk import cache_folder, locked, making, replacing
+
+_STEPS = 64  # the folder is measured again each time that this share of the budget has been written
+
+
+class Copies:
+    """A folder for each file, within a budget that all processes share. Those unused for longest make room.
+
+    A copy is opened anew for each sample, so it must stay while anyone may read it. Each user lists its copies in a
+    lease, which it keeps locked: that takes one descriptor, and ends with the process however that ends.
+    """
+
+    def __init__(self, budget: int | None) -> None:
+        self._folder, self._budget = cache_folder("copies"), budget
+        self._allowance, self._writing = 0, threading.Lock()
+        self._mine: set[str] = set()
+        with locked(self._folder / ".lock"):
+            self._leased()
+            self._lease = os.open(self._folder / f".lease-{os.urandom(8).hex()}", os.O_WRONLY | os.O_CREAT, 0o666)
+            weakref.finalize(self, os.close, self._lease)
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._lease, fcntl.LOCK_EX)
+
+    def obtain(self, key: str, version: str, pieces: Callable[[], Iterable[bytes]]) -> Path:
+        """The copy of this version of a file, written from `pieces()` unless it is there."""
+        place = self._folder / key / version
+        if key in self._mine and place.exists():
+            return place
+        with locked(self._folder / ".lock"):
+            os.write(self._lease, f"{key}\n".encode())
+            self._mine.add(key)
+            place.parent.mkdir(exist_ok=True)
+            with contextlib.suppress(PermissionError):  # another user made it
+                os.utime(place.parent)
+        with making(place):
+            if not place.exists():
+                for outdated in place.parent.glob("[!.]*"):
+                    outdated.unlink(missing_ok=True)
+                with replacing(place) as target:
+                    for piece in pieces():
+                        self._reserve(len(piece))
+                        target.write(piece)
+                        target.flush()
+        return place
+
+    def _reserve(self, size: int) -> None:
+        with self._writing:
+            if size > self._allowance:
+                with locked(self._folder / ".lock"):
+                    self._allowance = self._make_room(size)
+            self._allowance -= size
+
+    def _make_room(self, size: int) -> int:
+        """How much may be written before looking again, which is at least `size`."""
+        sizes = {folder: sum(_sizes(folder)) for folder in self._folder.glob("[!.]*")}
+        used, leased = sum(sizes.values()), self._leased()
+        budget = (used + shutil.disk_usage(self._folder).free) // 2 if self._budget is None else int(self._budget)
+        wanted = max(size, budget // _STEPS)
+        for folder in sorted((folder for folder in sizes if folder.name not in leased), key=os.path.getmtime):
+            if used + wanted > budget:
+                shutil.rmtree(folder, ignore_errors=True)
+                used -= sizes[folder] - sum(_sizes(folder))
+        if used + size > budget:
+            raise OSError(
+                f"the unpacked files that are in use need more of {self._folder} than the limit, copy_bytes, which is "
+                f"{budget:,}. Raise it, set PIPEFLOW_CACHE_DIR to a larger disk, or use files that are not compressed"
+            )
+        return min(wanted, budget - used)
+
+    def _leased(self) -> set[str]:
+        """The copies in use. Leases that have ended are removed."""
+        keys: set[str] = set()
+        for path in self._folder.glob(".lease-*"):
+            with open(path) as lease:
+                try:
+                    fcntl.flock(lease, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    path.unlink()
+                except OSError:  # it is held, or the file system has no locks to tell by
+                    keys.update(lease.read().split())
+        return keys
+
+
+def _sizes(folder: Path) -> Iterator[int]:
+    for path in folder.glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # its writer has just renamed it
+            yield path.stat().st_size
