@@ -119,10 +119,12 @@ def test_resample_takes_the_decoders_rate(epoch, tmp_path):
         epoch(lambda: fn.resample(fn.audio_resample(sounds(), scale=2), resample_rate=10000))
 
 
-@pytest.mark.parametrize("name", ["half.wav", "half.flac", "half.mp3", "empty.wav", "html.wav", "long.wav", "long.m4a"])
+@pytest.mark.parametrize(
+    "name", ["half.wav", "half.flac", "half.mp3", "half.mka", "empty.wav", "html.wav", "long.wav", "long.m4a"]
+)
 def test_a_bad_file_costs_one_sample(decode, tmp_path, name):
     good, bad = write_wav(tmp_path / "good.wav", STEREO[:100]), tmp_path / name
-    encode(bad, {"wav": "pcm_s16le", "flac": "flac", "mp3": "libmp3lame", "m4a": "aac"}[bad.suffix[1:]], STEREO)
+    encode(bad, {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "libmp3lame"}.get(bad.suffix, "aac"), STEREO)
     whole = bad.read_bytes()
     bad.write_bytes({"half": whole[: len(whole) // 2], "empty": b"", "html": b"<html></html>", "long": whole}[bad.stem])
     limit, cause = (1000, "max_samples") if bad.stem == "long" else (10**6, "damaged")

@@ -9,7 +9,7 @@ import av
 import numpy as np
 import pytest
 
-from pipeflow import Loader, SampleWarning, fn, pipeline_def
+from pipeflow import Loader, SampleError, SampleWarning, fn, pipeline_def
 from pipeflow_operators.video import cursor, dataset
 from qa.support.conformance import assert_same, run_on
 from qa.support.datasets.media import moving_picture, write_video
@@ -164,5 +164,32 @@ def test_damage_costs_only_the_clips_that_reach_it(epoch, tmp_path):
     expected = np.split(np.array(list(sequential(path))), 10)
     os.truncate(path, path.stat().st_size - 10)
     with pytest.warns(SampleWarning, match="a.mp4, from frame 36.*cut short"):
-        clips = epoch(lambda: fn.readers.video(filenames=path, sequence_length=4), batch_size=10, on_error="skip")
+        clips = epoch(lambda: fn.readers.video(filenames=path, sequence_length=4), batch_size=16, on_error="skip")
     assert_same([clip for (clip,) in clips], expected[:9])
+
+
+@pytest.mark.parametrize(
+    ("name", "muxer"),
+    [("a.mp4", {"movflags": "faststart"}), ("a.mp4", {"movflags": "frag_keyframe"}), ("a.mkv", {}), ("a.avi", {})],
+)
+def test_the_lost_end_of_a_video_is_reported(epoch, tmp_path, name, muxer):
+    path = write_video(tmp_path / name, FRAMES, muxer=muxer, bf="0", g="8")
+    expected = np.split(np.array(list(sequential(path))), 10)
+    with av.open(str(path)) as container:
+        cut = [packet.pos for packet in container.demux(video=0)][20]
+
+    def clips(**settings):
+        return [clip for (clip,) in epoch(lambda: fn.readers.video(filenames=path, sequence_length=4), **settings)]
+
+    def decoded(**options):
+        return epoch(lambda: fn.decoders.video(fn.readers.file(files=path)[0], **options))[0][0]
+
+    path.write_bytes(path.read_bytes() + b"trailing bytes are no damage")
+    assert_same(clips(), expected)
+    os.truncate(path, cut)
+    with pytest.warns(SampleWarning, match="cut short"):
+        assert_same(clips(on_error="skip", batch_size=16), expected[:5])
+    assert_same([decoded(sequence_length=4)], expected[:1])
+    for options in ({}, {"frames": [30], "pad_mode": "edge"}, {"end_frame": 30}):
+        with pytest.raises(SampleError, match="cut short"):
+            decoded(**options)

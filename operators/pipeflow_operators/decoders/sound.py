@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeflow.errors import import_extra
 from pipeflow.graph.node import Spec
 from pipeflow.kernels.tables import saturated
 from pipeflow.runtime.context import Context
@@ -17,6 +18,7 @@ from pipeflow_operators.audio import sinc
 from pipeflow_operators.audio.common import FLOAT, number, table, whole
 from pipeflow_operators.decoders import sndfile
 from pipeflow_operators.video.container import open_container
+from pipeflow_operators.video.ending import is_cut_short
 
 MAX_SAMPLES = 500_000_000
 
@@ -97,9 +99,12 @@ class SoundDecoding:
 
     def _by_ffmpeg(self, source: bytes, is_path: bool) -> tuple[Array, int]:
         """`[time, channels]` and the rate, of what libsndfile cannot read."""
-        import av
+        av = import_extra("av", "formats")
 
-        with open_container(os.fsdecode(source[:-1]) if is_path else io.BytesIO(source)) as container:
+        def opened() -> str | io.BytesIO:
+            return os.fsdecode(source[:-1]) if is_path else io.BytesIO(source)
+
+        with open_container(opened()) as container:
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise ValueError("the file has no audio that FFmpeg can decode")
             stream, parts, size = container.streams.audio[0], [], 0
@@ -113,7 +118,7 @@ class SoundDecoding:
                     parts.append(frame.to_ndarray().reshape(-1, channels))
                     if (size := size + parts[-1].size) > self.max_samples:
                         raise ValueError(self._too_long(f"over {size:,}"))
-        if not rate or not channels:
+        if not rate or not channels or is_cut_short(opened()):
             raise ValueError(_DAMAGED)
         return np.concatenate(parts) if parts else np.empty((0, channels), FLOAT), rate
 

@@ -50,9 +50,11 @@ class VideoDecoder(Operator):
         def plan(i: int) -> tuple[VideoIndex, Array]:
             index = build_index(opener(i), self.format.max_pixels)
             if frames is None:
-                numbers = self._range(len(index), **{name: int(values[i]) for name, values in given.items()})
+                numbers = self._range(index, **{name: int(values[i]) for name, values in given.items()})
             elif (numbers := frames[i].ravel()).dtype.kind not in "iu":
                 raise ValueError(f"frames must be integers, not {numbers.dtype}")
+            elif index.cut_short and (numbers >= len(index)).any():
+                raise index.missing_end()
             self.format.check_length(len(numbers))
             numbers = self.format.padded(np.array(numbers, np.int64), len(index))
             shapes[i] = self.format.shape(len(numbers), index.size)
@@ -70,18 +72,20 @@ class VideoDecoder(Operator):
 
     def _range(
         self,
-        count: int,
+        index: VideoIndex,
         start_frame: int = 0,
         end_frame: int | None = None,
         sequence_length: int | None = None,
         stride: int = 1,
     ) -> Any:
-        if start_frame >= count:
+        if start_frame >= (count := len(index)):
             raise ValueError(f"start_frame is {start_frame}, but the video has {count} frames")
         end = count if end_frame is None else end_frame
         end = end if sequence_length is None else start_frame + sequence_length * stride
         if end < start_frame:
             raise ValueError(f"end_frame is {end}, which is before start_frame, {start_frame}")
+        if index.cut_short and (end > count or end_frame is sequence_length is None):
+            raise index.missing_end()
         return range(start_frame, min(end, count) if self.format.pad_mode == "none" else end, stride)
 
 

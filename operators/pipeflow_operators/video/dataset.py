@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from pipeflow.errors import DatasetError
+from pipeflow.errors import DatasetError, import_extra
 from pipeflow.families.source import Dataset
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, starts
@@ -20,7 +20,7 @@ from pipeflow_operators.video.cursor import Cursor, Cursors
 from pipeflow_operators.video.index import VideoIndex, build_index
 from pipeflow_operators.video.listing import Part
 
-_VERSION = 1
+_VERSION = 2
 _INDEXED_AT_ONCE = 4096  # videos; only their frame counts stay in memory
 _UNREADABLE = -1
 
@@ -64,7 +64,7 @@ class Videos:
         return VideoIndex(**stored)
 
     def spans(self, parts: Sequence[Part], in_frames: bool, rounding: str) -> Array:
-        """Each part's first frame and number of frames, which is `_UNREADABLE` for a missing or damaged file."""
+        """Each part's first frame, its number of frames or `_UNREADABLE`, and whether any of it has been lost."""
         rows = defaultdict(list)
         for row, part in enumerate(parts):
             rows[part.path].append(row)
@@ -73,13 +73,14 @@ class Videos:
         paths = [path for path, exists in zip(listed, found, strict=True) if exists]
 
         def build() -> Index:
-            spans = np.full((len(parts), 2), (0, _UNREADABLE))
+            spans = np.full((len(parts), 3), (0, _UNREADABLE, 1))
             for start in range(0, len(paths), _INDEXED_AT_ONCE):
                 some = paths[start : start + _INDEXED_AT_ONCE]
                 for path, stored in zip(some, self._stored(some), strict=True):
                     for row in rows[path] if "error" not in stored else ():
                         first, end = parts[row].frames(stored["times"], in_frames, rounding)
-                        spans[row] = first, max(end - first, 0)
+                        reaches_the_end = end >= len(stored["times"]) or parts[row].end < 0
+                        spans[row] = first, max(end - first, 0), reaches_the_end and stored["cut_short"]
             return {"spans": spans}
 
         kind = "video parts", _VERSION, self.max_pixels, list(parts), in_frames, rounding
@@ -89,8 +90,7 @@ class Videos:
         return file_indexes(self.storage, ("video", _VERSION, self.max_pixels), paths, self._build)
 
     def _build(self, path: str) -> Index:
-        import av
-
+        av = import_extra("av", "formats")
         try:
             index = build_index(lambda: self.source(path), self.max_pixels)
         except (ValueError, av.FFmpegError) as error:
@@ -101,7 +101,7 @@ class Videos:
 
 
 class Clips(Dataset):
-    """A video that cannot be indexed is one sample, which fails."""
+    """A video that cannot be indexed is one sample, which fails. So is the lost end of one that is cut short."""
 
     def __init__(
         self, videos: Videos, parts: Sequence[Part], spans: Array, sampling: Sampling, format: ClipFormat, max_open: int
@@ -112,7 +112,7 @@ class Clips(Dataset):
         self._file_of = np.array([numbers[part.path] for part in parts])
         self._labels = np.array([part.label for part in parts], np.int32)
         unreadable = spans[:, 1] == _UNREADABLE
-        self._counts = np.where(unreadable, 1, sampling.counts(spans[:, 1]))
+        self._counts = sampling.counts(spans[:, 1].clip(0)) + spans[:, 2]
         self._starts = starts(self._counts)
         self._length = int(self._counts.sum())
         self._cursors = Cursors(max_open)
@@ -158,6 +158,8 @@ class Clips(Dataset):
         for i, file in enumerate(files):
             with _failing(ctx, i):
                 index = indexes[file] = indexes.get(file) or self._videos.index(self._files.path(file))
+                if not len(numbers[i]) and index.cut_short:
+                    raise index.missing_end()
                 if not len(numbers[i]) or numbers[i].max() >= len(index):
                     raise ValueError("the video has changed since it was listed")
                 frames[i], times[i] = numbers[i], np.where(numbers[i] == FILLED, -1, index.times[numbers[i]])
@@ -190,8 +192,8 @@ class Clips(Dataset):
     def _locate(self, index: int) -> tuple[Any, Array]:
         """A sample's part, and its frames in the file."""
         part = np.searchsorted(self._starts, index, side="right") - 1
-        first, count = self._spans[part].tolist()
-        if count == _UNREADABLE:
+        first, count, lost = self._spans[part].tolist()
+        if lost and index - self._starts[part] == self._counts[part] - 1:
             return part, np.empty(0, np.int64)
         numbers = self._format.padded(self._sampling.numbers(index - self._starts[part], count), count)
         return part, np.where(numbers == FILLED, FILLED, first + numbers)

@@ -11,6 +11,7 @@ import numpy as np
 from pipeflow.native.jit import record
 from pipeflow.types import Array
 from pipeflow_operators.video.container import open_container
+from pipeflow_operators.video.ending import is_cut_short
 
 # In the order of decoding. `frame` is -1 for a packet that shows none, and `position` where FFmpeg does not know it.
 PACKET = record(pts=np.int64, dts=np.int64, position=np.int64, size=np.int32, frame=np.int32, key=bool, hidden=bool)
@@ -29,9 +30,13 @@ class VideoIndex:
     size: Array  # height and width
     reorder_depth: Array
     timed: Array  # whether the packets' times gave the order
+    cut_short: Array  # whether the file ends before its container says
 
     def __len__(self) -> int:
         return len(self.times)
+
+    def missing_end(self) -> ValueError:
+        return ValueError(f"the file is cut short: whatever follows its first {len(self):,} frames is missing")
 
     @cached_property
     def packet_of(self) -> Array:
@@ -77,7 +82,7 @@ def build_index(opener: Opener, max_pixels: int) -> VideoIndex:
     packets["frame"][order] = np.arange(len(order))
     stamps = np.sort(packets["pts"][order])
     times = (stamps - stamps[0]) * tick if stamps[0] != NO_TIME else np.arange(len(order)) / rate
-    return VideoIndex(packets, times, np.array(size), np.array(depth), np.array(timed))
+    return VideoIndex(packets, times, *map(np.array, (size, depth, timed, is_cut_short(opener()))))
 
 
 def _describe(packet: Any) -> tuple[Any, ...]:
