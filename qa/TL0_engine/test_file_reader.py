@@ -91,6 +91,8 @@ LISTS = {
     "semicolons": "".join(f"{name};{label}\n" for name, label in LISTED),
     "all quoted": "".join(f'"{name}","{label}"\n' for name, label in LISTED),
     "labels from a float column": "".join(f"{name} {label:.1f}\n" for name, label in LISTED),
+    "labels from savetxt": "".join(f"{name} {label:.18e}\n" for name, label in LISTED),
+    "empty cells": "sep=;\n" + "".join(f'{name};{label};"";\n;;;\n' for name, label in LISTED),
     "leading zeros": "".join(f"{name} {label:025}\n" for name, label in LISTED),
 }
 
@@ -117,6 +119,26 @@ def test_a_bad_line_is_named_by_file_and_number(tmp_path, line):
     (path,) = write_tree(tmp_path, {"list.txt": f"a.jpg 0\r\n\r\n{line}\r\n"})
     with pytest.raises(DatasetError, match=r"list\.txt, line 3: "):
         reading(file_list=path).build()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,label\na.jpg,0", "line 1: .*title or a header, remove it"),
+        ("a.jpg,0\nb.jpg,cat,1", "line 2: expected only a file name and a label"),
+        ("a.jpg 640 480", "line 1: expected only a file name and a label"),
+    ],
+)
+def test_a_header_or_a_further_column_is_named(tmp_path, text, message):
+    path, _ = write_tree(tmp_path, {"list.txt": text, "a.jpg": ""})
+    with pytest.raises(DatasetError, match=message):
+        reading(file_list=path).build()
+
+
+def test_a_name_may_go_on_after_a_dot(tmp_path):
+    named_files(tmp_path, "St.Louis 2")
+    (path,) = write_tree(tmp_path, {"list.txt": "St.Louis 2 1\nSt.Louis 3/gone 0\nSt.Louis 4.jpg 0"})
+    assert len(Loader(reading(file_list=path, batch_size=1))) == 3
 
 
 def test_a_list_without_files_fails_at_build(tmp_path):

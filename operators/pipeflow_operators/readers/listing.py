@@ -8,14 +8,15 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pipeflow.errors import DatasetError
-from pipeflow_operators.storage import Storage, display, is_url
+from pipeflow_operators.storage import Storage, display, is_url, join
 from pipeflow_operators.storage.paths import entries, files_under, matcher
 
-# Spreadsheets and data frames add quotes, and write a whole number as 1.0.
+# Spreadsheets, data frames and NumPy add quotes, and write a whole number as 1.0 or 1.0e+00.
 _LINE = re.compile(
-    r'(?P<name>[^\t\0]*?[^\s\0])(?:[ \t]*[,;][ \t]*|[ \t]+)("?)(?P<sign>[-+]?)0*(?P<digits>[0-9]+)(?:\.0+)?\2'
+    r'(?P<name>[^\t\0]*?[^\s\0])(?:[ \t]*[,;][ \t]*|[ \t]+)'
+    r'("?)(?P<label>[-+]?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)\2'
 )
-_LABELS = range(-(2**31), 2**31)
+_CELLS_AFTER_A_NAME = re.compile(r'\.[a-z]\w*"?[ \t,;](?!.*(?:[/\\]|\.[a-z]))', re.IGNORECASE)
 
 
 def scan_folders(
@@ -57,24 +58,57 @@ def _classes(
 
 def read_list(path: str, root: str, storage: Storage | None = None) -> tuple[list[str], list[int]]:
     """The `name label` lines of a text file, whose names are relative to `root`."""
-    names, labels = [], []
-    lines, path = text_lines((storage or Storage()).read_bytes(path)), display(path)
-    for number, line in lines:
-        if not (match := _LINE.fullmatch(line)):
-            raise DatasetError(
-                f"{path}, line {number}: expected a file name, a space and an integer label: {display(line)!r:.200}"
-            )
-        if (label := int(match["sign"] + match["digits"][:20])) not in _LABELS:
-            raise DatasetError(f"{path}, line {number}: the label does not fit in 32 bits: {display(line)!r:.200}")
-        name = match["name"]
-        names.append(as_on_disk(name[1:-1] if len(name) > 2 and name[0] == name[-1] == '"' else name, root))
-        labels.append(label)
+    names: list[str] = []
+    labels = []
+    for number, line in list_lines(storage or Storage(), path):
+        if not (match := _LINE.fullmatch(line)) or not is_label(label := float(match["label"])):
+            raise bad_line(path, number, line, "a file name and an integer label of 32 bits", is_first=not names)
+        names.append(name := as_on_disk(_unquoted(match["name"]), root))
+        labels.append(int(label))
+        if has_more_cells(name) and not is_url(root) and not os.path.lexists(os.path.join(root, name)):
+            raise bad_line(path, number, line, "only a file name and a label")
     if not names:
-        raise DatasetError(f"{path} lists no files")
+        raise DatasetError(f"{display(path)} lists no files")
     if not any(is_url(root) or is_url(name) or os.path.lexists(os.path.join(root, name)) for name in names):
         first = os.path.join(root, names[0])
-        raise DatasetError(f"none of the files in {path} exists; the first would be {first!r}. Is file_root right?")
+        raise DatasetError(
+            f"none of the files in {display(path)} exists; the first would be {first!r}. Is file_root right?"
+        )
     return names, labels
+
+
+def read_names(path: str, root: str, storage: Storage) -> list[str]:
+    """The paths in a text file that has a name on each line, relative to `root`."""
+    if not (paths := [join(root, as_on_disk(_unquoted(line), root)) for _, line in list_lines(storage, path)]):
+        raise DatasetError(f"{display(path)} lists no files")
+    return paths
+
+
+def list_lines(storage: Storage, path: str) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a list of files, without a spreadsheet's empty cells and its note of the separator."""
+    for number, line in text_lines(storage.read_bytes(path)):
+        while (shorter := line.rstrip(",;\t ").removesuffix('""')) != line:
+            line = shorter
+        if line and not (number == 1 and re.fullmatch(r'"?sep=.?"?', line)):
+            yield number, line
+
+
+def is_label(number: float) -> bool:
+    return number.is_integer() and -(2**31) <= number < 2**31
+
+
+def has_more_cells(name: str) -> bool:
+    """Whether a name goes on after its extension, as one does that has swallowed malformed or further columns."""
+    return bool(_CELLS_AFTER_A_NAME.search(name))
+
+
+def bad_line(path: str, number: int, line: str, expected: str, is_first: bool = False) -> DatasetError:
+    hint = ". If that is a title or a header, remove it" * is_first
+    return DatasetError(f"{display(path)}, line {number}: expected {expected}: {display(line)!r:.200}{hint}")
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] == '"' else name
 
 
 def as_on_disk(name: str, root: str) -> str:

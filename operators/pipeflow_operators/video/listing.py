@@ -52,24 +52,24 @@ class Part(NamedTuple):
 
 def read_parts(storage: Storage, path: str) -> list[Part]:
     """The `name label [start [end]]` lines of a text file. Names are relative to it, or to the working directory."""
-    folders, parts = [parent(path)] + [os.getcwd()] * (not is_url(path)), []
-    for number, line in listing.text_lines(storage.read_bytes(path)):
-        if not (line := line.rstrip(',;"\t ')):  # empty cells
-            continue
-        place = f"{display(path)}, line {number}"
-        # The shortest name wins. One that still has numbers after its extension has swallowed malformed columns.
+    folders = [parent(path)] + [os.getcwd()] * (not is_url(path))
+    parts: list[Part] = []
+    for number, line in listing.list_lines(storage, path):
+        # The shortest name wins.
         readings = sorted(filter(None, (form.fullmatch(line) for form in _LINES)), key=lambda match: match.end("name"))
         name = readings[0]["name"] if readings else ""
         path_found, exists = _locate(name, folders)
-        if not name or (not exists and re.search(r"\.\w+[ \t,;]+[-+]?\d", name)):
+        if (
+            not name
+            or (not exists and listing.has_more_cells(name))
+            or not listing.is_label(float(readings[0]["label"]))
+        ):
             expected = "a file name, an integer label, and perhaps a start and an end, with points for decimals"
-            raise DatasetError(f"{place}: expected {expected}: {display(line)!r:.200}")
+            raise listing.bad_line(path, number, line, expected, is_first=not parts)
         _, label, start, end = readings[0].groups()
-        part = Part(path_found, int(label[:20]), float(start or 0), float(end or 0))
-        if abs(part.label) >= 2**31:
-            raise DatasetError(f"{place}: the label does not fit in 32 bits")
+        part = Part(path_found, int(float(label)), float(start or 0), float(end or 0))
         if part.end and (part.start < 0) == (part.end < 0) and part.start > part.end:
-            raise DatasetError(f"{place}: the start, {start}, is after the end, {end}")
+            raise DatasetError(f"{display(path)}, line {number}: the start, {start}, is after the end, {end}")
         parts.append(part)
     if not parts:
         raise DatasetError(f"{display(path)} lists no videos")
