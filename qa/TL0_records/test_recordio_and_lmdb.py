@@ -43,6 +43,22 @@ def test_any_damaged_byte_spares_the_other_records(tmp_path):
     assert spared == len(middle) - 1  # one length happens to end exactly where the third record does
 
 
+@pytest.mark.parametrize("victim", range(3))
+@pytest.mark.parametrize("flag", [1, 2, 3])
+def test_a_record_whose_flag_is_damaged_is_not_taken_for_a_part_of_another(tmp_path, victim, flag):
+    images = blobs(3, 9000)
+    records = [bytearray(recordio(image, 0.0)) for image in images]
+    records[victim][7] |= flag << 5
+    good, (failure,) = salvage(fn.readers.mxnet, path=write_tree(tmp_path, {"a.rec": b"".join(records)}))
+    assert good == images[:victim] + images[victim + 1 :] and f"record {victim} at" in failure
+
+
+def test_a_record_of_many_long_parts(tmp_path):
+    images = [RECORDIO_MAGIC.join([bytes(30_000)] * 50), b"next"]
+    path = write_tree(tmp_path, {"a.rec": b"".join(recordio(image, 0.0) for image in images)})
+    assert salvage(fn.readers.mxnet, path=path) == (images, [])
+
+
 def test_recordio_index_files(tmp_path):
     images = blobs(4)
     records = [recordio(image, 0.0) for image in images]
@@ -110,6 +126,16 @@ def test_damage_anywhere_in_a_tree_is_survived(tmp_path):
         except DatasetError:
             refused += 1
     assert refused and reported
+
+
+def test_a_page_that_hides_some_of_its_entries_is_noticed(tmp_path):
+    path = write_lmdb(tmp_path, [datum(image, 0) for image in blobs(5, 20)]) / "data.mdb"
+    content = bytearray(path.read_bytes())
+    header = content.index(0xBEEFC0DE.to_bytes(4, "little"))
+    content[content.index(blobs(1, 20)[0]) // 4096 * 4096 + header - 4] -= 4  # two bytes for each entry
+    path.write_bytes(content)
+    good, (failure,) = salvage(fn.readers.caffe, path=path)
+    assert good == blobs(3, 20) and "should have 5 records, but 3 are found" in failure
 
 
 def test_a_truncated_database_loses_only_what_was_cut(tmp_path):

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeflow import DatasetError, GraphError, Loader, SampleError, fn, types
+from pipeflow_operators.readers.records.spans import Spans
 from pipeflow_operators.readers.records.tar import members
 from qa.support.files import write_tree
 from qa.support.records import tar
@@ -123,10 +124,19 @@ def test_a_large_component_between_the_wanted_ones_is_not_read(archive):
 def test_an_archive_cut_between_a_samples_members(archive):
     path = archive({"a.jpg": b"A", "a.cls": b"1", "b.jpg": b"B", "b.cls": b"2"})
     os.truncate(path, 8 * 512)  # only the closing blocks are gone, as when a writer is never closed
-    assert salvage(webdataset, paths=path, ext=["jpg", "cls"]) == ([b"A", b"B"], [])
+    with pytest.warns(match=r"a\.tar has no end marker.*samples may be missing"):
+        assert salvage(webdataset, paths=path, ext=["jpg", "cls"]) == ([b"A", b"B"], [])
     os.truncate(path, 6 * 512)
-    good, (failure,) = salvage(webdataset, paths=path, ext=["jpg", "cls"])
+    with pytest.warns(match="no end marker"):
+        good, (failure,) = salvage(webdataset, paths=path, ext=["jpg", "cls"])
     assert good == [b"A"] and "sample b" in failure and "cut short" in failure
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 2**60) | st.sampled_from([0, 512, 1024])] * 4), min_size=1, max_size=5))
+def test_spans_give_back_any_starts_and_sizes(rows):
+    starts, sizes = np.array(rows).reshape(-1, 2, 2).transpose(1, 0, 2)
+    backwards = np.arange(len(rows))[::-1]
+    np.testing.assert_array_equal(Spans(starts, sizes)[backwards], (starts[::-1], sizes[::-1]))
 
 
 def test_index_files(archive, tmp_path):

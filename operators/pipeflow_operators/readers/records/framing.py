@@ -15,6 +15,7 @@ from pipeflow_operators.storage import Index, Storage, display
 
 _SMALL_READ, _LARGE_READ, _REMOTE_READ = 1 << 12, 1 << 20, 8 << 20
 _NO_LIMIT = 1 << 62
+_BETWEEN, _WITHIN, _SEARCHING = range(3)  # a walk is between records, within one, or has lost its way
 
 
 @helper
@@ -29,26 +30,27 @@ class Framing:
     """Finds a format's records, and after damage the next good one, so that a bad record costs only itself.
 
     `frame(data, at)` is a `@helper` that reads a header of `header` bytes. It gives the distance to the next header,
-    or 0 if this is not one, and whether it begins a record rather than continues one.
+    or 0 if this is not one, whether it begins a record rather than continues one, and whether the record goes on.
     """
 
-    def __init__(self, name: str, header: int, frame: Callable[[Array, int], tuple[int, bool]]) -> None:
+    def __init__(self, name: str, header: int, frame: Callable[[Array, int], tuple[int, bool, bool]]) -> None:
         @compiled(
-            array_of(np.uint8, writable=True), types.int64, types.boolean, array_of(np.int64, writable=True), nogil=True
+            array_of(np.uint8, writable=True), types.int64, types.int64, array_of(np.int64, writable=True), nogil=True
         )
-        def walk(block: Array, remaining: int, searching: bool, starts: Array) -> tuple[int, int]:
-            """How many records begin in the block, and where the walk ended: past the block, or at a bad header."""
+        def walk(block: Array, remaining: int, state: int, starts: Array) -> tuple[int, int, int]:
+            """How many records begin in the block, where the walk ended (past it or at a bad header), and its state."""
             count = at = 0
             while at + header <= len(block):
-                length, begins = frame(block, at)
-                if 0 < length <= remaining - at and (begins or not searching):
+                length, begins, goes_on = frame(block, at)
+                if 0 < length <= remaining - at and (begins or state != _SEARCHING):
                     starts[count] = at
-                    count, at, searching = count + begins, at + length, False
-                elif searching:
+                    count += begins or state == _BETWEEN  # a part that continues nothing is a record, which will fail
+                    at, state = at + length, _WITHIN if goes_on else _BETWEEN
+                elif state == _SEARCHING:
                     at += 1
                 else:
                     break
-            return count, at
+            return count, at, state
 
         self._name, self._header, self._walk = name, header, walk
 
@@ -70,9 +72,9 @@ class Framing:
 
     def _scan(self, file: BinaryIO, size: int) -> tuple[Array, dict[int, str]]:
         pieces, reasons = [np.zeros(0, np.int64)], {}
-        position, last, amount = 0, -1, _SMALL_READ
+        position, last, amount, state = 0, -1, _SMALL_READ, _BETWEEN
         while position < size:
-            found, reached = self._read(file, position, amount, size, searching=False)
+            found, reached, state = self._read(file, position, amount, size, state)
             if reached == position:
                 # The last record's own length may be what is wrong, so the search starts inside it.
                 reached = self._search(file, last + 1, size)
@@ -95,20 +97,20 @@ class Framing:
     def _search(self, file: BinaryIO, position: int, size: int) -> int:
         """Where the next good record begins."""
         while position + self._header <= size:
-            found, position = self._read(file, position, _LARGE_READ, size, searching=True)
+            found, position, _ = self._read(file, position, _LARGE_READ, size, _SEARCHING)
             if len(found):
                 return int(found[0])
         return size
 
-    def _read(self, file: BinaryIO, position: int, amount: int, size: int, searching: bool) -> tuple[Array, int]:
+    def _read(self, file: BinaryIO, position: int, amount: int, size: int, state: int) -> tuple[Array, int, int]:
         file.seek(position)
         block = np.empty(min(amount, size - position), np.uint8)
         if file.readinto(block) < len(block):  # type: ignore[attr-defined]
             raise OSError(f"{file.name} changed while it was being indexed")
         starts = np.empty(len(block) // self._header + 1, np.int64)
-        count, reached = self._walk(block, size - position, searching, starts)
-        return starts[:count] + position, position + reached
+        count, reached, state = self._walk(block, size - position, state, starts)
+        return starts[:count] + position, position + reached, state
 
     def _claimed_length(self, head: bytes) -> int:
         block = np.frombuffer(bytearray(head[: self._header]), np.uint8)
-        return int(self._walk(block, _NO_LIMIT, False, np.empty(2, np.int64))[1])
+        return int(self._walk(block, _NO_LIMIT, _BETWEEN, np.empty(2, np.int64))[1])

@@ -25,6 +25,7 @@ _META = struct.Struct("<4xI16xI44x4xH26xQQ8xQ")
 _NODE = struct.Struct("<IHH")  # a size or a page number, flags or more of the page number, the key's size
 _BRANCH, _LEAF = 1, 2
 _ON_OWN_PAGES = 1
+_NO_PAGE = 2**64 - 1
 _MAX_DEPTH = 32
 
 
@@ -81,7 +82,12 @@ class Tree:
         self._old = self._header == 16
 
     def values(self) -> Iterator[Value]:
-        return self._walk(self._root, 0, set()) if self._entries else iter(())
+        count, damaged = 0, False
+        for value in self._walk(self._root, 0, set()) if self._root != _NO_PAGE else ():
+            count, damaged = count + 1, damaged or bool(value[2])
+            yield value
+        if count != self._entries and not damaged:
+            yield 0, 0, f"the database is damaged: it should have {self._entries:,} records, but {count:,} are found"
 
     def _page(self, number: int) -> bytes | None:
         if (number + 1) * self._page_size > self._size:

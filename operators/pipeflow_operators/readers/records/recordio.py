@@ -58,9 +58,9 @@ def _part(data: Array, at: int) -> tuple[int, int]:
 
 
 @helper
-def _frame(data: Array, at: int) -> tuple[int, bool]:
+def _frame(data: Array, at: int) -> tuple[int, bool, bool]:
     flag, length = _part(data, at)
-    return _PART_HEADER + (length + 3) // 4 * 4 if flag >= 0 else 0, flag <= _FIRST
+    return _PART_HEADER + (length + 3) // 4 * 4 if flag >= 0 else 0, flag <= _FIRST, flag in (_FIRST, _MIDDLE)
 
 
 @helper
@@ -141,7 +141,7 @@ class RecordIOReader(StoredSource):
         storage, paths = self.storage, find_shards(self.storage, self.paths, ("*.rec", "*.rec.*", "*.recordio"))
         _join.load()
         if self.index_paths is None:
-            indexes = file_indexes(storage, ("recordio", 1), paths, lambda path: _FRAMING.index(storage, path))
+            indexes = file_indexes(storage, ("recordio", 2), paths, lambda path: _FRAMING.index(storage, path))
             return Records(storage, paths, indexes)
         sources = storage.each(lambda path: plain(storage, path, _FRAMING.begins), paths, paths)
         index_paths = find_index_files(storage, self.index_paths, [len(paths), 1])

@@ -11,6 +11,7 @@ from pipeflow.runtime.context import Context
 from pipeflow.types import Array
 from pipeflow_operators.readers.listing import text_lines
 from pipeflow_operators.readers.records.compressed import unpacked
+from pipeflow_operators.readers.records.spans import Spans
 from pipeflow_operators.storage import FileSet, Index, Storage, StoredDataset, display
 
 _INDEX_SUFFIXES = (".idx", ".index", ".json", ".txt", ".lst", ".pbtxt")
@@ -76,7 +77,6 @@ class Shards(StoredDataset):
         super().__init__(FileSet(storage, plain))
         self._as_given = FileSet(storage, paths)
         self._firsts = np.cumsum([0, *(len(index["starts"]) for index in indexes)])
-        self.starts, self.sizes = (np.concatenate([index[key] for index in indexes]) for key in ("starts", "sizes"))
         self._damage = {
             first + row: reason.decode()
             for first, index in zip(self._firsts.tolist(), indexes, strict=False)
@@ -84,9 +84,11 @@ class Shards(StoredDataset):
         }
         if not len(self):
             raise DatasetError(f"there are no samples in {display(paths[0])}{' or the others' * (len(paths) > 1)}")
+        columns = (np.concatenate([index[key] for index in indexes]) for key in ("starts", "sizes"))
+        self.spans = Spans(*(table.reshape(len(self), -1) for table in columns))
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return int(self._firsts[-1])
 
     def shard_of(self, indices: Array | int) -> Any:
         return np.searchsorted(self._firsts, indices, "right") - 1
@@ -97,17 +99,21 @@ class Shards(StoredDataset):
 
     def place(self, index: int, shard: int, row: int) -> str:
         """Where a sample is within its shard."""
-        return f"record {row} at byte {self.starts[index]}"
+        return f"record {row} at byte {self.start(index)}"
+
+    def start(self, index: int) -> int:
+        return int(self.spans[np.array([index])][0].min())
 
     def identity(self) -> bytes:
-        return self.layout() + self.sizes.tobytes()
+        return self.layout() + narrowed(self.spans[np.arange(len(self))][1]).tobytes()
 
     def layout(self) -> bytes:
         """The shards' names and their numbers of samples."""
         return self._as_given.identity() + self._firsts.tobytes()
 
     def ranges(self, indices: Array) -> tuple[Array, ...]:
-        return self.shard_of(indices), self.starts[indices].astype(np.int64), self.sizes[indices].astype(np.int64)
+        starts, sizes = self.spans[indices]
+        return np.repeat(self.shard_of(indices), starts.shape[1]), starts.ravel(), sizes.ravel()
 
     def refuse_damaged(self, ctx: Context, indices: Array) -> None:
         """Fail the samples that indexing found to be unreadable, and start the fetch again without them."""

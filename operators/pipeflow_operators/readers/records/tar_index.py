@@ -45,9 +45,10 @@ class Components:
             found = list(tar.members(file, source.size))
         if found and found[0].damage and source.size and not source.damage and not any(m.name for m in found):
             raise DatasetError(f"{display(path)} is not a tar file")
-        return self._table(
-            self._group([*found, *[tar.Member("", source.size, 0, source.damage)] * bool(source.damage)]), source
-        )
+        if source.damage:
+            found.append(tar.Member("", source.size, 0, source.damage))
+        unclosed = bool(found) and not found[-1].name and not any(member.damage for member in found[-2:])
+        return self._table(self._group(found), source, unclosed)
 
     def _choose(self, sample: _Sample) -> list[tar.Member | None]:
         held = [(name if self.case_sensitive else name.lower(), member) for name, member in sample.components.items()]
@@ -84,7 +85,7 @@ class Components:
         if gap.damage and not hurt:
             samples.insert(place, _Sample("", gap.start, damage=gap.damage))
 
-    def _table(self, samples: Iterable[_Sample], source: Plain) -> Index:
+    def _table(self, samples: Iterable[_Sample], source: Plain, unclosed: bool = False) -> Index:
         keys: list[bytes] = []
         ranges: list[int] = []
         damage: dict[int, str] = {}
@@ -108,6 +109,7 @@ class Components:
         return shard_index(starts, sizes, damage, source.packed) | {
             "keys": np.frombuffer(b"".join(keys), np.uint8),
             "key_ends": narrowed(np.cumsum([len(key) for key in keys])),
+            "unclosed": np.array(unclosed),
             "found": np.array(complete),
             "extensions": np.array(sorted(seen), np.str_),
         }

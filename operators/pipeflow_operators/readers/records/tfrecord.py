@@ -51,9 +51,9 @@ def _checks_out(data: Array, start: int, stop: int) -> bool:
 
 
 @helper
-def _frame(data: Array, at: int) -> tuple[int, bool]:
+def _frame(data: Array, at: int) -> tuple[int, bool, bool]:
     length = little_endian(data, at, 8)
-    return _HEADER + length + _FOOTER if 0 <= length < 1 << 61 and _checks_out(data, at, at + 8) else 0, True
+    return _HEADER + length + _FOOTER if 0 <= length < 1 << 61 and _checks_out(data, at, at + 8) else 0, True, False
 
 
 @task(_RECORD)

@@ -1,6 +1,7 @@
 """WebDataset: tar files in which the members that share a name, up to its first dot, make a sample."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Unpack, cast
@@ -34,7 +35,7 @@ _SLACK = 8192  # bytes per sample that are cheaper to read than to step over
 
 
 class Archives(Shards):
-    """`starts` and `sizes` have a column for each output."""
+    """`spans` has a column for each output."""
 
     def __init__(self, storage: Storage, paths: list[str], indexes: list[Index], dtypes: Sequence[np.dtype[Any]]):
         super().__init__(storage, paths, indexes)
@@ -42,35 +43,26 @@ class Archives(Shards):
         self._keys = [(index["keys"], index["key_ends"]) for index in indexes]
         # One read for a whole sample, unless much lies between its components or they must be aligned.
         some = np.arange(0, len(self), len(self) // 4096 + 1)
-        wanted, spanned = self.sizes[some].sum(), self._spans(some)[2].sum()
+        wanted, spanned = self.spans[some][1].sum(), _whole(*self.spans[some])[1].sum()
         self._at_once = all(dtype == np.uint8 for dtype in dtypes) and spanned <= 1.25 * wanted + _SLACK * len(some)
 
     def place(self, index: int, shard: int, row: int) -> str:
         keys, ends = self._keys[shard]
         key = os.fsdecode(keys[ends[row - 1] if row else 0 : ends[row]].tobytes())
-        return f"sample {key or row} at byte {self.starts[index].min()}"
+        return f"sample {key or row} at byte {self.start(index)}"
 
     def identity(self) -> bytes:
         """Without the components, so that a run can resume with other outputs."""
         return self.layout() + b"".join(keys.tobytes() for keys, _ in self._keys)
 
     def ranges(self, indices: Array) -> tuple[Array, ...]:
-        if self._at_once:
-            return self._spans(indices)
-        shards, starts, sizes = super().ranges(indices)
-        return np.repeat(shards, len(self._dtypes)), starts.ravel(), sizes.ravel()
-
-    def _spans(self, indices: Array) -> tuple[Array, Array, Array]:
-        shards, starts, sizes = super().ranges(indices)
-        ends = np.where(sizes > 0, starts + sizes, 0).max(axis=1)
-        firsts = np.where(sizes > 0, starts, ends[:, None]).min(axis=1)
-        return shards, firsts, ends - firsts
+        return (self.shard_of(indices), *_whole(*self.spans[indices])) if self._at_once else super().ranges(indices)
 
     def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
         self.refuse_damaged(ctx, indices)
-        shards, starts, sizes = super().ranges(indices)
+        shards, (starts, sizes) = self.shard_of(indices), self.spans[indices]
         if self._at_once:
-            _, firsts, lengths = self._spans(indices)
+            firsts, lengths = _whole(starts, sizes)
             spans = self.files.read(ctx, shards, firsts, lengths)
             offsets = spans.offsets[:, None] + np.where(sizes > 0, starts - firsts[:, None], 0)
             return tuple(Ragged(spans.data, sizes[:, [n]], offsets[:, n].copy()) for n in range(len(self._dtypes)))
@@ -81,6 +73,13 @@ class Archives(Shards):
         return tuple(
             Ragged.packed(c.data.view(d), c.shapes // d.itemsize) for c, d in zip(columns, self._dtypes, strict=True)
         )
+
+
+def _whole(starts: Array, sizes: Array) -> tuple[Array, Array]:
+    """The start and the size of the range that holds all of each sample's components."""
+    ends = np.where(sizes > 0, starts + sizes, 0).max(axis=1)
+    firsts = np.where(sizes > 0, starts, ends[:, None]).min(axis=1)
+    return firsts, ends - firsts
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +95,7 @@ class WebDatasetReader(StoredSource):
     def open(self) -> Archives:
         storage, components, paths = self.storage, self.components, find_shards(self.storage, self.paths, _ARCHIVES)
         if self.index_paths is None:
-            indexes = file_indexes(storage, ("tar", 1, components), paths, lambda path: components.index(storage, path))
+            indexes = file_indexes(storage, ("tar", 2, components), paths, lambda path: components.index(storage, path))
         else:
             pairs = list(zip(paths, find_index_files(storage, self.index_paths, [len(paths)]), strict=True))
             indexes = storage.each(lambda pair: components.index(storage, *pair), pairs, paths)
@@ -104,6 +103,10 @@ class WebDatasetReader(StoredSource):
         if held and not any(index["found"].any() for index in indexes):
             wanted = ", ".join(";".join(names) for names in components.extensions)
             raise DatasetError(f"no sample has any of {wanted}. {display(paths[0])} has {', '.join(held[:20])}")
+        if unclosed := [path for path, index in zip(paths, indexes, strict=True) if index["unclosed"]]:
+            others = f" (nor have {len(unclosed) - 1:,} more)" * (len(unclosed) > 1)
+            cause = "it was cut short or its writer was not closed, so samples may be missing"
+            warnings.warn(f"{display(unclosed[0])} has no end marker{others}: {cause}", stacklevel=1)
         return Archives(storage, paths, indexes, self.dtypes)
 
 
