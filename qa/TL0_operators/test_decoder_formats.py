@@ -1,21 +1,25 @@
 """The decoder against Pillow: formats, orientation, options and bad files."""
 
 import struct
+import warnings
 import zlib
 from functools import partial
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
 from pipeflow import SampleError, fn, types
-from pipeflow_operators.decoders import libjpeg, libjpeg_abi
+from pipeflow_operators.decoders import libjpeg, libjpeg_abi, pillow
+from pipeflow_operators.decoders.image import MAX_PIXELS
 from qa.support import DATA, reference
 from qa.support.conformance import assert_same, picture
 from qa.support.imaging import (
+    UPRIGHT,
     encode,
     exif,
     pipeline_over,
+    png_file,
     random_window,
     run_files,
     survivors,
@@ -26,17 +30,6 @@ from qa.support.imaging import (
 
 RGB = picture(43, 58)
 GOOD = encode(RGB)
-# By EXIF orientation, from the standard's table of where the stored first row and first column lie.
-UPRIGHT = {
-    1: lambda a: a,
-    2: lambda a: a[:, ::-1],
-    3: lambda a: a[::-1, ::-1],
-    4: lambda a: a[::-1],
-    5: lambda a: a.swapaxes(0, 1),
-    6: lambda a: a.swapaxes(0, 1)[:, ::-1],
-    7: lambda a: a.swapaxes(0, 1)[::-1, ::-1],
-    8: lambda a: a.swapaxes(0, 1)[::-1],
-}
 
 
 def ycck():
@@ -148,11 +141,51 @@ def test_orientation(kind):
     assert_same(raw_shapes, [np.array(stored.shape)] * 8)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
-def test_max_pixels(kind):
-    files = [encode(picture(10, 10), kind), encode(picture(10, 11), kind)]
-    good, bad = survivors(files, partial(fn.decoders.image, max_pixels=100))
-    assert list(good) == [0] and "11x10" in bad[1].reason and "max_pixels=100" in bad[1].reason
+LIMITED = {
+    "whole": fn.decoders.image,
+    "floats": partial(fn.decoders.image, dtype=types.FLOAT),
+    "a window": partial(fn.decoders.image_crop, crop=(1, 1)),
+    "cached": partial(fn.decoders.image, cache_size=1),
+    "reduced": lambda encoded, **limit: fn.resize(fn.decoders.image(encoded, reduced_scale=True, **limit), size=2),
+}
+
+
+@pytest.mark.parametrize("path", LIMITED)
+def test_max_pixels_holds_for_every_format(path):
+    files = [make() for make in KINDS.values()]
+    files = [GOOD, *(data for data in files if with_pillow(data).shape == RGB.shape)]
+    assert len(files) > 15 and not survivors(files, partial(LIMITED[path], max_pixels=43 * 58))[1]
+    good, bad = survivors([KINDS["1x1"](), *files], partial(LIMITED[path], max_pixels=43 * 58 - 1), batch_size=32)
+    assert list(good) == [0]
+    assert {error.reason for error in bad.values()} == {
+        "the image is 58x43 pixels, which is more than max_pixels=2,493"
+    }
+
+
+def test_pillows_own_limit_holds_back_only_what_it_must(monkeypatch):
+    files = [make() for name, make in KINDS.items() if "gif" not in name.lower() and name != "WEBP"]
+    files += [encode(RGB, "TIFF", exif=exif(6), compression="tiff_lzw")]
+    expected, gif = list(map(with_pillow, files)), encode(palette(), "GIF", disposal=2)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    good, bad = survivors([*files, gif])
+    assert_same(list(good.values()), expected)
+    assert "PIL.Image.MAX_IMAGE_PIXELS" in bad[len(files)].reason
+
+
+def test_the_default_limit_is_above_a_200_megapixel_photograph():
+    data = encode(Image.new("1", (16320, 12288)), "TIFF", compression="group4")
+    with warnings.catch_warnings(action="error"):
+        assert pillow.inspect(np.frombuffer(data, np.uint8), MAX_PIXELS) == (12288, 16320, 1, 1)
+
+
+@pytest.mark.parametrize("kind", [b"eXIf", b"tEXt"])
+def test_exif_after_a_pngs_pixels_is_found_without_decoding_them(kind, monkeypatch):
+    tags = exif(6).tobytes()
+    body = tags[6:] if kind == b"eXIf" else f"Raw profile type exif\0\nexif\n{len(tags)}\n{tags.hex()}".encode()
+    data = encode(RGB, "PNG")[:-12] + png_file([(kind, body), (b"IEND", b"")])[8:]
+    assert_same(run_files([data]), [UPRIGHT[6](RGB)])
+    monkeypatch.setattr(ImageFile.ImageFile, "load", None)  # `peek_image_shape` has no limit on pixels
+    assert run_files([data], fn.peek_image_shape)[0].tolist() == [58, 43, 3]
 
 
 def test_a_huge_header_is_refused_but_can_be_peeked_at():

@@ -12,23 +12,18 @@ from PIL import Image
 from pipeflow import SampleError, fn, types
 from pipeflow_operators.decoders import pillow
 from qa.support.conformance import assert_same, run_on
-
-STORED = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
-
-
-def chunk(kind, body):
-    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+from qa.support.imaging import PNG_CHANNELS, png_file
 
 
 def random_png(colour, height, width, seed=0):
     """Random filtered bytes are a valid image whatever the filters, and small ones make Paeth's ties common."""
     rng = np.random.default_rng([colour, seed])
-    rows = rng.choice(np.uint8([0, 1, 2, 255, 254, 77, 180]), (height, 1 + width * STORED[colour]))
+    rows = rng.choice(np.uint8([0, 1, 2, 255, 254, 77, 180]), (height, 1 + width * PNG_CHANNELS[colour]))
     rows[:, 0] = rng.integers(0, 5, height)
     stream, header = zlib.compress(rows.tobytes()), struct.pack(">IIBBBBB", width, height, 8, colour, 0, 0, 0)
-    parts = [chunk(b"IHDR", header), chunk(b"tEXt", b"Title\0noise"), *[chunk(b"PLTE", rng.bytes(768))] * (colour == 3)]
-    parts += [chunk(b"IDAT", stream[at : at + 100]) for at in range(0, len(stream), 100)]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(parts) + chunk(b"IEND", b"")
+    parts = [(b"IHDR", header), (b"tEXt", b"Title\0noise"), *[(b"PLTE", rng.bytes(768))] * (colour == 3)]
+    parts += [(b"IDAT", stream[at : at + 100]) for at in range(0, len(stream), 100)]
+    return png_file([*parts, (b"IEND", b"")])
 
 
 def decoded(files, graph):
@@ -45,7 +40,7 @@ def no_pillow(monkeypatch):
     monkeypatch.setattr(pillow, "open_image", None)
 
 
-@pytest.mark.parametrize("colour", STORED)
+@pytest.mark.parametrize("colour", PNG_CHANNELS)
 def test_every_output_type(colour, no_pillow):
     files = [random_png(colour, *size) for size in ((60, 70), (1, 1), (40, 1), (1, 33))]
     rgb = [with_pillow(data, "RGB") for data in files]
@@ -55,14 +50,14 @@ def test_every_output_type(colour, no_pillow):
     assert_same(
         decoded(files, lambda x: fn.decoders.image(x, output_type=types.ANY_DATA)), rgb if colour == 3 else stored
     )
-    if STORED[colour] == 1:
+    if PNG_CHANNELS[colour] == 1:
         assert_same(decoded(files, lambda x: fn.decoders.image(x, palette_indices=True)), stored)
 
 
 def test_windows_in_a_batch_with_jpegs():
     jpeg = io.BytesIO()
     Image.open(io.BytesIO(random_png(2, 50, 40))).save(jpeg, "JPEG")
-    files = [jpeg.getvalue(), *(random_png(colour, 30, 45, seed) for colour in STORED for seed in range(8))]
+    files = [jpeg.getvalue(), *(random_png(colour, 30, 45, seed) for colour in PNG_CHANNELS for seed in range(8))]
     whole = run_on(lambda x: fn.random_crop(x, seed=1), [with_pillow(data, "RGB") for data in files])
     assert_same(decoded(files, lambda x: fn.random_crop(fn.decoders.image(x), seed=1)), whole)
 

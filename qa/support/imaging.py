@@ -1,8 +1,10 @@
 """Making image files, reading them with Pillow, and running operators over them."""
 
 import io
+import struct
 import tempfile
 import warnings
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,19 @@ from PIL import Image, ImageOps
 from pipeflow import SampleWarning, fn, pipeline_def, types
 from qa.support.conformance import one_epoch
 
+PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # as stored, by colour type
+# By EXIF orientation, from the standard's table of where the stored first row and first column lie.
+UPRIGHT = {
+    1: lambda a: a,
+    2: lambda a: a[:, ::-1],
+    3: lambda a: a[::-1, ::-1],
+    4: lambda a: a[::-1],
+    5: lambda a: a.swapaxes(0, 1),
+    6: lambda a: a.swapaxes(0, 1)[:, ::-1],
+    7: lambda a: a.swapaxes(0, 1)[::-1, ::-1],
+    8: lambda a: a.swapaxes(0, 1)[::-1],
+}
+
 
 def encode(image, kind="JPEG", **options):
     if isinstance(image, np.ndarray):
@@ -18,6 +33,12 @@ def encode(image, kind="JPEG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
+
+
+def png_file(chunks):
+    """From pairs of a kind and a body."""
+    parts = (struct.pack(">I", len(b)) + kind + b + struct.pack(">I", zlib.crc32(kind + b)) for kind, b in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(parts)
 
 
 def exif(orientation):

@@ -78,6 +78,7 @@ def image(
         palette_indices: Give a palette or grey image's stored numbers in one channel: a mask's class ids.
         use_fast_idct: Use libjpeg's faster, less exact transform on the CPU.
         max_pixels: An image whose header claims more is a bad sample, before anything is allocated for it.
+            For WebP and GIF, Pillow's `MAX_IMAGE_PIXELS` may apply too, which refuses 179 million.
         reduced_scale: Where a resize that follows directly shrinks a JPEG, decode it at a half, a quarter or an eighth
             of its size, but never below the size needed. It is faster, and changes the pixels a little.
         cache_size: Megabytes of host memory in which to keep decoded images for later epochs. The output is the same.

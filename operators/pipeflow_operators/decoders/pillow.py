@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import zlib
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from pipeflow.kernels.tables import saturated
 from pipeflow.types import Array, DALIImageType
 
 # Opened by class, not by `Image.open`: no other format's code ever sees the bytes, and `max_pixels` replaces
-# Pillow's process-wide limit.
+# Pillow's process-wide limit where it can.
 _FORMATS = {
     "Jpeg": (b"\xff\xd8",),
     "Png": (b"\x89PNG",),
@@ -41,14 +42,10 @@ _YCBCR_BLACK = np.array([16, 128, 128]) / 255
 
 def inspect(encoded: Array, max_pixels: int | None) -> tuple[int, int, int, int]:
     """The stored height and width, the channels and the orientation."""
-    data = encoded.tobytes()
-    image = open_image(data)
-    check_size(image.height, image.width, max_pixels)
-    # Asking a PNG decodes all of it, in case the tag comes last.
-    untagged = image.format == "PNG" and b"eXIf" not in data and b"Raw profile type exif" not in data
-    orientation = 1 if untagged else _orientation(image)
-    width, height = image.size[::-1] if image.format == "TIFF" and orientation >= 5 else image.size
-    return height, width, _channels(image), orientation
+    image = open_image(encoded.tobytes())
+    width, height = _stored_size(image)
+    check_size(height, width, max_pixels)
+    return height, width, _channels(image), orientation(image)
 
 
 def decode(encoded: Array, output_type: DALIImageType, dtype: np.dtype[Any], palette_indices: bool) -> Array:
@@ -58,8 +55,10 @@ def decode(encoded: Array, output_type: DALIImageType, dtype: np.dtype[Any], pal
     stored = getattr(image, "tag_v2", {}).get(_SAMPLES_PER_PIXEL, 0)
     if output_type == types.ANY_DATA and stored > len(image.getbands()):
         raise ValueError(f"the TIFF file has {stored} channels, of which only {len(image.getbands())} can be read")
-    if image.format == "TIFF" and (undo := _UNDO_ORIENTATION.get(_orientation(image))) is not None:
-        image = image.transpose(undo)  # Pillow turns this one format upright by itself
+    if image.format == "TIFF":
+        image.im = Image.new(image.mode, _stored_size(image), None).im  # making it, Pillow would apply its own limit
+        if (undo := _UNDO_ORIENTATION.get(orientation(image))) is not None:
+            image = image.transpose(undo)  # Pillow turns this one format upright by itself
     if palette_indices:
         if len(image.getbands()) != 1:
             raise ValueError(f"palette_indices needs a palette or grey image, but this one is {image.mode}")
@@ -101,21 +100,39 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
         if data.startswith(signatures):
             opener = getattr(importlib.import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
             try:
-                image: ImageFile.ImageFile = opener(io.BytesIO(data))
+                image: ImageFile.ImageFile = opener(io.BytesIO(_tags_first(data) if name == "Png" else data))
             except SyntaxError as error:  # Pillow's word for a header that it cannot read
                 raise ValueError(f"a damaged or unsupported {opener.format} file: {error}") from error
+            except Image.DecompressionBombError as error:  # WebP and GIF, which allocate as their header is read
+                raise ValueError(f"{error} PIL.Image.MAX_IMAGE_PIXELS sets this limit") from error
             for key in ("xmp", "XML:com.adobe.xmp"):  # only EXIF orients an image, in every format alike
                 image.info.pop(key, None)
             return image
     raise ValueError(f"not a JPEG, PNG, WebP, TIFF, BMP, PNM, GIF or JPEG 2000 image: it starts with {data[:16]!r}")
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation(image: Image.Image) -> int:
     try:
-        value = image.getexif().get(_ORIENTATION)
+        value = Image.Image.getexif(image).get(_ORIENTATION)  # a PNG's own method would decode all of it
     except Exception:  # damaged metadata does not spoil the pixels
         return 1
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _tags_first(png: bytes) -> bytes:
+    """With EXIF that follows the pixels moved before them, where Pillow finds it without decoding."""
+    at, pixels, late = 8, 0, []
+    while at + 12 <= len(png) and (kind := png[at + 4 : at + 8]) != b"IEND":
+        end = at + 12 + int.from_bytes(png[at : at + 4])
+        if pixels and (kind == b"eXIf" or png.startswith(b"Raw profile type exif\0", at + 8)):
+            whole = zlib.crc32(png[at + 4 : end - 4]).to_bytes(4) == png[end - 4 : end]
+            late += [png[at:end]] * whole
+        at, pixels = end, pixels or at * (kind == b"IDAT")
+    return b"".join([png[:pixels], *late, png[pixels:]]) if late else png
+
+
+def _stored_size(image: Image.Image) -> tuple[int, int]:
+    return image.size[::-1] if image.format == "TIFF" and orientation(image) >= 5 else image.size
 
 
 def _channels(image: Image.Image) -> int:

@@ -18,6 +18,7 @@ MAGIC = b"\x93NUMPY"
 
 _PREFIX = 12  # the magic, the version and the header's length
 _LONGEST_HEADER = 10_000  # as in np.load: evaluating a longer one could exhaust the stack
+_MOST_AXES = 64  # NumPy's limit
 
 
 class Layout(NamedTuple):
@@ -129,10 +130,12 @@ def _parse(header: bytes) -> Layout:
     try:
         text = header[10 if header[6] == 1 else 12 :].decode("latin-1")
         entries = ast.literal_eval(text.replace("L,", ",").replace("L)", ")").strip())  # Python 2's long integers
-        dtype, shape = np.lib.format.descr_to_dtype(entries["descr"]), tuple(entries["shape"])
+        dtype, shape = np.lib.format.descr_to_dtype(entries["descr"]), entries["shape"]
+        if type(shape) is not tuple or len(shape) > _MOST_AXES or entries["fortran_order"] not in (True, False):
+            raise ValueError(entries)
         if not all(type(side) is int and side >= 0 for side in shape) or math.prod(filter(None, shape)) >= 2**60:
             raise ValueError(shape)
         fortran = bool(entries["fortran_order"]) and sum(side > 1 for side in shape) > 1
-    except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, TypeError, LookupError, OverflowError, RecursionError, MemoryError):
         raise ValueError(f"its header is damaged: {header[10:]!r:.120}") from None
     return Layout(checked_dtype(dtype), shape, fortran, len(header))
