@@ -1,19 +1,30 @@
-"""Compiled code stays inside its buffers, whatever a file claims or a chain asks for."""
+"""Compiled code stays inside its buffers, whatever a file claims or a chain asks for. qa/TL3_fuzz runs longer."""
 
-import os
-import subprocess
-import sys
+import signal
 
-import pytest
-
-from qa.support import ROOT
+from qa.support.files import start_python
+from qa.support.fuzz import fuzz
 
 
-@pytest.mark.parametrize(("target", "count"), [("jpegs", 2000), ("chains", 120)])
-def test_with_bounds_checks(target, count):
-    command = [sys.executable, "-m", "qa.support.fuzz", target, "1", str(count)]
-    environment = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    # An exception in a C callback is only printed.
-    complaints = [line for line in result.stderr.splitlines() if not line.startswith("pipeflow: compiling")]
-    assert result.returncode == 0 and not complaints, result.stderr[-3000:]
+def test_damaged_files():
+    fates = fuzz(1, jpegs=1000, pngs=1000, exifs=300, npys=1000, raws=300)
+    assert all(fates[target]["refused"] > 50 for target in ("jpegs", "pngs", "npys", "raws"))
+    assert all(fates[target]["fenced"] > 50 for target in ("jpegs", "pngs", "exifs"))
+
+
+def test_chains():
+    assert fuzz(1, chains=120) == {"chains": {"compared": 120}}
+
+
+def test_a_fence_stops_one_byte_too_many():
+    process = start_python("""
+        import ctypes, resource
+        from qa.support.fences import fenced
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        memory = fenced(100)
+        for size in (100, 101):
+            ctypes.memset(memory.ctypes.data, 1, size)
+            print(size, flush=True)
+    """)
+    assert process.communicate()[0] == "100\n" and -process.returncode in (signal.SIGSEGV, signal.SIGBUS)
