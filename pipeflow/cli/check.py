@@ -14,7 +14,9 @@ from typing import Any
 from PIL import Image
 
 from pipeflow import DatasetError, ErrorBudgetExceeded, Pipeline, fn
+from pipeflow.text import printable
 from pipeflow_operators.decoders import pillow
+from pipeflow_operators.decoders.image import MAX_PIXELS
 from pipeflow_operators.readers.file import DEFAULT_FILTERS
 from pipeflow_operators.storage.paths import files_under, matcher
 
@@ -26,16 +28,18 @@ _MODES = {"L": "grey", "1": "black and white", "P": "with a palette", "LA": "wit
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="FOLDER", help="images, at any depth. Its sub-folders are the classes")
     parser.add_argument("--json", action="store_true", help="print everything as JSON, with no list cut short")
+    limit = f"a larger image is bad (default: {MAX_PIXELS:,}, as in the decoders)"
+    parser.add_argument("--max-pixels", type=int, default=MAX_PIXELS, metavar="N", help=limit)
     parser.epilog = "The exit status is 1 if there are bad files."
 
 
 def run(options: argparse.Namespace) -> int:
-    report = _check(options.folder)
+    report = _check(options.folder, options.max_pixels)
     print(json.dumps(report, indent=2) if options.json else "\n".join(_lines(report)))
     return int(bool(report["bad"]))
 
 
-def _check(folder: str) -> dict[str, Any]:
+def _check(folder: str, max_pixels: int) -> dict[str, Any]:
     if not os.path.isdir(folder):
         raise DatasetError(f"{folder} is not a folder")
     endings = Image.registered_extensions()
@@ -47,7 +51,7 @@ def _check(folder: str) -> dict[str, Any]:
     with Pipeline(64, on_error="skip", error_budget=len(names)) as pipe:
         encoded, numbers = fn.readers.file(file_root=folder, files=names)
         # Every pixel has a part in the thumbnail, so all are decoded.
-        pipe.set_outputs(numbers, encoded, fn.resize(fn.decoders.image(encoded), size=4))
+        pipe.set_outputs(numbers, encoded, fn.resize(fn.decoders.image(encoded, max_pixels=max_pixels), size=4))
     classes = Counter(dict.fromkeys((name.partition("/")[0] for name in found if "/" in name), 0))
     formats, odd, start = Counter[str](), defaultdict(list), time.perf_counter()
     for number, image in _good_files(pipe, len(names)):
@@ -87,6 +91,8 @@ def _oddities(image: Image.Image, kind: str, named: str) -> Iterator[str]:
         yield _MODES.get(image.mode, "of more than 8 bits" if image.mode[0] in "IF" else image.mode)
     if image.info.get("progressive"):
         yield "progressive, which is slow to decode"
+    if pillow.orientation(image) != 1:
+        yield "turned by EXIF, which boxes and masks may not follow"
     if min(image.size) < _SMALL_SIDE:
         yield f"with a side under {_SMALL_SIDE} pixels"
     if image.width * image.height > _LARGE_PIXELS:
@@ -102,8 +108,7 @@ def _show_progress(done: int, total: int) -> None:
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     def listed(title: str, items: list[str]) -> Iterator[str]:
         yield f"\n{title}"
-        # A file's name may hold anything, and must not steer the terminal.
-        yield from (f"  {item if item.isprintable() else ascii(item)}" for item in items[:_LISTED])
+        yield from (f"  {printable(item)}" for item in items[:_LISTED])
         if len(items) > _LISTED:
             yield f"  and {len(items) - _LISTED:,} more; --json lists all"
 

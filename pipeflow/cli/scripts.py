@@ -5,10 +5,14 @@ import ast
 import contextlib
 import inspect
 import itertools
+import math
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from pipeflow import PipeflowError, Pipeline
 from pipeflow.settings import SETTINGS
@@ -19,11 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="SCRIPT.py:FUNCTION", help="a @pipeline_def function, or a pipeline")
     parser.add_argument("arguments", nargs="*", metavar="[NAME=]VALUE", help="its arguments, such as batch_size=64")
     if command == "profile":
-        parser.add_argument("--seconds", type=float, default=5, help="how long to run (default: 5)")
-        parser.add_argument("--trace", metavar="FILE", help="also write a trace for Perfetto or chrome://tracing")
+        parser.add_argument("--seconds", type=_positive(float), default=5, help="how long to run (default: 5)")
+        parser.add_argument("--trace", type=_new_file, metavar="FILE", help="also write a trace for Perfetto")
     elif command == "preview":
-        parser.add_argument("--samples", type=int, default=4, help="how many (default: 4)")
-        parser.add_argument("--output", default="preview.png", metavar="FILE", help="(default: preview.png)")
+        parser.add_argument("--samples", type=_positive(int), default=4, help="how many, up to a batch (default: 4)")
+        parser.add_argument(
+            "--output", type=_new_picture, default="preview.png", metavar="FILE", help="(default: preview.png)"
+        )
     else:
         parser.add_argument("--format", choices=("text", "dot", "mermaid"), default="text")
 
@@ -47,7 +53,11 @@ def _pipeline(target: str, words: list[str]) -> Pipeline:
     if not Path(script).is_file():
         raise PipeflowError(f"{script or target!r} is not a file. Give a script and a function, as in train.py:images")
     sys.path.insert(0, str(Path(script).resolve().parent))  # as Python does for a script
-    found = runpy.run_path(script, run_name=Path(script).stem).get(name)
+    ours, sys.argv = sys.argv, [script]  # a script that parses its command line must not find this one
+    try:
+        found = runpy.run_path(script, run_name=Path(script).stem).get(name)
+    finally:
+        sys.argv = ours
     if callable(found):
         named = [word.partition("=")[0].isidentifier() and "=" in word for word in words]
         values = [_value(word) for word, is_named in zip(words, named, strict=True) if not is_named]
@@ -67,5 +77,26 @@ def _pipeline(target: str, words: list[str]) -> Pipeline:
 def _value(word: str) -> Any:
     try:
         return ast.literal_eval(word)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return word
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive(word: str) -> float:  # argparse's complaint has this name in it
+        if not 0 < kind(word) < math.inf:
+            raise ValueError(word)
+        return kind(word)
+
+    return positive
+
+
+def _new_file(word: str) -> str:
+    if not Path(word).parent.is_dir() or Path(word).is_dir():
+        raise argparse.ArgumentTypeError(f"{word!r} must be a file in a folder that exists")
+    return word
+
+
+def _new_picture(word: str) -> str:
+    if Image.registered_extensions().get(Path(word).suffix.lower()) not in Image.SAVE:
+        raise argparse.ArgumentTypeError(f"{word!r} must end as a picture does, such as in .png")
+    return _new_file(word)

@@ -1,6 +1,8 @@
 """The methods of `Pipeline` that show what it does."""
 
 import contextlib
+import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from pipeflow.definition import Definition
+from pipeflow.errors import SampleWarning
 from pipeflow.inspection import drawing, replay
 from pipeflow.inspection.explain import explain
 from pipeflow.inspection.profile import Profile
@@ -53,6 +56,8 @@ class Inspectable(Definition):
 
         That leaves loaders where they are, but does use up the batches of external sources.
         """
+        if seconds is not None and not 0 <= seconds < math.inf:
+            raise ValueError(f"seconds must be 0 or more, and finite, not {seconds}")
         graph, settings = self.program.graph, (self.num_threads, self.prefetch_queue_depth)
         if seconds is None and self._executor and self._executor.counters.batches:
             return Profile.of(self._executor.counters, graph, *settings)
@@ -64,11 +69,14 @@ class Inspectable(Definition):
                     self.run()
             return Profile.of(counters, graph, *settings)
         with self._aside(self.program) as executor:
-            step, counters = self._sampler.step(0), executor.counters
+            step, counters, failed = self._sampler.step(0), executor.counters, dict[int, str]()
             while counters.last - counters.first < seconds or not counters.batches:
-                executor.peek(step)
+                failed |= {error.index: str(error) for error in executor.peek(step).failures}
                 executor.advance()
                 step = step.next
+        if failed:
+            message = f"{len(failed):,} samples failed while profiling, such as {failed[min(failed)]}"
+            warnings.warn(message, SampleWarning, stacklevel=2)
         return Profile.of(counters, graph, *settings)
 
     def sample(self, index: int, epoch: int = 0) -> Any:
@@ -86,11 +94,11 @@ class Inspectable(Definition):
         return self._structure([batch.at(row) for batch in batches])
 
     def preview(self, samples: int = 4, epoch: int = 0) -> "Image.Image":
-        """A picture of an epoch's first samples after each operator. A notebook shows it; `.save(path)` writes it."""
+        """A picture of an epoch's first samples, up to a batch, after each operator. A notebook shows it inline."""
         from pipeflow.inspection import preview
 
-        if samples < 1:
-            raise ValueError(f"samples must be at least 1, not {samples}")
+        if samples < 1 or epoch < 0:
+            raise ValueError(f"samples must be at least 1 and epoch at least 0, not {samples} and {epoch}")
         turn = self.program.streams.turn
         assert self._graph is not None
         program = self._compile(self._graph, optimize=False)

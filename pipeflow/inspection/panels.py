@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from pipeflow.families.image import LAYOUTS
 from pipeflow.graph.node import Spec
+from pipeflow.text import printable
 from pipeflow.types import Array
 
 SIZE = 168
@@ -36,9 +37,9 @@ def is_boxes(spec: Spec, samples: list[Array]) -> bool:
 
 def picture(sample: Array, layout: str) -> Image.Image | None:
     """None for what is better shown as text."""
-    layout = layout or {2: "HW", 3: "HWC", 4: "DHWC"}.get(sample.ndim, "")
-    if sample.ndim == 1 and sample.dtype.kind in "fi" and sample.size >= 256:
+    if _is_signal(sample, layout):
         return _waveform(sample)
+    layout = layout or {2: "HW", 3: "HWC", 4: "DHWC"}.get(sample.ndim, "")
     if not sample.size or sample.ndim < 2 or (sorted(sample.shape)[-2] < 5 and "C" not in layout):
         return None
     if layout in LAYOUTS and (sample.ndim > 2 or sample.dtype.kind != "f"):
@@ -46,12 +47,18 @@ def picture(sample: Array, layout: str) -> Image.Image | None:
     return _heat_map(sample.T if layout == "tf" else sample) if sample.ndim == 2 else None
 
 
-def with_boxes(panel: Image.Image, boxes: Array, extent: tuple[int, int]) -> Image.Image:
-    """Boxes are taken as corners if they can be, and as fractions of the image if they are small enough."""
+def box_format(samples: list[Array]) -> tuple[bool, bool]:
+    """Whether boxes are corners, and whether they are fractions of the image: yes, if all of them can be."""
+    boxes = np.nan_to_num(np.concatenate(samples))
+    return bool((boxes[:, 2:] >= boxes[:, :2]).all()), bool(boxes.max(initial=0) <= 2)
+
+
+def with_boxes(panel: Image.Image, boxes: Array, corners: bool, extent: tuple[int, int]) -> Image.Image:
+    """`extent` is the image's height and width in the boxes' units."""
     boxes = np.nan_to_num(boxes[:100].astype(float))
-    if not (boxes[:, 2:] >= boxes[:, :2]).all():
+    if not corners:
         boxes[:, 2:] = boxes[:, :2] + abs(boxes[:, 2:])
-    boxes *= np.tile(np.divide(panel.size, 1 if boxes.max(initial=0) <= 2 else extent[::-1]), 2)
+    boxes *= np.tile(np.divide(panel.size, extent[::-1]), 2)
     draw = ImageDraw.Draw(panel := panel.copy())
     for n, box in enumerate(boxes.clip(-1e4, 1e4).tolist()):
         draw.rectangle(box, outline=tuple(_CLASSES[1 + n % (len(_CLASSES) - 1)].tolist()), width=2)
@@ -61,12 +68,23 @@ def with_boxes(panel: Image.Image, boxes: Array, extent: tuple[int, int]) -> Ima
 def as_text(sample: Array) -> str:
     if sample.dtype == np.uint8 and sample.ndim == 1 and sample.size > 32:
         return f"{sample.size:,} bytes"
-    values = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in sample.ravel()[:8].tolist()]
+    first = sample.ravel()[:8].tolist()
+    values = [f"{x:.{'0f' if 100 <= abs(x) < 1e6 else '3g'}}" if isinstance(x, float) else str(x) for x in first]
     return ", ".join(values) + ("..." if sample.size > 8 else "") if values else "empty"
 
 
 def wrapped(text: str, lines: int = 3) -> list[str]:
-    return textwrap.wrap(text, SIZE // 6, max_lines=lines, placeholder="...")
+    """The font has little but ASCII, so all else is shown as escapes."""
+    return textwrap.wrap(
+        printable(text).encode("ascii", "backslashreplace").decode(), SIZE // 6, max_lines=lines, placeholder="..."
+    )
+
+
+def _is_signal(sample: Array, layout: str) -> bool:
+    """Of the shape (time,), or (time, channels) for mono or stereo. Vertices have that shape too, but are fewer."""
+    if sample.ndim == 2 and layout in ("", "tC") and sample.shape[1] in (1, 2):
+        return sample.dtype.kind in "fi" and len(sample) >= 2000
+    return sample.ndim == 1 and sample.dtype.kind in "fi" and sample.size >= 256
 
 
 def _flattened(sample: Array, layout: str) -> Array:

@@ -48,8 +48,7 @@ class _Cell:
 def draw(graph: Graph, recorder: Recorder, samples: list[tuple[str, str]]) -> Image.Image:
     """`graph` is not optimised. Each sample has a name and, if it failed, a reason."""
     shown = [value for value in _called(graph) if recorder.values.get(value.slot)]
-    boxes = [v for v in shown if panels.is_boxes(v.spec, list(recorder.values[v.slot].values()))]
-    overlays = _boxes_of_images(graph, [value for value in shown if value.spec.layout in LAYOUTS], boxes)
+    overlays = _boxes_of_images(graph, recorder, shown)
     ends = [("/".join(name.split("/")[-2:]), reason) for name, reason in samples]
     heads = [panels.wrapped(name) + panels.wrapped(reason and f"FAILED: {reason}", 6) for name, reason in ends]
     table = [[_Cell(), *(_Cell(None, lines) for lines in heads)]]
@@ -91,9 +90,12 @@ def _cell(graph: Graph, recorder: Recorder, value: DataNode, row: int, boxes: Sl
     layout, picture = value.spec.layout, panels.picture(sample, value.spec.layout)
     if picture is None:
         return _Cell(None, panels.wrapped(panels.as_text(sample)))
-    if boxes and "F" not in layout and (drawn := recorder.values[boxes].get(row)) is not None:
-        picture = panels.with_boxes(picture, drawn, (sample.shape[layout.index("H")], sample.shape[layout.index("W")]))
     lines = [" x ".join(map(str, sample.shape))]
+    if boxes and "F" not in layout and (drawn := recorder.values[boxes].get(row)) is not None:
+        corners, fractions = panels.box_format(list(recorder.values[boxes].values()))
+        extent = (1, 1) if fractions else (sample.shape[layout.index("H")], sample.shape[layout.index("W")])
+        picture = panels.with_boxes(picture, drawn, corners, extent)
+        lines.append(f"boxes as {'ltrb' if corners else 'xywh'} in {'fractions' if fractions else 'pixels'}")
     for name, slot in _drawn_arguments(graph, value.node.origin).items():
         if row in recorder.values.get(slot, ()):
             lines += panels.wrapped(f"{name} = {panels.as_text(recorder.values[slot][row])}", 2)
@@ -111,12 +113,21 @@ def _drawn_arguments(graph: Graph, origin: Origin) -> dict[str, Slot]:
     }
 
 
-def _boxes_of_images(graph: Graph, images: list[DataNode], boxes: list[DataNode]) -> dict[Slot, Slot]:
-    """Boxes belong to an image if the two depend on the same of the nodes that feed both kinds, such as a coin."""
+def _boxes_of_images(graph: Graph, recorder: Recorder, values: list[DataNode]) -> dict[Slot, Slot]:
+    """Boxes belong to an image if the two depend on the same of the nodes that feed both kinds, such as a coin.
+
+    Of several such, the pipeline's outputs get the last that is still as many boxes, and other images the first.
+    """
+    images = [value for value in values if value.spec.layout in LAYOUTS]
+    boxes = [value for value in values if panels.is_boxes(value.spec, list(recorder.values[value.slot].values()))]
+    counts = {value.slot: {row: len(sample) for row, sample in recorder.values[value.slot].items()} for value in boxes}
     above: dict[Node, set[Node]] = {}
     for node in graph.nodes:
         above[node] = {node}.union(*(above[value.node] for value in node.dependencies))
     shared = set[Node]().union(*(above[v.node] for v in images)) & set[Node]().union(*(above[v.node] for v in boxes))
-    earliest = {frozenset(above[value.node] & shared): value.slot for value in reversed(boxes)}
-    found = {value.slot: earliest.get(frozenset(above[value.node] & shared)) for value in images}
-    return {image: slot for image, slot in found.items() if slot}
+    found, outputs = {}, {value.slot for value in graph.outputs}
+    for image in images:
+        if fitting := [value.slot for value in boxes if above[value.node] & shared == above[image.node] & shared]:
+            as_many = [slot for slot in fitting if counts[slot].items() <= counts[fitting[0]].items()]
+            found[image.slot] = as_many[-1 if image.slot in outputs else 0]
+    return found

@@ -13,8 +13,10 @@ from pipeflow.graph.node import Graph
 from pipeflow.inspection.explain import stage_name
 from pipeflow.runtime.counters import PHASES, Counters, Span
 from pipeflow.runtime.workers import usable_cores
+from pipeflow.text import printable
 
 _FOR_STORAGE = "keep a local copy of the data, shuffle in blocks, or raise prefetch_queue_depth"
+_FOR_CORES = "give it cores that other processes do not use, and keep busy Python threads out of this one"
 _REMEDIES = {
     "read": "use fewer and larger files, such as WebDataset or TFRecord shards",
     "decode": "keep decoded images with cache_size=, or shrink large JPEGs with reduced_scale=True",
@@ -86,6 +88,8 @@ class Profile:
         if cpu < period / 2 and idle.blocked > period / 2:
             cause = f"{idle.name} mostly waits instead of computing"
             remedy = _FOR_STORAGE if idle.reads else "raise num_threads, so that its waits overlap"
+            if idle.decode + idle.process - idle.python > idle.cpu / 2 and not idle.reads:  # kernels wait for nothing
+                cause, remedy = f"{idle.name} is kept from running", _FOR_CORES
         elif python.python > cpu / 2 and self.threads > 1 and cpu < 1.3 * period:
             cause = f"{python.name} runs Python for each sample, which one thread at a time can do"
             remedy = "give it parallel=True" if python.reads else "write it with Numba or built-in operators"
@@ -111,7 +115,7 @@ class Profile:
     def __repr__(self) -> str:
         measures, rows = (*PHASES, "planning", "blocked"), dict[str, Counter[str]]()
         for stage in self.stages:  # one call in the user's code may be several stages
-            row = rows.setdefault(f"{stage.name} ({os.path.basename(stage.location)})", Counter())
+            row = rows.setdefault(printable(f"{stage.name} ({os.path.basename(stage.location)})"), Counter())
             row.update({key: getattr(stage, key) for key in (*measures, "cpu", "output_bytes")})
         rows["all"] = sum(rows.values(), Counter())
         width = max(map(len, rows))

@@ -8,6 +8,7 @@ from PIL import Image
 
 from pipeflow.cli import main
 from qa.support.conformance import picture
+from qa.support.imaging import exif
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def folder(tmp_path):
     image.save(tmp_path / "dogs/deep/png.JPG", "PNG")
     image.convert("CMYK").save(tmp_path / "dogs/cmyk.jpg")
     image.convert("L").resize((3, 40)).save(tmp_path / "dogs/thin.png")
-    image.save(tmp_path / "loose.webp")
+    image.save(tmp_path / "loose.webp", exif=exif(6))
     (tmp_path / "dogs/half.jpg").write_bytes((tmp_path / "cats/0.jpg").read_bytes()[:900])
     (tmp_path / "empty/page\033[2J.jpg").write_text("<html>")
     for name in ("dogs/notes.txt", ".hidden/x.jpg"):
@@ -40,6 +41,7 @@ def test_everything_is_counted(folder, capsys):
         "CMYK": ["dogs/cmyk.jpg"],
         "PNG under another format's name": ["dogs/deep/png.JPG"],
         "grey": ["dogs/thin.png"],
+        "turned by EXIF, which boxes and masks may not follow": ["loose.webp"],
         "with a side under 16 pixels": ["dogs/thin.png"],
     }
 
@@ -51,6 +53,8 @@ def test_the_text_and_the_progress_bar(folder, capsys, monkeypatch):
     assert "2 bad" in out and "dogs/half.jpg: " in out and "\033" not in out
     assert "64 of 76" in err
     assert main(["check", str(folder / "cats")]) == 0
+    assert main(["check", str(folder / "cats"), "--max-pixels", "1999"]) == 1
+    assert "70 bad" in capsys.readouterr().out
 
 
 def test_a_folder_of_nothing_but_bad_files(tmp_path, capsys):

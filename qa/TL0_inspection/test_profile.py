@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from pipeflow import Loader, fn, pipeline_def
+from pipeflow import Loader, SampleWarning, fn, pipeline_def
 from pipeflow.inspection.profile import Profile, Stage
 from qa.support.conformance import make_folder
 from qa.support.engine import apply, numbers
@@ -80,6 +80,12 @@ def test_an_external_source_that_ends():
     assert counting().profile(100).batches == 4
 
 
+def test_failing_samples_are_not_profiled_in_silence():
+    pipe = numbers(4, lambda labels: apply(lambda label, generator: 1 / (label % 2), labels))
+    with pytest.warns(SampleWarning, match="2 samples failed while profiling.*division by zero"):
+        pipe.profile(0)
+
+
 IDLE = Stage("idle", "", False, *[1e-4] * 8)
 
 
@@ -90,6 +96,8 @@ IDLE = Stage("idle", "", False, *[1e-4] * 8)
         (0.9, {"decode": 0.15, "process": 0.05}, "decode phase of X takes 7.% .* cache_size"),
         (0.9, {"blocked": 0.2, "reads": True}, "X mostly waits .* local copy"),
         (0.9, {"blocked": 0.2}, "X mostly waits .* num_threads"),
+        (0.9, {"blocked": 0.2, "process": 0.01, "python": 0.01}, "X mostly waits .* num_threads"),
+        (0.9, {"blocked": 0.2, "decode": 0.01}, "X is kept from running: .* other processes"),
         (0.9, {"process": 0.1, "python": 0.1}, "X runs Python .* Numba"),
         (0.9, {"read": 0.1, "python": 0.1, "reads": True}, "parallel=True"),
         (0.9, {"planning": 0.1}, "larger batches"),

@@ -99,6 +99,31 @@ def test_boxes_follow_their_image(cells):
     assert lefts == [126 if coin.lines == ["1"] else 21 for coin in cells["random.coin_flip"]] and len(set(lefts)) == 2
 
 
+def previewed_boxes(boxes, graph):
+    @pipeline_def(batch_size=len(boxes))
+    def annotated():
+        black = [np.zeros((panels.SIZE, panels.SIZE, 3), np.uint8)] * len(boxes)
+        images, corners = fn.external_source(lambda: (black, np.float32(boxes)), num_outputs=2, layout=["HWC", ""])
+        return graph(images, corners)
+
+    annotated().preview()
+
+
+def outline(cell):
+    return cell.picture.getbbox(), cell.lines[1]
+
+
+def test_boxes_follow_a_step_that_is_not_random(cells):
+    previewed_boxes([[[0.125, 0.25, 0.25, 0.75]]], lambda x, boxes: (fn.flip(x), fn.bb_flip(boxes, ltrb=True)))
+    assert outline(cells["external_source"][0]) == ((21, 42, 43, 127), "boxes as ltrb in fractions")
+    assert outline(cells["flip"][0]) == ((126, 42, 148, 127), "boxes as ltrb in fractions")
+
+
+def test_a_box_that_could_be_corners_has_the_format_of_the_other_samples(cells):
+    previewed_boxes([[[10, 20, 30, 40]], [[100, 100, 5, 5]]], lambda *both: both)
+    assert outline(cells["external_source"][0]) == ((10, 20, 41, 61), "boxes as xywh in pixels")
+
+
 def test_preview_with_branches_a_bad_file_and_a_source_that_it_must_not_use_up(tmp_path, cells):
     (make_folder(tmp_path) / "class0/1.png").write_text("<html>")
 
@@ -123,12 +148,19 @@ def test_preview_with_branches_a_bad_file_and_a_source_that_it_must_not_use_up(t
         (np.eye(12, dtype=np.int64), "HW", (168, 168)),
         (np.ones((300, 80), np.float32), "tf", (168, 105)),
         (np.zeros(1000, np.int16), "", (168, 61)),
+        (np.zeros((16000, 1), np.float32), "", (168, 61)),
+        (np.zeros((16000, 2), np.int16), "", (168, 61)),
+        (np.zeros((300, 2), np.float32), "", None),
         (np.zeros((0, 4), np.float32), "", None),
         (np.zeros((0, 9, 3), np.uint8), "HWC", None),
     ],
 )
 def test_panels(sample, layout, size):
     assert getattr(panels.picture(sample, layout), "size", None) == size
+
+
+def test_numbers():
+    assert panels.as_text(np.float32([0.12345, 12.34, 1280, 3e9, np.nan])) == "0.123, 12.3, 1280, 3e+09, nan"
 
 
 def test_a_masks_classes_get_colours_of_their_own():
@@ -146,7 +178,10 @@ def test_the_graph_is_drawn(root):
 
 
 SCRIPT = """
+import argparse
 from pipeflow import fn, pipeline_def
+
+argparse.ArgumentParser().parse_args()
 
 @pipeline_def(batch_size=2)
 def images(root, side=5):
@@ -169,3 +204,13 @@ def test_commands(root, tmp_path, capsys):
     for arguments, complaint in ((target[:1], "'root'"), ([f"{script}:nothing"], "'nothing'"), (["a.py:b"], "a.py")):
         assert main(["profile", *arguments]) == 1
         assert complaint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["preview --samples 0", "preview --output a.txt", "profile --seconds inf", "profile --trace nowhere/trace.json"],
+)
+def test_a_bad_option_is_refused_before_the_script_runs(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*words.split(), "train.py:images"])
+    assert f"argument {words.split()[1]}" in capsys.readouterr().err
