@@ -1,5 +1,5 @@
 # Each target installs what it needs into a virtual environment here. `qa/run --help` lists the other tiers.
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench generated
 
 demo:
 	@qa/run demo $(if $(FOLDER),"$(FOLDER)")
@@ -9,6 +9,10 @@ test:
 
 lint:
 	@qa/run lint
+
+# The operator reference and the pinned API. Tests fail while either is out of date.
+generated:
+	@qa/run generate
 
 bench:
 	@qa/run TL2 jobs

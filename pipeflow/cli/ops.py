@@ -4,16 +4,29 @@ import argparse
 import importlib
 import inspect
 import json
+import re
+import textwrap
 from enum import Enum
 from typing import Any
 
 from pipeflow.errors import PipeflowError
 from pipeflow.graph import registry
 
+_PREFACE = """# Operator reference
+
+`pipeflow ops --markdown` writes this page from the operators' docstrings, and `pipeflow ops NAME` prints one entry. The
+tests run every example, with names such as `images`, `boxes` and `audio` standing for nodes of that kind.
+
+| Operator | Devices | Summary |
+|---|---|---|
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="NAME", help="an operator, such as decoders.image")
-    parser.add_argument("--json", action="store_true", help="print a JSON list")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print a JSON list")
+    formats.add_argument("--markdown", action="store_true", help="print the reference manual")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -27,6 +40,8 @@ def run(options: argparse.Namespace) -> int:
 
     if options.json:
         print(json.dumps([_record(entry) for entry in entries], indent=2))
+    elif options.markdown:
+        print(_manual(entries))
     elif name is None:
         width = max(map(len, names))
         for entry in entries:
@@ -34,7 +49,8 @@ def run(options: argparse.Namespace) -> int:
     else:
         (entry,) = entries
         documentation = inspect.getdoc(entry.function) or ""
-        print(f"{_signature(entry)}\n\n{documentation}\n\nBack ends: {', '.join(entry.backends)}")
+        lines = "".join(f"    {part},\n" for part in _parameters(entry))
+        print(f"fn.{entry.name}(\n{lines})\n\n{documentation}\n\nBack ends: {', '.join(entry.backends)}")
     return 0
 
 
@@ -55,8 +71,8 @@ class _Text(str):
     __repr__ = str.__str__
 
 
-def _signature(entry: registry.Entry) -> str:
-    """One parameter per line. Annotations are left out: with their aliases expanded they are unreadable."""
+def _parameters(entry: registry.Entry) -> list[str]:
+    """The parts of the signature. Annotations are left out: with their aliases expanded they are unreadable."""
 
     def shown(parameter: inspect.Parameter) -> inspect.Parameter:
         default = parameter.default
@@ -66,5 +82,20 @@ def _signature(entry: registry.Entry) -> str:
         return parameter.replace(annotation=parameter.empty, default=default)
 
     signature = inspect.Signature(list(map(shown, inspect.signature(entry.function).parameters.values())))
-    lines = [f"    {part},\n".replace("\0", " ") for part in str(signature)[1:-1].split(", ") if part]
-    return f"fn.{entry.name}(\n{''.join(lines)})"
+    return [part.replace("\0", " ") for part in str(signature)[1:-1].split(", ") if part]
+
+
+def _manual(entries: list[registry.Entry]) -> str:
+    rows = (f"| [`{e.name}`](#{e.name.replace('.', '')}) | {', '.join(e.backends)} | {e.summary} |" for e in entries)
+    return "\n\n".join([_PREFACE + "\n".join(rows), *map(_section, entries)])
+
+
+def _section(entry: registry.Entry) -> str:
+    prose, _, arguments = (inspect.getdoc(entry.function) or "").partition("\nArgs:\n")
+    prose = re.sub(r"(?m)^>>> .*\n?", "", prose).strip()
+    arguments = re.sub(r"(?m)^    (\S[^:\n]*):", r"- `\1`:", arguments).replace("\n        ", "\n  ")
+    call = f"fn.{entry.name}({', '.join(_parameters(entry))})"
+    signature = textwrap.fill(call, 116, subsequent_indent="    ", break_on_hyphens=False)
+    examples = "\n".join(entry.examples)
+    parts = f"## {entry.name}", f"```py\n{signature}\n```", prose, arguments, examples and f"```py\n{examples}\n```"
+    return "\n\n".join(filter(None, parts))

@@ -50,6 +50,10 @@ def test_guide(python):
     assert "decoders.image + resize" in python("-c", snippets("docs/guide.md"))
 
 
+def test_writing_operators(python):
+    python("-c", snippets("docs/writing-operators.md"))
+
+
 def test_inspecting(python):
     assert "bottleneck" in python("-c", snippets("docs/inspecting.md"))
 
