@@ -1,5 +1,8 @@
-"""Pipelines as a Lightning data module."""
+"""Pipelines and Parquet files as Lightning data modules."""
 
 from pipeflow_plugins.lightning import DataModule
+from pipeflow_plugins.parquet.module import ParquetDataModule
 
-__all__ = ["DataModule"]
+PetastormDataModule = ParquetDataModule
+
+__all__ = ["DataModule", "ParquetDataModule", "PetastormDataModule"]

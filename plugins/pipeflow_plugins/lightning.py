@@ -12,7 +12,30 @@ lightning = import_extra("lightning.pytorch", extra="lightning")
 Define = Callable[..., Pipeline]
 
 
-class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined, misc]
+class ClosingDataModule(lightning.LightningDataModule):  # type: ignore[name-defined, misc]
+    """Knows its rank's shard, and closes its loaders however a stage ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.loaders: dict[str, Any] = {}  # the open ones, by stage
+
+    def teardown(self, stage: str | None = None) -> None:
+        while self.loaders:
+            self.loaders.popitem()[1].close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    def _shard(self) -> dict[str, int]:
+        """A reader's keywords, if there are several ranks."""
+        # Not the global rank: with model parallelism, several ranks read the same shard.
+        shard = self.trainer and getattr(self.trainer.strategy, "distributed_sampler_kwargs", None)
+        if not shard or shard["num_replicas"] == 1:
+            return {}
+        return {"shard_id": shard["rank"], "num_shards": shard["num_replicas"]}
+
+
+class DataModule(ClosingDataModule):
     """Builds a pipeline for each stage in each rank's own process, and closes it when the stage ends.
 
     A stage's function returns a `Pipeline`, as `functools.partial(recipes.training, root, batch_size=64)` does. With
@@ -40,7 +63,6 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined, m
             if not (define is None or callable(define)):
                 raise TypeError(f"{stage} must be a function that returns a Pipeline, not a {type(define).__name__}")
         self._last_batch, self._pin_memory = last_batch, pin_memory
-        self.loaders: dict[str, Loader] = {}  # the open ones, by stage
 
     def train_dataloader(self) -> Loader:
         return self._loader("train")
@@ -54,31 +76,16 @@ class DataModule(lightning.LightningDataModule):  # type: ignore[name-defined, m
     def predict_dataloader(self) -> Loader:
         return self._loader("predict")
 
-    def teardown(self, stage: str | None = None) -> None:
-        while self.loaders:
-            self.loaders.popitem()[1].close()
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown()
-
     def _loader(self, stage: str) -> Loader:
         if (define := self._defines[stage]) is None:
             raise ValueError(f"this DataModule has no {stage} pipeline")
         if stage not in self.loaders:
-            pipe = define(**(placement := self._placement()))
+            placement, device = self._shard(), self.trainer and self.trainer.strategy.root_device
+            pipe = define(**placement, **({"device_id": device.index} if device and device.type == "cuda" else {}))
             shards = placement.get("num_shards")
             if shards and any(source.num_shards != shards for source in pipe.program.sources.values()):
                 raise GraphError(f"the {stage} pipeline must pass shard_id and num_shards on to its readers")
             last_batch = self._last_batch if stage == "train" else "partial"
             self.loaders[stage] = Loader(pipe, last_batch, pin_memory=self._pin_memory)
-        return self.loaders[stage]
-
-    def _placement(self) -> dict[str, Any]:
-        if self.trainer is None:
-            return {}
-        strategy = self.trainer.strategy
-        # Not the global rank: with model parallelism, several ranks read the same shard.
-        shard = getattr(strategy, "distributed_sampler_kwargs", None) or {"num_replicas": 1}
-        ranks = shard["num_replicas"]
-        placement = {"shard_id": shard["rank"], "num_shards": ranks} if ranks > 1 else {}
-        return placement | ({"device_id": strategy.root_device.index} if strategy.root_device.type == "cuda" else {})
+        loader: Loader = self.loaders[stage]
+        return loader

@@ -12,6 +12,16 @@ from qa.support.files import run_python
 def test_the_loader(framework):
     if importlib.util.find_spec(framework) is None:
         pytest.skip(f"{framework} is not installed")
-    checks = str(Path(__file__).with_name(f"checks_{framework}.py"))
+    run_checks(framework)
+
+
+def test_the_parquet_data_module():
+    if importlib.util.find_spec("lightning") is None:
+        pytest.skip("lightning is not installed")
+    run_checks("parquet_module")
+
+
+def run_checks(name):
+    checks = str(Path(__file__).with_name(f"checks_{name}.py"))
     code = f"import pytest; raise SystemExit(pytest.main(['-q', '-p', 'no:cacheprovider', {checks!r}]))"
     run_python(code, JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS=1)

@@ -65,6 +65,21 @@ def test_lightning_learns_on_two_ranks(tmp_path):
     np.testing.assert_allclose(first["weights"], WEIGHTS, atol=0.05)
 
 
+def test_the_parquet_data_module_learns_on_two_ranks_and_leaves_nothing(tmp_path):
+    pytest.importorskip("lightning")
+    from qa.TL1_frameworks.parquet_job import write_points
+
+    write_points(tmp_path / "train", 67)  # one row group
+    write_points(tmp_path / "val", 5)
+    torchrun(2, HERE / "parquet_job.py", tmp_path)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    stream = np.array([first["ids"], second["ids"]]).reshape(2, 5 * 6 * 8).T.ravel()
+    assert (np.sort(stream[: 7 * 67].reshape(7, 67)) == np.arange(67)).all()
+    assert first["validated"] == second["validated"] == 5 * 2 * 3
+    assert first["weights"] == second["weights"] and first["left"] == second["left"] == []
+    np.testing.assert_allclose(first["weights"], 2 * np.array(WEIGHTS), atol=0.05)
+
+
 def test_the_manual(tmp_path, monkeypatch):
     generate(tmp_path / "imagenet" / "train", per_class=6)
     monkeypatch.chdir(tmp_path)

@@ -11,8 +11,7 @@ import numpy as np
 
 from pipeflow.graph.node import Spec
 from pipeflow.native.foreign import INT, LONG, POINTER, c_function
-from pipeflow.native.intrinsics import address_of
-from pipeflow.native.jit import array_of, compiled
+from pipeflow.native.jit import array_of, compiled, helper
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address, starts
 from pipeflow.types import Array
@@ -21,6 +20,7 @@ Column: TypeAlias = Array | Ragged  # an array's rows are along its first axis
 
 _SHORT_COPY = 1 << 19  # up to here, giving up the GIL risks more than it saves
 _SMALL_BATCH = 1 << 16  # below this, the buffer pool costs more than it saves
+_TILE = 128
 _NUMBERS = array_of(np.int64)
 
 _memcpy = c_function("memcpy", POINTER, POINTER, POINTER, LONG)
@@ -77,22 +77,25 @@ def pack(columns: Sequence[Column]) -> tuple[Array, Array]:
 def unpack(ctx: Context, records: Array, specs: Sequence[Spec]) -> list[Ragged]:
     """A batch for each column, from the records at these addresses. Tables are wide, so a column must cost little."""
     header = fetched(records, sum(spec.ndim for spec in specs))
-    sources, axis, outputs = records + 8 * header.shape[1], 0, []
-    scalars = np.ones(len(records), np.int64), np.arange(len(records)), len(records)
+    counts = np.empty((header.shape[1], len(records)), np.int64)  # a column has the row of its first axis
+    scalars = np.empty((len(records), 0), np.int64), np.arange(len(records)), len(records)
+    columns: list[int] = []
+    outputs, axis, total = [], 0, 0
     for spec in specs:
-        shapes = header[:, axis : axis + spec.ndim].copy()
-        counts, offsets, total = _extents(shapes) if spec.ndim else scalars
-        size, axis = total * spec.dtype.itemsize, axis + spec.ndim
+        if spec.ndim:
+            shapes = header[:, axis : axis + spec.ndim].copy()
+            ends = shapes.prod(axis=1, out=counts[axis]).cumsum()
+            offsets, count = ends - counts[axis], int(ends[-1])
+        else:
+            shapes, offsets, count = scalars
+        size = count * spec.dtype.itemsize
         data = np.empty(size, np.uint8) if size < _SMALL_BATCH else ctx.resources.pool.host_array(size)
-        (_take_short if size <= _SHORT_COPY else _take_long)(data, sources, counts, spec.dtype.itemsize)
         outputs.append(Ragged(data.view(spec.dtype), shapes, offsets))
+        columns += address(data), spec.dtype.itemsize, axis if spec.ndim else -1
+        axis, total = axis + spec.ndim, total + size + 8 * len(records)
+    take = _take_short if total <= _SHORT_COPY else _take_long
+    take(np.array(columns, np.int64), records + 8 * header.shape[1], counts.ravel())
     return outputs
-
-
-def _extents(shapes: Array) -> tuple[Array, Array, int]:
-    counts = shapes.prod(axis=1)
-    ends = counts.cumsum()
-    return counts, ends - counts, int(ends[-1])
 
 
 def _row_bytes(array: Array) -> int:
@@ -108,16 +111,37 @@ def _copy(targets: Array, sources: Array, sizes: Array) -> None:
         _memcpy(targets[n], sources[n], sizes[n])
 
 
-def _take(target: Array, sources: Array, counts: Array, itemsize: int) -> None:
-    """Lay the next cell of each record end to end, and move `sources` past them."""
-    place = address_of(target)
-    for n in range(len(counts)):
-        _memcpy(place, sources[n], counts[n] * itemsize)
-        place += counts[n] * itemsize
-        sources[n] += counts[n] * itemsize
+def _take(columns: Array, sources: Array, counts: Array) -> None:
+    """Deal the records' cells to their columns, a tile at a time so that each record is brought to the cache once.
+
+    A column is three numbers: the address that it is filled up to, its item size, and its row of `counts` or -1.
+    """
+    for first in range(0, len(sources), _TILE):
+        tile = sources[first : first + _TILE]
+        for column in range(0, len(columns), 3):
+            target, size, row = columns[column], columns[column + 1], columns[column + 2]
+            if row < 0 and size == 4:
+                columns[column] = _take_scalars(target, tile, 4)
+            elif row < 0 and size == 8:
+                columns[column] = _take_scalars(target, tile, 8)
+            else:
+                for n in range(len(tile)):
+                    length = size if row < 0 else size * counts[row * len(sources) + first + n]
+                    _memcpy(columns[column], tile[n], length)
+                    columns[column] += length
+                    tile[n] += length
 
 
-_TAKE = array_of(np.uint8, writable=True), array_of(np.int64, writable=True), _NUMBERS, LONG
+@helper
+def _take_scalars(target: int, sources: Array, size: int) -> int:
+    """With a constant size, a copy is one move, and the cache misses of successive rows overlap."""
+    for n in range(len(sources)):
+        _memcpy(target + n * size, sources[n], size)
+        sources[n] += size
+    return target + len(sources) * size
+
+
+_TAKE = array_of(np.int64, writable=True), array_of(np.int64, writable=True), _NUMBERS
 _take_short, _take_long = compiled(*_TAKE)(_take), compiled(*_TAKE, nogil=True)(_take)
 _copy_short = compiled(_NUMBERS, _NUMBERS, _NUMBERS)(_copy)
 _copy_long = compiled(_NUMBERS, _NUMBERS, _NUMBERS, nogil=True)(_copy)

@@ -5,7 +5,7 @@ import functools
 import io
 import zipfile
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -50,6 +50,13 @@ def _plain(array: Any) -> Any:
     if pa.types.is_map(kind := array.type):
         return array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
     return _plain(array.dictionary_decode()) if pa.types.is_dictionary(kind) else array
+
+
+def content(array: Any) -> Literal["plain", "text", "bytes"]:
+    """What a column has inside any lists."""
+    if _is_list((array := _plain(array)).type):
+        return content(array.flatten())
+    return "bytes" if is_bytes(array.type) else "text" if _is_text(array.type) else "plain"
 
 
 def whole(column: Any) -> Any:

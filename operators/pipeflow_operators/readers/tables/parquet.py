@@ -36,7 +36,7 @@ class Column:
     field: str  # the top-level column that it is, or is part of
     spec: Spec
     fill: float | None
-    codec: Literal["plain", "array", "image", "deep image"] = "plain"
+    codec: Literal["plain", "text", "bytes", "array", "image", "deep image"] = "plain"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -161,7 +161,7 @@ def parquet(
                     spec = _spec(cells.Cells(name, fill, 0, {}).values(arrays[name]))
                 except ValueError as error:
                     raise ValueError(f"the column {name!r}: {error}") from None
-                column = Column(name, fields.get(name, name), spec, fill)
+                column = Column(name, fields.get(name, name), spec, fill, cells.content(arrays[name]))
                 if cells.is_bytes(arrays[name].type) and name not in raw:
                     if not file.metadata.num_rows:
                         raise ValueError("it has no rows")

@@ -1,0 +1,1 @@
+"""Parquet rows for Lightning, with the arguments of Horovod's `PetastormDataModule`."""
