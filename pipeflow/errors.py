@@ -32,6 +32,8 @@ class ErrorBudgetExceeded(PipeflowError, RuntimeError):
 class SampleError(PipeflowError, RuntimeError):
     """One sample failed. `__cause__` is the original exception."""
 
+    count = 1  # in `Pipeline.failures`, how often this sample has failed
+
     def __init__(self, source: str, index: int, epoch: int, operator: str, location: str, reason: str) -> None:
         super().__init__(f"{source}: {operator} ({location}) failed: {reason}")
         self.source = source
@@ -42,7 +44,8 @@ class SampleError(PipeflowError, RuntimeError):
         self.reason = reason
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SampleError, (self.source, self.index, self.epoch, self.operator, self.location, self.reason)
+        arguments = self.source, self.index, self.epoch, self.operator, self.location, self.reason
+        return SampleError, arguments, vars(self)
 
 
 class SampleWarning(UserWarning):

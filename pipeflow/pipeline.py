@@ -232,7 +232,10 @@ class Pipeline(Inspectable):
 
     @property
     def failures(self) -> list[SampleError]:
-        """The samples that were skipped or replaced so far."""
+        """Each skipped or replaced sample's latest error, the newest last. Its `count` says how often it failed.
+
+        Beyond 10,000 samples, or `error_budget` if that is more, those that failed longest ago are forgotten.
+        """
         return self._log.failures
 
     @property

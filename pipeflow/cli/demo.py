@@ -118,13 +118,11 @@ def _hold_out(labels: Array) -> Array:
 
 def _epoch(loader: Loader, reported: set[str]) -> Iterator[tuple[Array, Array]]:
     """The valid samples of each batch. Warns of bad files that are not yet in `reported`."""
-    seen = len(loader.pipe.failures)
     for images, labels in loader:
-        for failure in loader.pipe.failures[seen:]:
+        for failure in loader.pipe.failures:
             if failure.source not in reported:
                 reported.add(failure.source)
                 print(f"warning: skipped {failure.source}: {failure.reason}", file=sys.stderr)
-        seen = len(loader.pipe.failures)
         assert loader.info is not None
         if valid := loader.info.valid:
             yield images[:valid], labels[:valid, 0]
