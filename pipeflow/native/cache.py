@@ -41,21 +41,35 @@ def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | 
 @contextlib.contextmanager
 def caching_in(directory: Path) -> Iterator[None]:
     """Point Numba's cache at a kernel's directory. Hold the compiler's lock."""
-    users_directory, index_key = numba.config.CACHE_DIR, caching.Cache._index_key
-    # Numba would also key on a pickle of the closure. That differs between runs, and the directory's name covers it.
-    caching.Cache._index_key = lambda cache, signature, codegen: index_key(cache, signature, codegen)[:2]
-    numba.config.CACHE_DIR = str(directory)
-    try:
+    index_key, save = caching.Cache._index_key, caching.Cache.save_overload
+
+    def save_if_there_is_room(*arguments: Any) -> None:
+        try:
+            save(*arguments)
+        except OSError:
+            announce_compilation(False)
+
+    changes = [
+        (numba.config, "CACHE_DIR", str(directory)),
+        # Numba would also key on a pickle of the closure. That differs between runs, and the directory covers it.
+        (caching.Cache, "_index_key", lambda *arguments: index_key(*arguments)[:2]),
+        # So it must never turn to `__pycache__`, as it would on a full disk: closures would get each other's code.
+        (numba.config, "CACHE_LOCATOR_CLASSES", "UserProvidedCacheLocator"),
+        (caching.Cache, "save_overload", save_if_there_is_room),
+    ]
+    with contextlib.ExitStack() as undo:
+        for owner, name, value in changes:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
-    finally:
-        numba.config.CACHE_DIR, caching.Cache._index_key = users_directory, index_key
 
 
 @functools.cache
 def announce_compilation(cached: bool, /) -> None:
     """Explain the pause, once per process."""
     root = cache_root()
-    fate = f"they are cached in {root}" if cached else f"{root} is not writable; set PIPEFLOW_CACHE_DIR to keep them"
+    remedy = f"{root} is full or not writable; set PIPEFLOW_CACHE_DIR to keep them"
+    fate = f"they are cached in {root}" if cached else remedy
     print(f"pipeflow: compiling kernels for first use; {fate}", file=sys.stderr, flush=True)
 
 

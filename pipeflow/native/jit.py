@@ -1,5 +1,6 @@
 """Decorators for compiled code. Each kernel has one signature and is compiled on first use, or by `load()`."""
 
+import os
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +20,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Fused multiply-add is allowed. Assuming that there are no NaNs is not: float images may hold them.
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
+
+# A child forked while another thread compiles would wait for that thread's lock for ever.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 class Kernel:
@@ -56,7 +64,9 @@ class Kernel:
                     return self._decorator(cache=True)(self.function)
             except numba.errors.NumbaError:
                 raise
-            except Exception:  # a full disk or a damaged cache file costs only time, and only once
+            except Exception:  # a damaged cache file costs only time, and only once
+                if not any(directory.rglob("*.nbi")):  # then there was no room for Numba's own folder
+                    announce_compilation(False)
                 shutil.rmtree(directory, ignore_errors=True)
         return self._decorator(cache=False)(self.function)
 

@@ -1,10 +1,12 @@
+import errno
 import importlib
 import sys
 
 import pytest
+from numba.core import caching, codegen, event
 
 from pipeflow.native import cache
-from qa.support.files import write_tree
+from qa.support.files import run_python, write_tree
 
 HELPER = "import numba\nfrom pipeflow.native.jit import helper\n\n@{}\ndef scale(x):\n    return x * {}\n"
 KERNEL = """
@@ -86,3 +88,90 @@ def test_a_damaged_cache_is_rebuilt(fresh_kernel, tmp_path):
         path.write_bytes(path.read_bytes()[:20])
     assert [fresh_kernel(2)(10), fresh_kernel(2)(10)] == [20, 20]
     assert was_cached(fresh_kernel(2))
+
+
+CLOSURES = """
+from numba import types
+from pipeflow.native.jit import compiled
+
+def times(factor):
+    return compiled(types.int64)(lambda x: x * factor)
+"""
+
+
+def no_space(*arguments, **options):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_a_disk_too_full_for_a_folder_never_mixes_kernels_up(fresh_kernel, tmp_path, monkeypatch, capsys):
+    write_tree(tmp_path, {"cached_package/closures.py": CLOSURES})
+    fresh_kernel(2)
+    times = importlib.import_module("cached_package.closures").times
+    monkeypatch.setattr(caching.UserProvidedCacheLocator, "ensure_cache_path", no_space)
+    assert [times(2)(10), times(3)(10)] == [20, 30]
+    assert not list(tmp_path.rglob("*.nb?")) and "PIPEFLOW_CACHE_DIR" in capsys.readouterr().err
+
+
+def test_a_disk_too_full_for_a_file_costs_one_compilation_and_says_so(fresh_kernel, monkeypatch, capsys):
+    with monkeypatch.context() as patch, event.install_recorder("numba:compile") as recorder:
+        patch.setattr(caching.IndexDataCacheFile, "_save_data", no_space)
+        assert fresh_kernel(2)(10) == 20
+    assert [e.data["dispatcher"].__name__ for _, e in recorder.buffer if e.is_start].count("kernel") == 1
+    assert "PIPEFLOW_CACHE_DIR" in capsys.readouterr().err
+    assert [was_cached(fresh_kernel(2)) for _ in range(2)] == [False, True]
+
+
+@pytest.mark.xfail(strict=True, reason="the processor is not yet part of the directory's name")
+def test_machines_with_different_processors_share_no_cache_file(fresh_kernel, tmp_path, monkeypatch):
+    """Numba numbers a kernel's variants without a lock, so two that start together could swap their machine code."""
+    fresh_kernel(2).load()
+    monkeypatch.setattr(codegen.JITCPUCodegen, "magic_tuple", lambda self: ("another", "processor", ""))
+    fresh_kernel(2).load()
+    assert len(list((tmp_path / "cache").rglob("*.nbi"))) == 2
+
+
+def test_eight_ranks_compile_at_once_and_leave_a_sound_cache(tmp_path):
+    write_tree(tmp_path, {"closures.py": CLOSURES})
+    code = """
+        import multiprocessing
+        from closures import times
+
+        def rank(number):
+            barrier.wait()
+            factors = [(number // 2 + n) % 4 for n in range(4)]
+            assert [times(factor)(10) for factor in factors] == [10 * factor for factor in factors]
+
+        times(9).load()  # so that the ranks need not each start Numba
+        context = multiprocessing.get_context("fork")
+        barrier, ranks = context.Barrier(8), [context.Process(target=rank, args=[n]) for n in range(8)]
+        for process in ranks:
+            process.start()
+        assert [process.join() or process.exitcode for process in ranks] == [0] * 8
+        print([(kernel(10), len(kernel.load().stats.cache_hits)) for kernel in map(times, range(4))])
+    """
+    output, _ = run_python(code, path=[tmp_path], PIPEFLOW_CACHE_DIR=tmp_path / "cache")
+    assert output == "[(0, 1), (10, 1), (20, 1), (30, 1)]\n"
+    assert sorted(path.suffix for path in (tmp_path / "cache").glob("*/*/*/*")) == [".nbc"] * 5 + [".nbi"] * 5
+
+
+def test_a_child_forked_while_a_thread_compiles_can_compile(tmp_path):
+    write_tree(tmp_path, {"closures.py": CLOSURES})
+    code = """
+        import os, signal, threading, time
+        from numba.core.compiler_lock import global_compiler_lock
+        from closures import times
+
+        def compiling():
+            with global_compiler_lock:
+                begun.set()
+                time.sleep(0.5)
+
+        begun = threading.Event()
+        threading.Thread(target=compiling).start()
+        begun.wait()
+        if not os.fork():
+            signal.alarm(60)
+            os._exit(times(2)(10))
+        print(os.waitstatus_to_exitcode(os.wait()[1]), times(3)(10))
+    """
+    assert run_python(code, path=[tmp_path], PIPEFLOW_CACHE_DIR=tmp_path / "cache")[0] == "20 30\n"
