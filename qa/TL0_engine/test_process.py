@@ -1,12 +1,18 @@
-"""Exit, fork, Ctrl-C, and counting cores. The slow operator sleeps far longer than any guard here waits."""
+"""Exit, fork, Ctrl-C, threads and counting cores. The slow operator sleeps far longer than any guard here waits."""
 
+import itertools
 import math
 import os
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+from pipeflow import Loader
 from pipeflow.runtime import workers
+from qa.support.engine import apply, numbers
 from qa.support.files import finish, jpeg, run_python, start_python, write_tree
 
 SLOW = """
@@ -52,6 +58,76 @@ def test_ctrl_c_interrupts_a_slow_operator_and_the_exit():
         seen += line
     process.send_signal(signal.SIGINT)
     assert "stopped" in finish(process, timeout=60)[0]
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_ctrl_c_anywhere_in_a_step_leaves_the_loop_usable(depth):
+    """Python delivers a signal as a function is entered, so each call that a step makes is interrupted in turn."""
+
+    def interrupt(frame, event, argument):
+        if frame.f_globals["__name__"].startswith("pipeflow") and next(calls) == place:
+            raise KeyboardInterrupt
+
+    handed_over = []
+    with Loader(numbers(16, prefetch_queue_depth=depth)) as loader:
+        for place in itertools.count():
+            loop, calls, tracer = iter(loader), itertools.count(), sys.gettrace()
+            next(loop)
+            try:
+                sys.settrace(interrupt)
+                next(loop)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(tracer)
+            handed_over.append(loader.samples_left == 8)
+            assert np.concatenate(list(loop))[:, 0].tolist() == list(range(8 if handed_over[-1] else 4, 16)), place
+    # At the very end the batch counts as taken, just as if Ctrl-C had come in the first line of the loop's body.
+    assert len(handed_over) > 20 and not any(handed_over[:-2])
+
+
+WORKERS = """
+import os, signal, time
+from pipeflow import fn, pipeline_def
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.setpgid(0, 0)
+graph = lambda: fn.external_source(lambda iteration: [os.getpid()], parallel=True)
+pipe = pipeline_def(graph, batch_size=1, py_num_workers=1)()
+take = lambda: pipe.run()[0].as_array().item()
+worker = take()
+try:
+    print("running", flush=True)
+    time.sleep(3600)
+except KeyboardInterrupt:
+    print({take() for _ in range(5)} == {worker})
+"""
+
+
+@pytest.mark.parametrize("ending", ["ctrl-c", "killed"])
+def test_worker_processes_outlive_ctrl_c_but_not_their_parent(ending):
+    process = start_python(WORKERS)
+    assert process.stdout.readline() == "running\n"
+    if ending == "ctrl-c":
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    else:
+        process.kill()
+    output, errors = process.communicate(timeout=60)  # returns once the worker, too, has let go of the pipes
+    assert output == ("True\n" if ending == "ctrl-c" else "") and "Traceback" not in errors
+
+
+def test_pipelines_built_run_and_closed_on_several_threads_at_once_do_not_disturb_each_other():
+    def job(seed):
+        def graph(labels):
+            return apply(lambda label, generator: [label, generator.random()], labels)
+
+        with Loader(numbers(50 + seed, graph, seed=seed, reader={"random_shuffle": True})) as loader:
+            return np.concatenate([batch for _ in range(1 + seed % 3) for batch in loader]).tolist()
+
+    with ThreadPoolExecutor(6) as threads:
+        together = list(threads.map(job, range(18)))
+    assert together == list(map(job, range(18)))
 
 
 @pytest.mark.parametrize("child", ["pass", "pipe.close()", "assert take() == [4, 5, 6, 7]"])
