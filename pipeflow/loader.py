@@ -84,8 +84,8 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. Naming the epoch of a state just loaded keeps its position."""
-        if (epoch := operator.index(epoch)) < 0:
-            raise ValueError(f"epoch must not be negative, but is {epoch}")
+        if (epoch := operator.index(epoch)) not in state.EPOCHS:
+            raise ValueError(f"epoch must not be negative or above {state.EPOCHS[-1]}, but is {epoch}")
         if epoch == self._restored:
             self._spent = epoch != self.epoch  # "drop" with larger steps than were saved can leave nothing
         else:

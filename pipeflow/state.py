@@ -9,6 +9,7 @@ from pipeflow.runtime.dealing import LastBatch, Stretch
 from pipeflow.runtime.sampler import Sampler, Step
 
 FORMAT_VERSION = 1
+EPOCHS = range(1 << 31)
 
 
 def save(step: Step, fingerprints: list[str]) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed:
             "names or labels differ" if length == sampler.length else f"{length} samples then, {sampler.length} now"
         )
         raise StateError(f"the loader state was saved with a different data set ({detail})")
-    if not (0 <= epoch < 1 << 31 and 0 <= position < length):
+    if not (epoch in EPOCHS and 0 <= position < length):
         raise StateError(f"the loader state is damaged: epoch {epoch}, position {position} of {length}")
     orders = []
     for reader, order in zip(readers, sampler.orders, strict=True):
