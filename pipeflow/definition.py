@@ -52,6 +52,7 @@ class Definition(Settings):
         self._opened = Opened()
         self._streams: dict[str | int, Stream] = {}  # by name or ordinal; they outlast a trace, and so does their data
         self._traced_streams: list[Stream] = []
+        self._effects: tuple[Node, ...] = ()
 
     @classmethod
     def current(cls) -> Any:
@@ -87,7 +88,7 @@ class Definition(Settings):
             values, self._structure = [returned], operator.itemgetter(0)
         if not values or any(value is None or isinstance(value, tuple | list | Mapping) for value in values):
             raise GraphError(f"a pipeline's outputs are a node, or a flat tuple or dict of nodes, not {returned!r}")
-        graph = Graph(tuple(value if isinstance(value, DataNode) else constant(value) for value in values))
+        graph = Graph(tuple(v if isinstance(v, DataNode) else constant(v) for v in values), effects=self._effects)
         names = [node.name for node in graph.nodes if node.name is not None]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise GraphError(f"operator names must be unique, but {min(repeated)!r} is used more than once")
@@ -98,7 +99,7 @@ class Definition(Settings):
     def define(self, function: Callable[[], Any]) -> None:
         """Trace the outputs that `function` returns. What fails for want of fed data is tried again later."""
         self._function, self._graph = None, None
-        self._trace, self._traced_streams = Trace(self.device_id), []
+        self._trace, self._traced_streams, self._effects = Trace(self.device_id), [], ()
         try:
             with self:
                 self.set_outputs((converted(function) if self.enable_conditionals else function)())
@@ -117,6 +118,11 @@ class Definition(Settings):
             self._streams[key] = make()
         self._traced_streams.append(stream := self._streams[key])
         return stream  # type: ignore[return-value]
+
+    def keep(self, effect: Node) -> None:
+        """Have a node run, though no output depends on it."""
+        self._effects += (effect,)
+        self._graph = self._graph and replace(self._graph, effects=self._effects)
 
     def try_out(self, probe: DataNode) -> None:
         """Run the first batches as far as a node, which ends the trial by raising. No stream loses anything by it."""

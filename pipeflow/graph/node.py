@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -123,9 +123,10 @@ class DataNode(Syntax):
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """The outputs and all that they depend on. Anything else that was traced is dead and is not part of it."""
+    """The outputs, the effects and all that they depend on. Anything else that was traced is dead."""
 
     outputs: tuple[DataNode, ...]
+    effects: tuple[Node, ...] = field(default=(), kw_only=True)  # they run though nothing reads them
 
     def __post_init__(self) -> None:
         for output in self.outputs:
@@ -135,7 +136,7 @@ class Graph:
     def nodes(self) -> Sequence[Node]:
         """Every node, after its dependencies."""
         ordered: dict[Node, None] = {}
-        pending = [output.node for output in reversed(self.outputs)]
+        pending = [*(output.node for output in self.outputs), *self.effects][::-1]
         while pending:
             missing = [value.node for value in pending[-1].dependencies if value.node not in ordered]
             if missing:
@@ -160,4 +161,4 @@ class Graph:
             arguments = {k: updated(v) if isinstance(v, DataNode) else v for k, v in node.arguments.items()}
             inputs, guard = tuple(map(updated, node.inputs)), None if node.guard is None else updated(node.guard)
             replacements[node] = rule(node, replace(node, inputs=inputs, arguments=arguments, guard=guard))
-        return Graph(tuple(map(updated, self.outputs)))
+        return Graph(tuple(map(updated, self.outputs)), effects=tuple(replacements[node] for node in self.effects))

@@ -8,7 +8,7 @@ import numba
 import numpy as np
 import pytest
 
-from pipeflow import GraphError, Loader, SampleError, fn, pipeline_def, types
+from pipeflow import GraphError, Loader, SampleError, SampleWarning, fn, pipeline_def, types
 from pipeflow.custom import sample_operator
 from pipeflow.graph.registry import entries
 from pipeflow_operators.readers.file import FileReader
@@ -88,6 +88,11 @@ def test_batch_processing_and_no_inputs():
         calling(lambda xs: xs[:1], batch_processing=True)
 
 
+def test_a_function_cannot_end_an_epoch_in_silence():
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(Loader(calling(lambda xs: xs if len(xs) == 4 else next(iter(())), batch_processing=True)))
+
+
 def test_draws_belong_to_the_sample():
     def draws(function, batch_size, **options):
         loader = Loader(calling(function, settings={"batch_size": batch_size}, **options))
@@ -123,8 +128,41 @@ def test_failures():
         calling(lambda x: x[0] if x[0] == 2 else x).run()
     with pytest.raises(SampleError, match="never works"):
         calling(lambda x: {}["never works"])
-    with pytest.raises(GraphError, match="num_outputs must be a positive"):
-        calling(print, num_outputs=0)
+    with pytest.raises(GraphError, match="num_outputs must be an integer of at least 0"):
+        calling(print, num_outputs=-1)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_function_without_outputs_sees_each_sample_once(batched):
+    seen = []
+
+    def graph(labels):
+        doubled = labels * 2  # which must not be fused into its other consumer
+        fn.python_function(doubled, function=seen.append, num_outputs=0, batch_processing=batched)
+        return doubled + 1
+
+    pipe = numbers(6, graph, prefetch_queue_depth=0)
+    assert flat(flat(lists(Loader(pipe)))) == [1, 3, 5, 7, 9, 11]
+    assert sorted(np.concatenate(seen, axis=None)) == [0, 2, 4, 6, 8, 10]
+
+
+def test_a_function_without_outputs_can_fail_the_samples_of_its_branch():
+    def graph():
+        label = fn.readers.dataset(range(6))
+        if label > 2:
+            fn.python_function(label, function=lambda x: 1 // int(x % 2), num_outputs=0)
+        return label
+
+    with pytest.warns(SampleWarning, match="python_function"):
+        pipe = pipeline_def(graph, batch_size=6, enable_conditionals=True, on_error="skip")()
+        assert lists(Loader(pipe)) == [[0, 1, 2, 3, 5]]
+
+
+def test_a_function_without_outputs_may_follow_set_outputs():
+    with numbers(3, prefetch_queue_depth=0) as pipe:
+        calls = []
+        fn.python_function(function=lambda: calls.append(1), num_outputs=0)
+    assert (len(pipe.run()[0]), len(calls)) == (4, 4)
 
 
 @pytest.fixture

@@ -18,10 +18,10 @@ class Declared:
     layout: str
 
     @classmethod
-    def for_each(cls, count: int, dtypes: Any, ndims: Any, layouts: Any) -> list["Declared"]:
+    def for_each(cls, count: int, dtypes: Any, ndims: Any, layouts: Any, least: int = 1) -> list["Declared"]:
         """Each setting is one value for all `count` outputs, or a list."""
-        if not hasattr(count, "__index__") or count < 1:
-            raise ValueError(f"num_outputs must be a positive integer, not {count!r}")
+        if not hasattr(count, "__index__") or count < least:
+            raise ValueError(f"num_outputs must be an integer of at least {least}, not {count!r}")
         lists = [given if isinstance(given, list | tuple) else [given] * count for given in (dtypes, ndims, layouts)]
         if any(len(values) != count for values in lists):
             raise ValueError(f"a list of types, ranks or layouts must have one for each of the {count} outputs")

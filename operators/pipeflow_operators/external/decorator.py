@@ -34,7 +34,7 @@ def sample_operator(
 
     Args:
         name: By default, the function's. A dot makes a namespace.
-        num_outputs: How many arrays it returns.
+        num_outputs: How many arrays it returns. With 0 it is called for its effects.
         dtype: The outputs' types: one for all, or a list. Unless types and ranks are given, the function is tried once
             while tracing.
         ndim: Likewise their ranks.
@@ -44,7 +44,7 @@ def sample_operator(
         return functools.partial(
             sample_operator, name=name, num_outputs=num_outputs, dtype=dtype, ndim=ndim, layout=layout
         )
-    outputs = Declared.for_each(num_outputs, dtype, ndim, layout)
+    outputs = Declared.for_each(num_outputs, dtype, ndim, layout, least=0)
     plain = getattr(function, "py_func", function)
     own = [parameter for key, parameter in inspect.signature(plain).parameters.items() if key != "rng"]
     if unfit := [p.name for p in own if p.name in _COMMON or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]:

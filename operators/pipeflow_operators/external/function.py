@@ -13,9 +13,9 @@ from pipeflow.errors import GraphError
 from pipeflow.graph.node import DataNode, Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit_all
+from pipeflow.graph.trace import Device, emit, emit_all
 from pipeflow.runtime.context import Context, Rejected
-from pipeflow.runtime.intake import Intake, gather, split_outputs
+from pipeflow.runtime.intake import Intake, gather, placed, split_outputs
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import DataType
 from pipeflow_operators.external.declared import Declared, current_pipeline
@@ -48,12 +48,17 @@ class Call:
                 result = self.function(
                     *values[:count], **dict(zip(keywords, values[count:], strict=True)), **self.constants
                 )
+                if not self.outputs:
+                    return []
                 several = len(self.outputs) > 1 or (isinstance(result, tuple) and len(result) == 1)
                 parts = split_outputs(result, len(self.outputs)) if several else [result]
                 return [convert(ctx, part, output) for part, output in zip(parts, self.outputs, strict=True)]
 
         if self.batched:
-            return call([list(column) for column in zip(*map(arguments, range(ctx.size)), strict=True)], _batch)
+            try:
+                return call([list(column) for column in zip(*map(arguments, range(ctx.size)), strict=True)], _batch)
+            except StopIteration as error:  # it would pass for the end of the epoch
+                raise RuntimeError("the function raised StopIteration") from error
         rows = _each(ctx, lambda row: call(arguments(row), _sample))
         return [[None if row is None else row[n] for row in rows] for n in range(len(self.outputs))]
 
@@ -97,17 +102,28 @@ class PythonFunction(Operator):
     run_gpu = run_cpu
 
 
-class _Learned(Exception):
-    """Ends a trial run with what the function gave."""
-
-
 @dataclass(frozen=True)
-class _Trial(Operator):
+class Effect(Operator):
+    """A call that gives nothing. Every node has an output, so this has a byte that nothing reads."""
+
     call: Call
 
     def infer(self, *inputs: Spec) -> Spec:
         return Spec(np.dtype(np.uint8), 0)
 
+    def run_cpu(self, ctx: Context, *inputs: Ragged) -> Ragged:
+        self.call.results(ctx, inputs)
+        return placed(ctx, Ragged.dense(np.zeros(ctx.size, np.uint8)))
+
+    run_gpu = run_cpu
+
+
+class _Learned(Exception):
+    """Ends a trial run with what the function gave."""
+
+
+@dataclass(frozen=True)
+class _Trial(Effect):
     def run_cpu(self, ctx: Context, *inputs: Ragged) -> Ragged:
         everything = np.arange(ctx.size)
         for rows in [everything] if self.call.batched else everything[:, None]:
@@ -128,10 +144,13 @@ def emit_call(
 
     With `inherit`, a single output has the first input's layout if it has its rank.
     """
+    if not call.outputs:
+        current_pipeline().keep(emit(Effect(call), *inputs, device=device, name=name, seed=seed).node)
+        return None
     results: Sequence[Any] = [()] * len(call.outputs)
     if not all(output.is_complete for output in call.outputs):
         try:
-            current_pipeline().try_out(emit_all(_Trial(call), *inputs, device=device)[0])
+            current_pipeline().try_out(emit(_Trial(call), *inputs, device=device))
             raise GraphError("no sample of the first batches reaches it, so its outputs' types must be declared")
         except _Learned as learned:
             (results,) = learned.args
@@ -163,7 +182,7 @@ def python_function(
     Args:
         function: It gets a copy of each input, and returns an array or a tuple of them. If it has a parameter `rng`,
             that is a NumPy generator of the sample's own, which makes its draws reproducible.
-        num_outputs: How many arrays it returns.
+        num_outputs: How many arrays it returns. With 0 it is called for its effects, and there is no node to use.
         batch_processing: Call it once per batch, with lists in place of the arrays and the generator.
         output_layouts: The outputs' axes: one for all, or a list.
         output_dtypes: Likewise their types. Unless types and ranks are given, the function is tried once while tracing.
@@ -172,6 +191,6 @@ def python_function(
     """
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}")
-    outputs = Declared.for_each(num_outputs, output_dtypes, output_ndims, output_layouts)
+    outputs = Declared.for_each(num_outputs, output_dtypes, output_ndims, output_layouts, least=0)
     call = Call(function, outputs, batch_processing, contextlib.nullcontext() if thread_safe else threading.Lock())
     return emit_call(call, *inputs, device=device, name=name, seed=seed)
