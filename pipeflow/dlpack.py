@@ -44,6 +44,8 @@ def producer_of(value: Any) -> Any | None:
         return _Capsule(value)
     if not hasattr(value, "__dlpack__"):
         return None
+    if hasattr(value, "resolve_neg"):  # torch keeps the sign of a view such as `x.conj().imag` outside its memory
+        value = value.resolve_neg()
     tracks_gradients = getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True)
     return value.detach() if tracks_gradients else value  # torch and Paddle would refuse to export it
 

@@ -246,6 +246,7 @@ def _swap_forward(order: Array, draws: Array) -> None:
 def _keep_array(sampler: Ordering, name: str, kinds: str, dtype: Any) -> Array:
     """Make a field an array of its own, so that what the caller changes later cannot change the order."""
     array = np.asarray(getattr(sampler, name))
+    array = np.asarray(array.tolist()) if array.dtype == object else array  # as a table's column of strings is
     if array.ndim != 1 or not array.size or array.dtype.kind not in kinds:
         what = "numbers" if "f" in kinds else "integers"
         raise ValueError(f"{name} must be a flat list of one or more {what}, not {array.dtype} of shape {array.shape}")

@@ -1,5 +1,6 @@
 """From the values that users' code gives to arrays, and from those to batches."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,8 +26,10 @@ class Intake:
 
     def sample(self, value: Any, dtype: np.dtype[Any] | None = None) -> Any:
         """Python numbers and lists take `dtype` if it can hold them. Nothing else is ever cast."""
-        if isinstance(value, str | bytes | bytearray):
-            return np.frombuffer(value.encode() if isinstance(value, str) else bytes(value), np.uint8)
+        if isinstance(value, str | os.PathLike):  # a file's name need not be valid text
+            value = os.fsdecode(value).encode(errors="surrogateescape")
+        if isinstance(value, bytes | bytearray):
+            return np.frombuffer(bytes(value), np.uint8)
         if isinstance(value, Image.Image):
             value = np.atleast_3d(np.asarray(value))
         elif not isinstance(value, np.ndarray) and (producer := dlpack.producer_of(value)) is not None:

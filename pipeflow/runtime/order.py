@@ -79,8 +79,11 @@ class Ordering:
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=8)
         for value in (getattr(self, setting.name) for setting in fields(self)):
-            is_array = isinstance(value, np.ndarray)
-            digest.update(value.tobytes() if is_array else repr(value).encode())
+            if not hasattr(value, "__array__"):
+                digest.update(repr(value).encode())
+            else:  # whose repr leaves out its middle. The bytes of an array of objects are addresses.
+                array = np.asarray(value)
+                digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
         return f"{type(self).__name__} {digest.hexdigest()}"
 
 

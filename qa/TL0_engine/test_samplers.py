@@ -259,6 +259,28 @@ class Rotation(samplers.Ordering):
         return (np.arange(size) + draws.epoch) % self.modulus
 
 
+def test_labels_may_be_a_column_of_strings():
+    labels = np.array(["cat"] * 7 + ["dog"], object)
+    assert epoch_labels(loaders(8, samplers.ClassBalanced(labels), 4, 1)).count(7) == 4
+
+
+def test_an_orderings_fingerprint_is_of_its_arrays_contents():
+    @dataclass(frozen=True, eq=False)
+    class Own(samplers.Ordering):
+        keys: object
+
+    @dataclass(repr=False)
+    class Tensor:
+        values: list
+
+        def __array__(self, *arguments, **options):
+            return np.array(self.values, object)
+
+    keys = [Tensor([f"{n}{n}" for n in order]) for order in ((1, 2), (1, 2), (2, 1))]
+    first, same, other = (Own(key).fingerprint() for key in keys)
+    assert first == same != other
+
+
 def test_an_ordering_of_ones_own_is_used_and_checked():
     loader = Loader(numbers(3, reader={"sampler": Rotation(3)}))
     assert valid_labels(loader) + valid_labels(loader) == [[0, 1, 2], [1, 2, 0]]

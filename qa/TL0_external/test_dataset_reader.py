@@ -1,6 +1,7 @@
 """`fn.readers.dataset`."""
 
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,12 +40,24 @@ class Subset:
         return self.dataset[self.indices[index]] + np.random.default_rng().random()
 
 
+class Files:
+    def __init__(self, files):
+        self.files = files
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return index
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda order, root: order.reshape(-1, 2),
         lambda order, root: [{"path": f"{root}/{n}.jpg"} for n in order],
         lambda order, root: Subset(order),
+        lambda order, root: Files([Path(root, f"{n}.jpg") for n in order]),
     ],
 )
 def test_a_state_knows_a_reordered_data_set_from_a_moved_one(make):
@@ -53,6 +66,25 @@ def test_a_state_knows_a_reordered_data_set_from_a_moved_one(make):
     reading(make(order, "there")).load_state_dict(state)
     with pytest.raises(StateError, match="different data set"):
         reading(make(np.roll(order, 2), "here")).load_state_dict(state)
+
+
+def test_a_version_takes_the_place_of_the_entries():
+    next(iter(first := reading(range(6), version="1")))
+    (other := reading(list(range(10, 16)), version="1")).load_state_dict(state := first.state_dict())
+    assert lists(other) == [[14, 15]]
+    for changed in reading(range(6), version="2"), reading(range(7), version="1"):
+        with pytest.raises(StateError, match="different data set"):
+            changed.load_state_dict(state)
+
+
+def test_paths_are_their_bytes():
+    (names,) = reading([Path("a/é"), "caf\udce9.jpg"])
+    assert [bytes(name) for name in names] == [b"a/\xc3\xa9", b"caf\xe9.jpg"]
+
+
+def test_one_key_is_not_taken_for_its_letters():
+    with pytest.raises(GraphError, match=r"such as \['image'\]"):
+        reading([{"image": 1}], keys="image")
 
 
 def test_named_tuples_keep_their_names():
@@ -115,6 +147,7 @@ def test_a_bad_item_costs_one_sample_even_if_it_is_the_first():
     [
         (iter([1]), GraphError, "use fn.external_source"),
         ("data/train", GraphError, "use fn.readers.file"),
+        (Path("data/train"), GraphError, "use fn.readers.file"),
         ([], DatasetError, "it is empty"),
         ([{"words": ["a", "b"]}], DatasetError, r"item\[.*words.*\]: a sample must be"),
     ],

@@ -119,6 +119,11 @@ def test_numpy_views_and_byte_orders():
         np.testing.assert_array_equal(through(view, no_copy=True).as_array(), view.astype("u2"), strict=True)
 
 
+def test_a_torch_view_keeps_its_pending_sign():
+    torch = pytest.importorskip("torch")
+    assert through(torch.tensor([1 + 2j, 3 - 4j]).conj().imag).as_array().tolist() == [-2, 4]
+
+
 @pytest.mark.parametrize("framework", ["torch", "paddle", "jax.numpy"])
 def test_real_tensors(framework, monkeypatch):
     monkeypatch.setitem(os.environ, "JAX_PLATFORMS", "cpu")

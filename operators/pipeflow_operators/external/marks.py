@@ -1,9 +1,10 @@
 """What tells one Python data set from another of the same length."""
 
+import os
 from typing import Any
 
 # Where torch's and torchvision's data sets, and the many that are modelled on them, keep their order.
-_ATTRIBUTES = ("indices", "targets", "labels", "samples", "tensors", "dataset", "datasets")
+_ATTRIBUTES = ("indices", "targets", "labels", "samples", "files", "paths", "ids", "tensors", "dataset", "datasets")
 _BYTES = 1024
 
 
@@ -12,11 +13,11 @@ def marks(value: Any, count: int = 64, depth: int = 8) -> Any:
 
     A data set's own `__getitem__` is never called, as it may be slow or random.
     """
-    if isinstance(value, str):
-        return value.rpartition("/")[2]  # files may be moved
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value).rpartition("/")[2]  # files may be moved
     if isinstance(value, bytes):
         return len(value), value[:_BYTES]
-    if isinstance(value, int | float):
+    if isinstance(value, int | float):  # as plain numbers, whose repr is the same under every NumPy
         return float(value) if isinstance(value, float) else int(value)
     if not depth:
         return None

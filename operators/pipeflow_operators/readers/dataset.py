@@ -1,5 +1,6 @@
 """Anything with a length and items as a reader."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field
@@ -63,8 +64,8 @@ class _Remote:
 
 
 class PythonDataset(Dataset):
-    def __init__(self, source: Any, items: Items, processes: Processes | None) -> None:
-        self._source, self._items, self._processes = source, items, processes
+    def __init__(self, source: Any, items: Items, processes: Processes | None, version: str | None) -> None:
+        self._source, self._items, self._processes, self._version = source, items, processes, version
         self._length = len(source)
 
     def __len__(self) -> int:
@@ -79,7 +80,8 @@ class PythonDataset(Dataset):
         return np.asarray(targets) if targets is not None and len(targets) == len(self) else None
 
     def identity(self) -> bytes:
-        return repr((type(self._source).__name__, len(self), marks(self._source))).encode()
+        known_by = (type(self._source).__name__, marks(self._source)) if self._version is None else self._version
+        return repr((len(self), known_by)).encode()
 
     def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
         if self._processes:
@@ -114,12 +116,14 @@ class DatasetReader(Source):
     specs: tuple[Spec, ...]
     remote: bytes | None = field(repr=False)
     workers: int
+    version: str | None
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return self.specs
 
     def open(self) -> PythonDataset:
-        return PythonDataset(self.source, self.items, Processes(self.remote, self.workers) if self.remote else None)
+        processes = Processes(self.remote, self.workers) if self.remote else None
+        return PythonDataset(self.source, self.items, processes, self.version)
 
 
 @operator(name="readers.dataset", hints=READER_HINTS, forwards=[emit_reader])
@@ -130,12 +134,13 @@ def dataset(
     keys: Sequence[Any] | None = None,
     image_mode: str | None = None,
     parallel: bool = False,
+    version: str | None = None,
     **options: Unpack[ReaderOptions],
 ) -> Any:
     """Read anything that has `__len__` and `__getitem__`, such as a list or a torch or Hugging Face data set.
 
     It gives nodes in the form of an item: one, or tuples and dicts of them. Values may be arrays of any framework,
-    numbers and lists of them, PIL images (as HWC), bytes or strings (as uint8). The first item sets their types.
+    numbers and lists of them, PIL images (as HWC), bytes, strings or paths (as uint8). The first item sets their types.
 
     >>> fn.readers.dataset([(np.full((2, 3), n), f"item {n}") for n in range(7)], random_shuffle=True)
 
@@ -143,9 +148,14 @@ def dataset(
         keys: Which entries of an item to read. By default, all that are not None in the first.
         image_mode: A Pillow mode, such as "RGB", to convert every image to.
         parallel: Read on the pipeline's `py_num_workers` processes. Otherwise its threads read, several at once.
+        version: What a saved state knows the data set by, with its length. By default, its class and some entries.
     """
-    if isinstance(source, str):
-        raise TypeError(f"it takes a data set, not the string {source!r}. For a folder, use fn.readers.file")
+    if not isinstance(version, str | None):
+        raise TypeError(f"version must be a string, not {type(version).__name__}")
+    if isinstance(keys, str):
+        raise TypeError(f"keys must be a list, such as [{keys!r}]")
+    if isinstance(source, str | os.PathLike):
+        raise TypeError(f"it takes a data set, not the path {source!r}. For a folder, use fn.readers.file")
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise TypeError(
             f"{type(source).__name__} lacks __len__ or __getitem__. For an iterable, use fn.external_source"
@@ -153,7 +163,7 @@ def dataset(
     workers = current_pipeline().py_num_workers if parallel else 0
     remote = packed(_Remote(source)) if workers else None
     form, items, specs = _examine(source, keys, image_mode)
-    nodes = emit_reader(DatasetReader(source, items, specs, remote, workers), **options)
+    nodes = emit_reader(DatasetReader(source, items, specs, remote, workers, version), **options)
     return _filled(form, dict(zip(items.paths, nodes, strict=True)))
 
 
