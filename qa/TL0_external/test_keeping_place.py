@@ -74,7 +74,8 @@ def test_a_one_way_source_does_not_start_over_when_its_process_dies():
         os._exit(9)
 
     with Loader(streaming(source, {"py_num_workers": 1}, parallel=True, cycle="no")) as loader:
-        assert next(loop := iter(loader)).tolist() == [0]
+        loop = iter(loader)
+        assert next(loop).tolist() == [0]
         for message in "exited with status 9", "cannot be rewound":
             with pytest.raises(RuntimeError, match=message):
                 next(loop)
