@@ -37,7 +37,8 @@ class Argument:
         return rows if self.width is None else np.broadcast_to(rows, (len(rows), self.width))
 
     def accepts(self, values: Array) -> Array:
-        return np.asarray(self.test(values).reshape(len(values), -1).all(axis=1))
+        with np.errstate(invalid="ignore", over="ignore"):  # the tests are given NaNs and infinities, to refuse them
+            return np.asarray(self.test(values).reshape(len(values), -1).all(axis=1))
 
     def complaint(self, name: str, value: Array) -> str:
         return f"{name} must be {self.expected}, not {value.tolist()}"
@@ -45,6 +46,13 @@ class Argument:
 
 def between(low: float, high: float, width: int | None = 1) -> Argument:
     return Argument(width, lambda values: (values >= low) & (values <= high), f"from {low} to {high}")
+
+
+def positive(width: int | None = 1) -> Argument:
+    return Argument(width, lambda values: np.isfinite(values) & (values > 0), "positive and finite")
+
+
+NOT_NEGATIVE = Argument(1, lambda values: np.isfinite(values) & (values >= 0), "finite and not negative")
 
 
 @dataclass(frozen=True)

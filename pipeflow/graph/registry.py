@@ -5,10 +5,11 @@ import functools
 import inspect
 import re
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
+from pipeflow.graph.arguments import check_kind, passing
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.trace import as_node, calling
 
@@ -49,6 +50,7 @@ def operator(
     gpu: bool = False,
     hints: Collection[str] = (),
     forwards: Collection[Callable[..., Any]] = (),
+    passes: Mapping[str, str] | None = None,
     mixes: bool = False,
 ) -> Callable[[F], F]: ...
 def operator(
@@ -59,6 +61,7 @@ def operator(
     gpu: bool = False,
     hints: Collection[str] = (),
     forwards: Collection[Callable[..., Any]] = (),
+    passes: Mapping[str, str] | None = None,
     mixes: bool = False,
 ) -> Any:
     """Register a function as `fn.<name>`; a dot in the name makes a namespace.
@@ -67,6 +70,7 @@ def operator(
         gpu: It has a GPU form.
         hints: DALI's tuning arguments, which are accepted and have no effect.
         forwards: The functions that it passes its `**options` to. Their keywords join its signature and docstring.
+        passes: The arguments that it hands on under other names, and those names. Errors then use the user's.
         mixes: A sample's result depends on the others in its batch.
     """
 
@@ -85,7 +89,7 @@ def operator(
 
         @functools.wraps(function)
         def traced(*inputs: Any, **arguments: Any) -> Any:
-            with calling(full_name):
+            with calling(full_name), passing(passes or {}, arguments):
                 arguments = {key: value for key, value in arguments.items() if key not in ignored}
                 if "dtype" in parameters and "output_dtype" in arguments.keys() - parameters:  # DALI's older name
                     if "dtype" in arguments:
@@ -93,6 +97,9 @@ def operator(
                     arguments["dtype"] = arguments.pop("output_dtype")
                 if not open_ended:
                     refuse_unknown(arguments, parameters)
+                for key in arguments:
+                    if key in parameters:
+                        check_kind(key, arguments[key], parameters[key].annotation)
                 nodes = [as_node(value) if n in node_inputs else value for n, value in enumerate(inputs)]
                 return function(*nodes, **arguments)
 

@@ -87,7 +87,7 @@ def test_the_length_of_a_shape_node_is_found_while_tracing():
     [
         (lambda a: fn.random.uniform(shape=a), GraphError, "Give it as ndim"),
         (lambda a: fn.random.uniform(shape=a, ndim=2), SampleError, "no shape of 2 axes"),
-        (lambda a: fn.random.beta(alpha=0), GraphError, "alpha must be finite and positive"),
+        (lambda a: fn.random.beta(alpha=0), GraphError, "alpha must be positive and finite"),
         (lambda a: fn.random.beta(dtype=types.INT32), GraphError, "floating-point"),
         (lambda a: fn.random.choice([1, 2], p=(0.2, 0.2)), GraphError, "add up to 1"),
         (lambda a: fn.random.choice([1, 2], p=a), SampleError, "add up to 1"),

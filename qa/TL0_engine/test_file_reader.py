@@ -160,7 +160,7 @@ def test_a_list_without_files_fails_at_build(tmp_path):
         ({"files": ["a"], "labels": [0.5]}, "integers"),
         ({"file_root": "a", "labels": [1]}, "go with files"),
         ({"file_root": "a", "shard_id": 2, "num_shards": 2}, "shard_id"),
-        ({"file_root": "a", "shard_id": "0"}, "integers"),
+        ({"file_root": "a", "shard_id": "0"}, "shard_id must be a number"),
     ],
 )
 def test_bad_arguments_fail_while_tracing(arguments, message):

@@ -62,7 +62,7 @@ def test_grey_images_with_or_without_a_channel_axis_and_empty_ones(expression):
         ("fn.clahe(x, tiles_x=0, tiles_y=2, clip_limit=2)", GraphError, "from 1 to 256"),
         ("fn.clahe(x, tiles_x=2, tiles_y=2, clip_limit=2, bins=64)", GraphError, "bins must be 256"),
         ("fn.erase(x, anchor=(1, 2, 3), shape=(1, 2, 3))", GraphError, "2 values for every region"),
-        ("fn.erase(x, axis_names='D')", GraphError, "axis 'D' is not in"),
+        ("fn.erase(x, axis_names='D')", GraphError, "axis_names has 'D'"),
         ("fn.erase(x, axes=(0, 3))", GraphError, "axes cannot be"),
         ("fn.erase(x, anchor=(1, np.nan), shape=(1, 2))", SampleError, "must be finite"),
         ("fn.erase(x, fill_value=(1, 2, 3))", SampleError, "3 values for 4 channels"),

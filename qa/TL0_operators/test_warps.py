@@ -146,7 +146,7 @@ def test_a_singular_matrix_fails_its_sample():
         (fn.warp_affine, "give the matrix"),
         (lambda x: fn.rotate(x, angle=1, axis=(0, 0, 1)), "images take none"),
         (lambda x: fn.rotate(x, angle=1, size=0), "size"),
-        (lambda x: fn.rotate(x, angle=1, interp_type=types.INTERP_LANCZOS3), "interpolation"),
+        (lambda x: fn.rotate(x, angle=1, interp_type=types.INTERP_LANCZOS3), "interp_type"),
         (lambda x: fn.warp_perspective(x, matrix=np.eye(3), border_mode="edge"), "border_mode"),
     ],
 )

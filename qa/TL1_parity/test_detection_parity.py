@@ -138,6 +138,7 @@ SSD = "scaling=(0.3, 1.0), aspect_ratio=(0.5, 2.0), thresholds=(0.0, 0.1, 0.3, 0
         "fn.roi_random_crop(crop_shape=(5, 9), roi_start=(2, 1), roi_end=(12, 4), in_shape=(20, 12))",
         "fn.random_crop_generator(shape, random_area=(0.2, 0.6), random_aspect_ratio=(0.8, 1.6))",
         "fn.random.beta(alpha=0.3, beta=2.0, shape=(2,))",
+        "fn.batch_permutation(allow_repetitions=True, no_fixed_points=True)",
         "fn.random.choice(boxes, p=(0.2, 0.3, 0.5), shape=(2,))",
     ],
 )

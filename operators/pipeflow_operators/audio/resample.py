@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeflow.families.grid import GridKernel
 from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument, between
+from pipeflow.graph.operator import Argument, between, positive
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, PerSample, emit, require_nodes
 from pipeflow.runtime.context import Context
@@ -18,8 +18,6 @@ from pipeflow_operators.audio import sinc
 from pipeflow_operators.audio.common import FLOAT, GivesRate, TwoForms, converted, number, time_first
 
 MAX_LENGTH = 2**31 - 1
-
-_POSITIVE = Argument(1, lambda values: np.isfinite(values) & (values > 0), "positive")
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,8 @@ class Resample(TwoForms):
 
     cpu_task = sinc.interpolate_signal
     rules: ClassVar[Mapping[str, Argument]] = {
-        "in_rate": _POSITIVE,
-        "out_rate": _POSITIVE,
+        "in_rate": positive(),
+        "out_rate": positive(),
         "scale": between(1 / sinc.MAX_RATIO, sinc.MAX_RATIO),
         "out_length": Argument(1, lambda n: (n >= 0) & (n <= MAX_LENGTH) & (n % 1 == 0), "a whole number of samples"),
     }
@@ -105,7 +103,7 @@ def audio_resample(
     return converted(emit(primitive, converted(signal), device=device, name=name, **given), target)
 
 
-@operator(gpu=True, hints=["resample_hint"])
+@operator(gpu=True, hints=["resample_hint"], passes={"resample_rate": "out_rate"})
 def resample(
     signal: DataNode,
     /,

@@ -62,6 +62,7 @@ def color_space_conversion(
     >>> fn.color_space_conversion(images, image_type=types.RGB, output_type=types.GRAY)
     >>> fn.color_space_conversion(masks, image_type=types.GRAY, output_type=types.YCbCr)
     """
-    if image_type not in _SPACES or output_type not in _SPACES:
-        raise ValueError(f"the types must be RGB, BGR, GRAY or YCbCr, not {image_type!r} and {output_type!r}")
+    for argument, space in (("image_type", image_type), ("output_type", output_type)):
+        if space not in _SPACES:
+            raise ValueError(f"{argument} must be RGB, BGR, GRAY or YCbCr, not {space!r}")
     return emit(Convert(DALIImageType(image_type), DALIImageType(output_type)), images, device=device, name=name)

@@ -109,7 +109,7 @@ def saturation(
     return color_twist(images, saturation=saturation, image_type=image_type, dtype=dtype, device=device, name=name)
 
 
-@operator(gpu=True)
+@operator(gpu=True, passes={"value": "brightness"})
 def hsv(
     images: DataNode,
     /,

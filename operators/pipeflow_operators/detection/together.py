@@ -9,7 +9,7 @@ import numpy as np
 from pipeflow import types
 from pipeflow.families.image import image_layout
 from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import Argument, Operator
+from pipeflow.graph.operator import Argument, Operator, positive
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, require_nodes, transfer
 from pipeflow.runtime.context import Context
@@ -23,7 +23,6 @@ from pipeflow_operators.warps.base import size_rule, whole_size
 from pipeflow_operators.warps.projective import warp_affine
 
 _FITS = {"stretch": None, "not_larger": np.min, "not_smaller": np.max}
-_POSITIVE = Argument(2, lambda values: np.isfinite(values) & (values > 0), "finite and positive")
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Placement(Operator):
     rules: ClassVar = {
         **dict.fromkeys(("horizontal", "vertical", "angle"), Argument()),
         **dict.fromkeys(("crop_start", "translate"), Argument(2)),
-        **dict.fromkeys(("crop_shape", "scale"), _POSITIVE),
+        **dict.fromkeys(("crop_shape", "scale"), positive(2)),
         "shear": Argument(2, lambda degrees: abs(degrees) < 90, "between -90 and 90"),
         "matrix": Argument(6),
         "size": size_rule(2),

@@ -10,7 +10,7 @@ import numpy as np
 from pipeflow.families.grid import GridKernel, grid_kernel
 from pipeflow.families.pixels import Frames, MovingOperator, bits_of, frame_row
 from pipeflow.graph.node import DataNode
-from pipeflow.graph.operator import Argument
+from pipeflow.graph.operator import Argument, positive
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, PerSample
 from pipeflow.native.jit import Row
@@ -43,7 +43,7 @@ def _masker(dtype: np.dtype[Any]) -> GridKernel:
 @dataclass(frozen=True)
 class GridMask(MovingOperator):
     rules: ClassVar[dict[str, Argument]] = {
-        "tile": Argument(1, lambda v: np.isfinite(v) & (v > 0), "positive"),
+        "tile": positive(),
         **dict.fromkeys(("ratio", "angle", "shift_x", "shift_y"), Argument()),
     }
 

@@ -12,7 +12,7 @@ import numpy as np
 from pipeflow.families.grid import GridKernel, grid_kernel
 from pipeflow.families.pixels import Frames, MovingOperator, PixelOperator, bits_of, frame_row, strides_of, white
 from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import Argument, between
+from pipeflow.graph.operator import NOT_NEGATIVE, Argument, between
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, PerSample
 from pipeflow.kernels.maths import divided, exp, normal
@@ -25,7 +25,6 @@ from pipeflow.types import Array
 
 f32, i32, u64 = np.float32, np.int32, np.uint64
 
-_NOT_NEGATIVE = Argument(1, lambda v: np.isfinite(v) & (v >= 0), "finite and at least 0")
 _VALUES = frame_row(stream=u64, first=np.int64, mean=f32, stddev=f32, factor=f32)  # `first` is the frame's first draw
 _PIXELS = frame_row(channels=np.int64, stream=u64, first=np.int64, prob=f32, salt_prob=f32, salt=u64, pepper=u64)
 _FEW_EVENTS, _MOST_EVENTS = 8, 28  # with a mean under the first, more than the second is too rare for a float32 draw
@@ -79,7 +78,7 @@ def _first_value(frames: Frames) -> Array:
 @dataclass(frozen=True)
 class Noise(PixelOperator):
     noisy: Callable[..., Any]
-    rules: ClassVar[dict[str, Argument]] = {"mean": Argument(), "stddev": _NOT_NEGATIVE, "factor": _NOT_NEGATIVE}
+    rules: ClassVar[dict[str, Argument]] = {"mean": Argument(), "stddev": NOT_NEGATIVE, "factor": NOT_NEGATIVE}
 
     def layout(self, spec: Spec) -> str:
         return _any_layout(spec)

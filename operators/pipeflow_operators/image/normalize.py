@@ -42,7 +42,7 @@ class Normalize(Pointwise):
         return gain, shift[:, None] - mean * gain
 
 
-@operator(gpu=True, hints=["image_type"], forwards=[crop])
+@operator(gpu=True, hints=["image_type"], forwards=[crop], passes={"mirror": "horizontal"})
 def crop_mirror_normalize(
     images: DataNode,
     /,

@@ -36,7 +36,7 @@ class ResizeOptions(TypedDict, total=False):
     dtype: DataType | None
 
 
-@operator(gpu=True, hints=[*RESAMPLING_HINTS, "image_type"])
+@operator(gpu=True, hints=[*RESAMPLING_HINTS, "image_type"], passes={"resize_shorter": "size", "resize_longer": "size"})
 def resize(
     images: DataNode,
     /,
@@ -116,7 +116,7 @@ def resize(
     return emit(primitive, images, max_size=max_size, device=device, name=name, **arguments)
 
 
-@operator(gpu=True, hints=RESAMPLING_HINTS)
+@operator(gpu=True, hints=RESAMPLING_HINTS, passes={"sizes": "size"})
 def tensor_resize(
     data: DataNode,
     /,

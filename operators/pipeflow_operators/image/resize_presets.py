@@ -10,7 +10,7 @@ from pipeflow.families.image import Resampling, image_layout
 from pipeflow.graph.node import DataNode, Spec
 from pipeflow.graph.operator import Argument, Operator, between
 from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, emit, require_nodes
+from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, as_node, emit, require_nodes
 from pipeflow.kernels.filters import Filter
 from pipeflow.kernels.tables import View
 from pipeflow.runtime.context import Context
@@ -22,6 +22,8 @@ from pipeflow_operators.image.normalize import crop_mirror_normalize
 from pipeflow_operators.image.random_crop import random_crop
 from pipeflow_operators.image.resampling import RESAMPLING_HINTS, Resample
 from pipeflow_operators.image.resize import ResizeOptions, resize
+
+_EXTENTS = {"resize_width": "resize_x", "resize_height": "resize_y"}
 
 
 class _ResizeAndWindow(ResizeOptions, WindowOptions):
@@ -49,12 +51,14 @@ def resize_crop_mirror(
     window: Any = {key: sizing.pop(key) for key in WindowOptions.__annotations__ if key in sizing}
     images = resize(images, device=device, **sizing)
     images = crop(images, **window) if crops(window) else images
-    bits: Any = mirror
+    if (spec := as_node(mirror).spec).dtype.kind == "f":
+        raise TypeError(f"mirror must be an integer, not {spec}")
+    bits: Any = mirror if isinstance(mirror, DataNode) else np.asarray(mirror)
     depthwise = bits & 4 if "D" in image_layout(images.spec) else 0
     return flip(images, horizontal=bits & 1, vertical=bits & 2, depthwise=depthwise, name=name)
 
 
-@operator(gpu=True, hints=RESAMPLING_HINTS, forwards=[resize])
+@operator(gpu=True, hints=RESAMPLING_HINTS, forwards=[resize], passes=_EXTENTS)
 def resize_mirror_normalize(
     images: DataNode,
     /,
@@ -77,15 +81,17 @@ def resize_mirror_normalize(
     Args:
         resize_width: rocAL's name for `resize_x`.
         resize_height: rocAL's name for `resize_y`.
+        output_dtype: The output's type, unless `dtype` gives it.
     """
     extents: Any = {"resize_x": resize_width, "resize_y": resize_height}
+    dtype = output_dtype if (given := options.pop("dtype", None)) is None else given
     images = resize(images, device=device, **{key: v for key, v in extents.items() if v is not None}, **options)
     return crop_mirror_normalize(
-        images, mean=mean, std=std, mirror=mirror, dtype=output_dtype, output_layout=output_layout, name=name
+        images, mean=mean, std=std, mirror=mirror, dtype=dtype, output_layout=output_layout, name=name
     )
 
 
-@operator(gpu=True)
+@operator(gpu=True, passes=_EXTENTS | {"x_drift": "crop_pos_x", "y_drift": "crop_pos_y"})
 def resize_crop(
     images: DataNode,
     /,

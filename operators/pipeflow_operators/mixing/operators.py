@@ -8,7 +8,7 @@ import numpy as np
 from pipeflow.families.grid import GridKernel
 from pipeflow.families.image import fits_float32, image_layout
 from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument, between
+from pipeflow.graph.operator import Argument, between, positive
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, require_nodes
 from pipeflow.runtime.context import Context
@@ -17,14 +17,14 @@ from pipeflow.types import Array
 from pipeflow_operators.detection.boxes import BoxLayout, fraction, on_device
 from pipeflow_operators.mixing.kernels import BLEND, blender
 from pipeflow_operators.mixing.mixture import Mixture, Recipe, partners, require_alike
-from pipeflow_operators.random.gamma import BETA_DRAWS, POSITIVE, beta_values
+from pipeflow_operators.random.gamma import BETA_DRAWS, beta_values
 from pipeflow_operators.tensor.one_hot import one_hot
 
 _QUADRANTS = np.array([(0, 0), (1, 0), (0, 1), (1, 1)], bool)  # whether each lies right of the centre, and below it
 
 
 class Pair(Mixture):
-    rules: ClassVar = {"alpha": POSITIVE, "probability": between(0, 1)}
+    rules: ClassVar = {"alpha": positive(), "probability": between(0, 1)}
 
     def draw(self, ctx: Context, images: Ragged, alpha: Array, probability: Array) -> tuple[Array, Array, Array]:
         """Each sample with its partner, the partner's share, and two draws to spare."""

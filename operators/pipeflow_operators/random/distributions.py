@@ -7,14 +7,14 @@ import numpy as np
 
 from pipeflow import types
 from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import Argument, between
+from pipeflow.graph.operator import NOT_NEGATIVE, Argument, between, positive
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, Numbers, PerSample
 from pipeflow.kernels.tables import saturated
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array, DataType, as_dtype
-from pipeflow_operators.random.gamma import BETA_DRAWS, POSITIVE, beta_values
+from pipeflow_operators.random.gamma import BETA_DRAWS, beta_values
 from pipeflow_operators.random.shaped import Drawn, Shape, emit_drawn
 
 
@@ -70,10 +70,7 @@ class Uniform(Distribution):
 
 class Normal(Distribution):
     draws_per_value = 2
-    rules: ClassVar[dict[str, Argument]] = {
-        "mean": Argument(),
-        "stddev": Argument(1, lambda stddev: np.isfinite(stddev) & (stddev >= 0), "finite and not negative"),
-    }
+    rules: ClassVar[dict[str, Argument]] = {"mean": Argument(), "stddev": NOT_NEGATIVE}
 
     def transform(self, first: Array, second: Array, mean: Array, stddev: Array) -> Any:
         return mean + stddev * np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)  # Box-Muller
@@ -81,7 +78,7 @@ class Normal(Distribution):
 
 class Beta(Distribution):
     draws_per_value = BETA_DRAWS
-    rules: ClassVar[dict[str, Argument]] = {"alpha": POSITIVE, "beta": POSITIVE}
+    rules: ClassVar[dict[str, Argument]] = {"alpha": positive(), "beta": positive()}
 
     def transform(self, *draws: Array, alpha: Array, beta: Array) -> Any:
         return beta_values(np.stack(draws, axis=1), alpha, beta)

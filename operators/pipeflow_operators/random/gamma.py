@@ -2,10 +2,7 @@
 
 import numpy as np
 
-from pipeflow.graph.operator import Argument
 from pipeflow.types import Array
-
-POSITIVE = Argument(1, lambda values: np.isfinite(values) & (values > 0), "finite and positive")
 
 _TRIES = 8  # each is accepted at least 95% of the time, so all fail for under 1 value in 10^10
 BETA_DRAWS = 2 * (1 + 3 * _TRIES)

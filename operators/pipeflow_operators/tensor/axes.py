@@ -38,7 +38,7 @@ def chosen_axes(spec: Spec, axes: Integers | None, axis_names: str | None) -> tu
     if axes is not None:
         raise ValueError("give the axes by number or by name, but not both")
     if missing := [axis for axis in axis_names if axis not in spec.layout]:
-        raise ValueError(f"the axis {missing[0]!r} is not in the input's layout {spec.layout!r}")
+        raise ValueError(f"axis_names has {missing[0]!r}, which is not in the input's layout {spec.layout!r}")
     return numbered([spec.layout.index(axis) for axis in axis_names], spec.ndim, "axis_names")
 
 

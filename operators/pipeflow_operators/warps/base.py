@@ -26,7 +26,7 @@ def sampling(
 ) -> dict[str, Any]:
     """The fields of a `Warp`. Without a fill value or a border, the image's edge is repeated."""
     if not isinstance(interp_type, int) or interp_type not in _TAPS:
-        raise ValueError(f"the interpolation must be INTERP_NN, INTERP_LINEAR or INTERP_CUBIC, not {interp_type!r}")
+        raise ValueError(f"interp_type must be INTERP_NN, INTERP_LINEAR or INTERP_CUBIC, not {interp_type!r}")
     borders = [kind.name.lower() for kind in Border]
     if border is not None and border not in borders:
         raise ValueError(f"border_mode must be one of {borders}, not {border!r}")

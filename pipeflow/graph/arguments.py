@@ -1,0 +1,72 @@
+"""Reporting a bad keyword argument under the name that the user wrote."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from enum import IntEnum
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+import numpy as np
+
+from pipeflow.graph.node import DataNode
+
+_KINDS = {
+    bool: "True or False",
+    str: "a string",
+    IntEnum: "a constant from pipeflow.types",
+    float: "a number",
+    list: "numbers",
+    DataNode: "one node",
+}
+
+
+def check_kind(name: str, value: Any, annotation: Any) -> None:
+    """Refuse what is plainly of another kind. Values, and annotations of other types, are the operator's business."""
+    kinds = _kinds_of(annotation)
+    if value is None or not kinds <= _KINDS.keys() or any(_may_be(kind, value) for kind in kinds):
+        return
+    if isinstance(value, DataNode):
+        raise TypeError(f"{name} must be a constant, not a node: it is the same for all samples")
+    named = kinds - {list} if IntEnum in kinds else kinds - {float} if list in kinds else kinds
+    raise TypeError(f"{name} must be {' or '.join(_KINDS[kind] for kind in _KINDS if kind in named)}, not {value!r}")
+
+
+def _kinds_of(annotation: Any) -> set[Any]:
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType):
+        return set().union(*map(_kinds_of, parts))
+    if origin is Literal:
+        return {type(part) for part in parts}
+    if origin is np.ndarray or (origin is Sequence and parts in ((int,), (float,))):
+        return {list}
+    if isinstance(annotation, type) and issubclass(annotation, IntEnum):
+        return {IntEnum}
+    return {float if annotation is int else annotation if isinstance(annotation, type) else object} - {NoneType}
+
+
+def _may_be(kind: Any, value: Any) -> bool:
+    if kind in (bool, IntEnum):
+        return isinstance(value, int | np.integer | np.bool_)
+    if kind is str:
+        return isinstance(value, str | os.PathLike)
+    if kind is DataNode:
+        return isinstance(value, DataNode)
+    if not isinstance(value, list | tuple):
+        return not isinstance(value, str | DataNode)
+    try:
+        return (kind is list or len(value) == 1) and np.asarray(value).dtype.kind in "biuf"
+    except ValueError:  # it is ragged
+        return False
+
+
+@contextlib.contextmanager
+def passing(passes: Mapping[str, str], given: Collection[str]) -> Iterator[None]:
+    """Turn a complaint about an argument that was passed on under another name into one about the given argument."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        subject, _, complaint = str(error).partition(" ")
+        if subject not in given and (own := [name for name in given if passes.get(name) == subject]):
+            error.args = (f"{own[0]} {complaint}",)
+        raise
