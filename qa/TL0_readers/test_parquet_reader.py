@@ -3,6 +3,8 @@
 import datetime
 import decimal
 import pickle
+import struct
+import zlib
 
 import fsspec
 import numpy as np
@@ -163,6 +165,17 @@ def test_petastorm_and_hugging_face_cells(table, tmp_path):
     assert [cell.tobytes() for cell in found["pickle"]] == columns["pickle"]
     found = read(table(columns, raw_columns="array"))
     assert [cell.tobytes() for cell in found["array"] + found["depth"]] == columns["array"] + columns["depth"]
+
+
+@pytest.mark.xfail(strict=True, reason="decoders.image keeps only the high byte of 16-bit colour")
+@pytest.mark.parametrize(("channels", "colour_type"), [(3, 2), (4, 6)])
+def test_16_bit_colour_keeps_its_depth(table, channels, colour_type):
+    pixels = np.random.default_rng(0).integers(0, 2**16, (5, 7, channels), np.uint16)
+    header = struct.pack(">IIBBxxx", 7, 5, 16, colour_type)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
+    chunks = [b"IHDR" + header, b"IDAT" + rows, b"IEND"]
+    png = b"\x89PNG\r\n\x1a\n" + b"".join((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
+    assert_same(read(table({"x": [png]}, decode_images=True))["x"], [pixels])
 
 
 def test_bad_array_cells(table):

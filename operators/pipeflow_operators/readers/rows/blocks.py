@@ -77,6 +77,10 @@ class Blocks:
         self._spill = _SpillFile(budget.spill_bytes)
         records.prepare()
 
+    def __len__(self) -> int:
+        """How many are at hand."""
+        return len(self._resident) + len(self._spilled)
+
     def anticipate(self, numbers: Array) -> None:
         if not self._scattered:
             self._announced.append(numbers)
@@ -89,7 +93,7 @@ class Blocks:
     def gather(self, ctx: Context, numbers: Array, rows: Array, specs: Sequence[Spec]) -> list[Ragged]:
         """For each sample, row `rows[i]` of block `numbers[i]`."""
         spill = self._spill
-        distinct, which = np.unique(numbers, return_inverse=True)
+        distinct, which = _distinct(numbers)
         blocks = self._obtain(ctx, distinct.tolist())
         self._read_ahead(ctx, int(ctx.samples.epochs[-1]))
         for n, block in enumerate(blocks):
@@ -127,7 +131,7 @@ class Blocks:
     def _read_ahead(self, ctx: Context, epoch: int) -> None:
         with self._lock:
             announced = [self._announced.popleft() for _ in range(len(self._announced))]
-            for number in dict.fromkeys(n for numbers in announced for n in np.unique(numbers).tolist()):
+            for number in dict.fromkeys(n for numbers in announced for n in _distinct(numbers)[0].tolist()):
                 if self._kept(number) is None and number not in self._decoding and number not in self._failed:
                     self._decoding[number] = threading.Lock()
                     ctx.resources.workers.submit(partial(self._load, number, epoch, ahead=True))  # type: ignore[arg-type]
@@ -182,6 +186,12 @@ class Blocks:
             while not self._scattered and self._bytes > self._budget.memory_bytes and len(self._resident) > self._least:
                 self._bytes -= self._resident.popitem(last=False)[1].size
         return block
+
+
+def _distinct(numbers: Array) -> tuple[Array, Array]:
+    """As `np.unique` with the inverse, but without sorting the usual batch, which lies in one block."""
+    which = numbers - numbers[:1]
+    return np.unique(numbers, return_inverse=True) if which.any() else (numbers[:1], which)
 
 
 class _SpillFile:

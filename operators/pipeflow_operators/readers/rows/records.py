@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeflow.graph.node import Spec
 from pipeflow.native.foreign import INT, LONG, POINTER, c_function
+from pipeflow.native.intrinsics import address_of
 from pipeflow.native.jit import array_of, compiled, helper
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.ragged import Ragged, address, starts
@@ -28,7 +29,7 @@ _pread = c_function("pread", LONG, INT, POINTER, LONG, LONG)
 
 
 def prepare() -> None:
-    for kernel in (_copy_short, _copy_long, _take_short, _take_long, read_pieces):
+    for kernel in (_copy_short, _copy_long, _fetch, _take_short, _take_long, read_pieces):
         kernel.load()
 
 
@@ -47,7 +48,7 @@ def fetched(sources: Array, count: int) -> Array:
     """The `count` int64 values at each address."""
     values = np.empty((len(sources), count), np.int64)
     if count:
-        copy(_row_addresses(values), sources, 8 * count)
+        _fetch(values.ravel(), sources, count)
     return values
 
 
@@ -109,6 +110,13 @@ def _row_addresses(array: Array) -> Array:
 def _copy(targets: Array, sources: Array, sizes: Array) -> None:
     for n in range(len(sizes)):
         _memcpy(targets[n], sources[n], sizes[n])
+
+
+@compiled(array_of(np.int64, writable=True), _NUMBERS, LONG)
+def _fetch(values: Array, sources: Array, count: int) -> None:
+    for n in range(len(sources)):
+        for k in range(count):
+            _memcpy(address_of(values) + 8 * (n * count + k), sources[n] + 8 * k, 8)
 
 
 def _take(columns: Array, sources: Array, counts: Array) -> None:

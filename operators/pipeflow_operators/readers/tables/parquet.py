@@ -1,13 +1,11 @@
 """Parquet files."""
 
 import functools
-import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Unpack
 
 import numpy as np
-from PIL import Image
 
 from pipeflow import types
 from pipeflow.errors import import_extra
@@ -17,6 +15,7 @@ from pipeflow.graph.registry import operator
 from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
 from pipeflow_operators.decoders.image import image
+from pipeflow_operators.decoders.pillow import open_image
 from pipeflow_operators.readers.arrays import npy
 from pipeflow_operators.readers.rows import records
 from pipeflow_operators.readers.rows.blocks import Decoded
@@ -26,7 +25,7 @@ from pipeflow_operators.readers.tables.table import Table, per_column
 from pipeflow_operators.storage import Storage, is_url
 
 _FOOTERS = 64  # that are kept parsed
-_IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000")
+_PNG_BIT_DEPTH = 24  # its place in the file
 _BYTES = Spec(np.dtype(np.uint8), 1)
 
 
@@ -105,8 +104,9 @@ def _recognised(column: Column, file: Any, limit: int) -> Column:
         if cell.startswith((npy.MAGIC, cells.ZIP_MAGIC)):
             array = cells.unpacked(cell, limit)
             return replace(column, codec="array", spec=Spec(array.dtype.newbyteorder("="), array.ndim))
-        with Image.open(io.BytesIO(cell), formats=_IMAGE_FORMATS) as picture:
-            return replace(column, codec="deep image" if picture.mode.startswith("I") else "image")
+        with open_image(cell) as picture:
+            deep = picture.mode.startswith("I") or (picture.format == "PNG" and cell[_PNG_BIT_DEPTH] == 16)
+            return replace(column, codec="deep image" if deep else "image")
     except Exception as error:
         if cell.startswith(npy.MAGIC):
             raise ValueError(f"the column {column.name!r}: {error}; raw_columns= would give its bytes") from None
@@ -138,8 +138,8 @@ def parquet(
         fill_value: Stands in for null numbers and pads uneven lists; null strings and lists become empty. A dict gives
             a value for each of some columns. Without one, such a row is a bad sample.
         raw_columns: Binary columns to leave as bytes, whatever they hold.
-        decode_images: Decode the columns that hold image files, at their own channel count and depth. Otherwise they
-            stay bytes, for `decoders.image`.
+        decode_images: Decode the columns that hold image files, at their own channel count and depth, and with the
+            default `max_pixels`. Otherwise they stay bytes, for `decoders.image`.
     """
     settings = dict[str, Any](options)
     found = Found.by(settings, file_filter)

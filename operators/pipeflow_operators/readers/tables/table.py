@@ -47,6 +47,8 @@ class Table(Rows):
         self._blocks.close()
 
     def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
+        if len(self._blocks) == self._first_blocks[-1]:  # they all fit, so none will be decoded again
+            self.lookahead = 0
         return tuple(self._blocks.gather(ctx, *locate(self._first_rows, indices), self._specs))
 
     def _decode(self, number: int) -> Decoded:
