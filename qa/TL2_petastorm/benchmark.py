@@ -37,8 +37,8 @@ def loader(path, **arguments):
     return ParquetDataModule(path, has_val=False, verbose=False, **arguments).train_dataloader()
 
 
-def with_pipeflow(folder, table, transform, workers, keep):
-    """Without `keep`, it decodes every row group in every pass and shuffles by blocks, as Petastorm does."""
+def with_pipeflow(folder, table, transform, workers, anew):
+    """With `anew`, it decodes every row group in every pass and shuffles by blocks, as Petastorm does."""
     import pyarrow.parquet as pq
 
     group = pq.read_metadata(f"{folder}/{table}/part-0.parquet").row_group(0)
@@ -48,7 +48,7 @@ def with_pipeflow(folder, table, transform, workers, keep):
         steps_per_epoch_train=None,
         transform_spec=getattr(work, transform, None),
         reader_worker_count=workers,
-        reader_options={} if keep else blocks,
+        reader_options=blocks if anew else {},
     )
     batches = itertools.chain.from_iterable(itertools.repeat(epochs))
     next(batches)
@@ -92,6 +92,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.8)
     parser.add_argument("--case", default="", help="only the cases with this in their names")
+    parser.add_argument("--anew", action="store_true", help="keep no row group for the next pass, as Petastorm does")
     options, _ = parser.parse_known_args()
     python, results = options.petastorm_python, []
 
@@ -106,16 +107,13 @@ def main():
         for title, (table, transform) in CASES.items():
             if options.case in title:
                 job = {"folder": folder, "table": table, "transform": transform, "workers": options.threads}
-                contenders = {keep: (with_pipeflow, job | {"keep": keep}) for keep in (True, False)}
-                contenders["peer"] = with_petastorm, job | {"python": python}
-                kept, streamed, theirs = (
-                    rate for rate, _ in race(contenders, options.rounds, options.seconds).values()
-                )
-                report(
-                    kept >= GOAL * theirs,
-                    f"{title}: {kept / theirs:.2f}x Petastorm, {kept:,.0f} rows/s against {theirs:,.0f}; "
-                    f"{streamed / theirs:.2f}x with row groups read anew in each pass",
-                )
+                contenders = {
+                    "ours": (with_pipeflow, job | {"anew": options.anew}),
+                    "theirs": (with_petastorm, job | {"python": python}),
+                }
+                (ours, _), (theirs, _) = race(contenders, options.rounds, options.seconds).values()
+                ratio = ours / theirs
+                report(ratio >= GOAL, f"{title}: {ratio:.2f}x Petastorm, {ours:,.0f} rows/s against {theirs:,.0f}")
     return 0 if all(results) else 1
 
 

@@ -17,6 +17,7 @@ from petastorm import TransformSpec, codecs, make_batch_reader, make_reader
 from petastorm.etl.dataset_metadata import ROW_GROUPS_PER_FILE_KEY, UNISCHEMA_KEY
 from petastorm.pytorch import BatchedDataLoader, DataLoader
 from petastorm.unischema import Unischema, UnischemaField
+from petastorm.workers_pool import process_pool
 from pyspark.sql import types as spark
 
 from qa.TL2_petastorm import work
@@ -138,4 +139,5 @@ def serve(folder, table, transform, workers):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    process_pool._WORKERS_STARTED_TIMEOUT_S = 300  # its 20 are too few on a busy machine
     {"write": write, "serve": serve}[sys.argv[1]](*sys.argv[2:])
