@@ -53,6 +53,5 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
 
     def finalize(self) -> None:
         """DLIO calls this after each epoch, while its clock is stopped."""
-        self._loader.close()
         self._epoch += 1
-        self._loader = self._reading.loader(self._epoch if self._args.seed_change_epoch else 0)
+        self._loader = self._reading.renewed(self._loader, self._epoch if self._args.seed_change_epoch else 0)

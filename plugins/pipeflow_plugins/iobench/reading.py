@@ -89,7 +89,7 @@ class Reading:
     least_samples: int = 1
 
     def loader(self, epoch: int) -> pipeflow.Loader:
-        """A loader of tuples, for one epoch: readers keep what they have decoded, so a second could skip storage."""
+        """A loader of tuples, for one epoch: some readers keep decoded blocks, so a second could skip storage."""
         depth = self.prefetch if self.threads else 0
         order = {"random_shuffle": self.shuffle, "shard_id": self.ranks.rank, "num_shards": self.ranks.size}
         with pipeflow.Pipeline(self.batch_size, max(1, self.threads), seed=0, prefetch_queue_depth=depth) as pipe:
@@ -102,5 +102,14 @@ class Reading:
             raise DatasetError(f"there are {samples:,} samples, but {needed}. Lower the batch size")
         module = pipeflow if self.framework == "none" else importlib.import_module(f"pipeflow.plugin.{self.framework}")
         loader: pipeflow.Loader = module.Loader(pipe, self.last_batch)
+        loader.set_epoch(epoch)
+        return loader
+
+    def renewed(self, loader: pipeflow.Loader, epoch: int) -> pipeflow.Loader:
+        """A loader for another epoch: the same one, with its threads and buffers, if it keeps no decoded blocks."""
+        format, (samples,) = self.split.format, loader.pipe.epoch_size().values()
+        if format == "csv" or (format != "tfrecord" and samples > len(self.split.paths)):
+            loader.close()
+            return self.loader(epoch)
         loader.set_epoch(epoch)
         return loader
