@@ -1,7 +1,6 @@
 """The real DLIO on two ranks: with our loader on its files, and with its loaders on ours."""
 
 import json
-import os
 import re
 import sys
 import zlib
@@ -11,18 +10,8 @@ import pytest
 
 from pipeflow_plugins.iobench.settings import FORMATS, IMAGES
 from qa.support import ROOT
-from qa.support.dlio import GENERATE, PLUGIN
+from qa.support.dlio import GENERATE, PLUGIN, loader_for, provide_tfrecord2idx
 from qa.support.iobench import generated, mpirun, report, samples_under
-
-# DLIO's TFRecord generator calls a program of this name, which comes with DALI.
-TFRECORD2IDX = f"""#!{sys.executable}
-import sys
-data, offset = open(sys.argv[1], "rb").read(), 0
-with open(sys.argv[2], "w") as index:
-    while offset < len(data):
-        print(offset, size := int.from_bytes(data[offset : offset + 8], "little") + 16, file=index)
-        offset += size
-"""
 
 
 def per_file(format):
@@ -30,11 +19,7 @@ def per_file(format):
 
 
 def workload(folder, format):
-    framework = "tensorflow" if format == "tfrecord" else "pytorch"
-    return {
-        "framework": framework,
-        "reader.data_loader": framework,
-        "dataset.format": format,
+    return loader_for(format) | {
         "dataset.data_folder": str(folder),
         "dataset.num_files_train": 8,
         "dataset.num_files_eval": 4,
@@ -56,8 +41,7 @@ def workload(folder, format):
 def root(tmp_path_factory):
     """Has DLIO's files in theirs/FORMAT, and each run's output in a folder of its own."""
     root, runs = tmp_path_factory.mktemp("dlio"), {}
-    (root / "tfrecord2idx").write_text(TFRECORD2IDX)
-    (root / "tfrecord2idx").chmod(0o755)
+    provide_tfrecord2idx(root)
     for n, format in enumerate(FORMATS):
         theirs = workload(root / "theirs" / format, format)
         if format == "npy":
@@ -68,11 +52,12 @@ def root(tmp_path_factory):
         ours = generated(root / "ours" / format, format=format, files=8, valid_files=4, **sizes)
         runs[f"own-{format}"] = workload(ours, format) | {"train.epochs": 1}
     runs["twice"] = runs["plugin-png"] | {"dataset.num_samples_per_file": 2, "reader.batch_size_eval": 5}
+    runs["same-order"] = runs["plugin-jpeg"] | {"train.seed_change_epoch": False}
+    runs["cut-short"] = runs["plugin-png"] | {"train.total_training_steps": 1}
     runs["too-few"] = runs["plugin-npz"] | {"dataset.num_samples_per_file": 4}
     runs["preprocess"] = runs["plugin-npz"] | {"reader.preprocess_time": 0.1}
     (root / "runs.json").write_text(json.dumps(runs))
-    path = f"{root}{os.pathsep}{os.environ['PATH']}"
-    job = mpirun("-m", "mpi4py", Path(__file__).with_name("dlio_job.py"), "runs.json", cwd=root, PATH=path)
+    job = mpirun("-m", "mpi4py", Path(__file__).with_name("dlio_job.py"), "runs.json", cwd=root)
     assert job.returncode == 0, job.stderr
     return root
 
@@ -104,6 +89,16 @@ def test_an_image_is_read_once_for_each_of_its_samples(root):
     first, second = delivered(root / "twice")
     assert sorted(first["train"][0] + second["train"][0]) == sorted(checksums(root / "theirs/png/train") * 2)
     assert [len(epoch) for epoch in first["valid"]] == [4, 4]  # fewer than a batch
+
+
+def test_the_order_changes_only_if_the_seed_does(root):
+    first, second = delivered(root / "same-order")[0]["train"]
+    assert first == second == delivered(root / "plugin-jpeg")[0]["train"][0]
+
+
+def test_an_epoch_that_is_cut_short_is_not_continued(root):
+    whole = delivered(root / "plugin-png")[0]["train"]
+    assert delivered(root / "cut-short")[0]["train"] == [epoch[:2] for epoch in whole]
 
 
 def test_what_the_plugin_cannot_do_is_refused(root):
