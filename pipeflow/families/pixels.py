@@ -279,3 +279,10 @@ def is_per_frame(name: str, value: Any, images: DataNode) -> bool:
     if "F" not in images.spec.layout:
         raise ValueError(f'{name} has a value for each frame, but the input, {images.spec}, has no axis "F"')
     return True
+
+
+def refuse_per_frame(images: DataNode, **arguments: Any) -> None:
+    """For operators that treat a clip as one array, and would take the frames' values for something else."""
+    for name, value in arguments.items():
+        if is_per_frame(name, value, images):
+            raise ValueError(f"{name} cannot have a value for each frame, only one for the whole clip")

@@ -3,6 +3,7 @@
 import pytest
 
 from pipeflow import fn
+from pipeflow.families import grid
 from qa.support.conformance import assert_same
 from qa.support.emulator.device import EmulatedDevice
 from qa.support.emulator.nvjpeg import emulating
@@ -27,3 +28,10 @@ def test_launches_do_not_grow_with_the_batch():
         return len(device.launches)
 
     assert launches(IMAGES * 10) <= 2 * launches(IMAGES * 2)  # prefetching may have started a second batch
+
+
+def test_more_frames_than_one_launch_takes(monkeypatch):
+    monkeypatch.setattr(grid, "ROWS_PER_LAUNCH", 3)
+    with emulating(EmulatedDevice()):
+        ours = run(lambda x, k: fn.vignette(x, vignette=k), IMAGES, "gpu")
+    assert_same(ours, run(lambda x, k: fn.vignette(x, vignette=k), IMAGES, "cpu"), tolerance=1)

@@ -134,7 +134,7 @@ MISTAKES = {
     "fn.resize(images, size=9, mode='fit')": "mode",
     "fn.resize(images, size=9, roi_start=(0, 0))": "roi_end",
     "fn.resize(images, size=9, interp_type=6)": "interp_type",
-    "fn.resize(images, size=9, dtype=types.INT64)": "int64",
+    "fn.resize(images, size=9, dtype=types.FLOAT64)": "float64",
     "fn.resize(encoded, size=9)": "Decode it first",
     "fn.crop(images, crop=(-1, 3))": "crop",
     "fn.crop(images, crop=3, crop_h=3)": "not both",

@@ -56,9 +56,12 @@ def test_the_page_names_operators_that_exist_and_the_sheet_shows_those_for_image
         ("hsv(x, value=np.nan)", "value must be finite"),
         ("resize_crop(x, resize_width=9, resize_height=9, x_drift=2)", "x_drift must be from 0 to 1"),
         ("resize_crop_mirror(x, size=9, mirror=0.5)", "mirror must be an integer"),
+        ("erase(clip, anchor=fn.per_frame(np.ones((1, 3))), shape=(1, 1, 1))", "anchor cannot have a value for each"),
+        ("paste(clip, ratio=fn.per_frame(np.ones(1)), fill_value=0)", "ratio cannot have a value for each frame"),
     ],
 )
 def test_a_mistake_names_the_operator_the_line_and_the_argument(call, message):
+    names = {"fn": fn, "np": np, "x": IMAGE, "clip": fn.stack(IMAGE, axis_name="F")}
     with pytest.raises(GraphError) as caught:
-        eval(compile(f"\nfn.{call}", "script.py", "eval"), {"fn": fn, "np": np, "x": IMAGE})
+        eval(compile(f"\nfn.{call}", "script.py", "eval"), names)
     assert str(caught.value).startswith(f"{call.partition('(')[0]} (script.py:2): {message}")

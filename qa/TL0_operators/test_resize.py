@@ -9,7 +9,7 @@ from PIL import Image
 
 from pipeflow import fn, types
 from qa.support import reference
-from qa.support.conformance import assert_same, picture
+from qa.support.conformance import assert_same, picture, run_on
 from qa.support.imaging import encode, run_array, run_files
 
 KINDS = {
@@ -105,6 +105,13 @@ def test_other_types(dtype, tolerance):
     ours = resized(image, size=(23, 77))
     assert ours.dtype == dtype
     np.testing.assert_allclose(ours, reference.resize(image, (23, 77)), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, bool])
+def test_masks_keep_their_ids(dtype):
+    mask = (IMAGE[..., :1] // 60 * np.int64(4_000_001)).astype(dtype)
+    ours = run_on(partial(fn.resize, size=(23, 77), interp_type=types.INTERP_NN), [mask])
+    assert_same(ours, [reference.resize(mask, (23, 77), "nearest").astype(dtype)])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from pipeflow.families.grid import GridKernel, GridOperator
-from pipeflow.families.pixels import padded, unrolled
+from pipeflow.families.pixels import padded, refuse_per_frame, unrolled
 from pipeflow.graph.node import DataNode, Node
 from pipeflow.graph.operator import Argument
 from pipeflow.graph.registry import operator
@@ -90,6 +90,7 @@ def erase(
         centered_anchor: `anchor` is the centre of the box.
     """
     require_nodes(data)
+    refuse_per_frame(data, anchor=anchor, shape=shape, fill_value=fill_value)
     layout = data.spec.layout or ("HWC" if data.spec.ndim == 3 and axes is None else "")
     if axes is None and not axis_names:
         axes = [n for n in range(data.spec.ndim) if layout[n : n + 1] != "C"]

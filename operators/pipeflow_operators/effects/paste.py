@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from pipeflow.families.grid import GridKernel, GridOperator
-from pipeflow.families.pixels import pixel_layout
+from pipeflow.families.pixels import pixel_layout, refuse_per_frame
 from pipeflow.graph.node import DataNode, Node
 from pipeflow.graph.operator import Argument, between
 from pipeflow.graph.registry import operator
@@ -117,4 +117,5 @@ def paste(
     require_nodes(images)
     primitive = Paste(pixel_layout(images.spec, volumes=True), n_channels)
     place = {"paste_x": paste_x, "paste_y": paste_y, "min_canvas_size": min_canvas_size}
+    refuse_per_frame(images, ratio=ratio, fill_value=fill_value, **place)
     return emit(primitive, images, ratio=ratio, fill_value=fill_value, **place, device=device, name=name)

@@ -1,11 +1,11 @@
 """The primitives that resize images, and any other axes by viewing them as images."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeflow.families.image import Geometry, Resampling, fits_float32
+from pipeflow.families.image import Geometry, Resampling, computed
 from pipeflow.graph.node import DataNode, Spec
 from pipeflow.graph.operator import Argument, Operator
 from pipeflow.graph.trace import Device, add_node, emit
@@ -32,11 +32,7 @@ class Resample(Geometry):
         return True
 
     def infer(self, *inputs: Spec) -> Spec:
-        spec = super().infer(*inputs)
-        output = replace(spec, dtype=spec.dtype if self.dtype is None else self.dtype)
-        if not fits_float32(output.dtype):
-            raise ValueError(f"cannot resample to {output.dtype}. Cast to float32 or to 8 or 16 bits, or give dtype")
-        return output
+        return computed(super().infer(*inputs), self.dtype)
 
     def resampling(self, size: Array, start: Array, end: Array, min_filter: Array, mag_filter: Array) -> Resampling:
         return Resampling(size, start, end, filters(size, start, end, min_filter, mag_filter), self.antialias)
