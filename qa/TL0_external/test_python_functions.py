@@ -158,6 +158,20 @@ def test_a_function_without_outputs_can_fail_the_samples_of_its_branch():
         assert lists(Loader(pipe)) == [[0, 1, 2, 3, 5]]
 
 
+def test_unused_outputs_do_not_keep_a_function_from_running():
+    calls = []
+
+    def graph(labels):
+        assert fn.python_function(labels, function=lambda x: calls.append("none"), num_outputs=0) == []
+        fn.python_function(labels, function=lambda x: calls.append("unused") or x)
+        return labels
+
+    pipe = numbers(3, graph, prefetch_queue_depth=0)
+    calls.clear()  # the trial's
+    list(Loader(pipe))
+    assert sorted(calls) == ["none"] * 3 + ["unused"] * 3
+
+
 def test_a_function_without_outputs_may_follow_set_outputs():
     with numbers(3, prefetch_queue_depth=0) as pipe:
         calls = []

@@ -14,6 +14,7 @@ from pipeflow.graph.node import DataNode, Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.registry import operator
 from pipeflow.graph.trace import Device, emit, emit_all
+from pipeflow.pipeline import Pipeline
 from pipeflow.runtime.context import Context, Rejected
 from pipeflow.runtime.intake import Intake, gather, placed, split_outputs
 from pipeflow.runtime.ragged import Ragged
@@ -32,6 +33,7 @@ class Call:
     lock: contextlib.AbstractContextManager[Any] = field(default_factory=contextlib.nullcontext)
     named: Sequence[str] = ()
     constants: Mapping[str, Any] = field(default_factory=dict)
+    has_effects: bool = False  # whether it is made even if nothing uses its outputs
 
     def results(self, ctx: Context, inputs: Sequence[Ragged]) -> list[Sequence[Any]]:
         """For each output, its samples. One that failed is None."""
@@ -144,9 +146,6 @@ def emit_call(
 
     With `inherit`, a single output has the first input's layout if it has its rank.
     """
-    if not call.outputs:
-        current_pipeline().keep(emit(Effect(call), *inputs, device=device, name=name, seed=seed).node)
-        return None
     results: Sequence[Any] = [()] * len(call.outputs)
     if not all(output.is_complete for output in call.outputs):
         try:
@@ -157,8 +156,11 @@ def emit_call(
     specs = tuple(output.spec(samples) for output, samples in zip(call.outputs, results, strict=True))
     if inherit and inputs and len(specs) == 1 and specs[0].ndim == inputs[0].spec.ndim:
         specs = (replace(specs[0], layout=inputs[0].spec.layout),)
-    nodes = emit_all(PythonFunction(call, specs), *inputs, device=device, name=name, seed=seed)
-    return nodes[0] if len(nodes) == 1 else list(nodes)
+    primitive = PythonFunction(call, specs) if specs else Effect(call)
+    nodes = emit_all(primitive, *inputs, device=device, name=name, seed=seed)
+    if not specs or (call.has_effects and Pipeline.current()):
+        current_pipeline().keep(nodes[0].node)
+    return nodes[0] if len(specs) == 1 else list(nodes[: len(specs)])
 
 
 @operator(gpu=True)
@@ -182,7 +184,7 @@ def python_function(
     Args:
         function: It gets a copy of each input, and returns an array or a tuple of them. If it has a parameter `rng`,
             that is a NumPy generator of the sample's own, which makes its draws reproducible.
-        num_outputs: How many arrays it returns. With 0 it is called for its effects, and there is no node to use.
+        num_outputs: How many arrays it returns. It is called even if that is 0, or if nothing uses them.
         batch_processing: Call it once per batch, with lists in place of the arrays and the generator.
         output_layouts: The outputs' axes: one for all, or a list.
         output_dtypes: Likewise their types. Unless types and ranks are given, the function is tried once while tracing.
@@ -192,5 +194,6 @@ def python_function(
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}")
     outputs = Declared.for_each(num_outputs, output_dtypes, output_ndims, output_layouts, least=0)
-    call = Call(function, outputs, batch_processing, contextlib.nullcontext() if thread_safe else threading.Lock())
+    lock = contextlib.nullcontext() if thread_safe else threading.Lock()
+    call = Call(function, outputs, batch_processing, lock, has_effects=True)
     return emit_call(call, *inputs, device=device, name=name, seed=seed)
