@@ -199,6 +199,22 @@ def test_a_huge_header_is_refused_but_can_be_peeked_at():
         assert run_files([data], fn.peek_image_shape)[0].tolist() == [60000, 60000, 3]
 
 
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+def test_a_jpeg_of_endless_scans_is_refused(mode):
+    data = encode(Image.fromarray(RGB).convert(mode), progressive=True)
+    scans, last = data.count(b"\xff\xda"), data[data.rindex(b"\xff\xda") : -2]
+    comment = b"\xff\xfe\0\6\xff\xd9\xff\xda"  # neither is a marker
+    files = [data[:-2] + comment + last * (total - scans) + data[-2:] for total in (500, 501)]
+    good, bad = survivors([*files, data + last * 600])  # what follows the end, such as a video, does not count
+    assert list(good) == [0, 2] and "501 scans; the limit is 500" in bad[1].reason
+
+
+def test_a_png_without_its_palette():
+    header = struct.pack(">IIBBBBB", 1, 1, 8, 3, 0, 0, 0)
+    data = png_file([(b"IHDR", header), (b"IDAT", zlib.compress(bytes(2))), (b"IEND", b"")])
+    assert "palette is missing" in survivors([GOOD, data])[1][1].reason
+
+
 def test_palette_indices():
     files = [encode(palette(), "PNG"), encode(palette(), "PNG", transparency=3, exif=exif(6)), GOOD]
     good, bad = survivors(files, partial(fn.decoders.image, palette_indices=True, dtype=types.INT64))

@@ -75,3 +75,15 @@ def test_a_damaged_file_fails_or_gives_its_true_pixels(colour):
         except SampleError:
             failures += 1
     assert failures > 100
+
+
+def test_a_partial_or_late_palette_gives_what_pillow_gives():
+    header, end = (b"IHDR", struct.pack(">IIBBBBB", 2, 1, 8, 3, 0, 0, 0)), (b"IEND", b"")
+    pixels, palette = (b"IDAT", zlib.compress(b"\0\0\1")), (b"PLTE", b"abcdef")
+    orders = (
+        [(b"PLTE", b"abcde"), pixels],
+        [palette, pixels, (b"PLTE", b"uvwxyz")],
+        [palette, (b"PLTE", b"xyz"), pixels],
+    )
+    files = [png_file([header, *chunks, end]) for chunks in orders]
+    assert_same(decoded(files, fn.decoders.image), [with_pillow(data, "RGB") for data in files])

@@ -35,7 +35,7 @@ def fuzz(seed, **counts):
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "OPENBLAS_NUM_THREADS": "1"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, errors="replace")
     # An exception in a C callback is only printed.
-    assert result.returncode == 0 and "Exception ignored" not in result.stderr, result.stderr[-3000:]
+    assert result.returncode == 0 and "Exception ignored" not in result.stderr, result.stderr[-20_000:]
     return json.loads(result.stdout)
 
 
@@ -65,7 +65,8 @@ def images(make, rng, count):
             fates["only ours"] += 1
         else:
             fates["compared"] += 1
-            assert np.array_equal(image, expected) or files[n].startswith(b"II"), (n, files[n][:2000])  # TIFFs turn
+            turns = UPRIGHT.values() if files[n].startswith(b"II") else [UPRIGHT[1]]  # Pillow turns every TIFF
+            assert any(np.array_equal(turn(image), expected) for turn in turns), (n, files[n][:2000])
     return fates
 
 

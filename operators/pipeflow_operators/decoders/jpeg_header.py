@@ -23,10 +23,10 @@ HEADER = record(
 # as RGB, which nvJPEG takes for YCbCr, or has a subsampling other than 4:4:4, 4:2:2 and 4:2:0.
 OTHER, UNUSUAL, BASELINE, PROGRESSIVE = range(4)
 
-FILE = record(data=np.int64, size=np.int64, header=HEADER)
+FILE = record(data=np.int64, size=np.int64, scans=np.int64, header=HEADER)
 
 _START, _END, _SCAN, _APP1, _APP14, _HUFFMAN_TABLE = 0xD8, 0xD9, 0xDA, 0xE1, 0xEE, 0xC4
-_BASELINE_FRAME, _PROGRESSIVE_FRAME, _LAST_FRAME = 0xC0, 0xC2, 0xCF
+_BASELINE_FRAME, _EXTENDED_FRAME, _PROGRESSIVE_FRAME, _LAST_FRAME = 0xC0, 0xC1, 0xC2, 0xCF
 _EXIF = 0x457869660000  # "Exif" and two zeros
 _ADOBE, _NAMED_R = 0x41646F6265, ord("R")
 _ORIENTATION_TAG, _SHORT, _LONG = 0x0112, 3, 4
@@ -35,10 +35,11 @@ _ORIENTATION_TAG, _SHORT, _LONG = 0x0112, 3, 4
 @task(FILE)
 def read_header(file: Row, scratch: int) -> bool:
     data, header = array_at(file.data, file.size, np.uint8), file.header
-    header.coding, header.orientation = OTHER, 0
+    header.coding, header.orientation, file.scans = OTHER, 0, 0
     if len(data) < 2 or data[0] != 0xFF or data[1] != _START:
         png.read_header(data, header)
         return True
+    file.scans = _count_scans(data)
     at, coding, usual = 2, OTHER, True
     while at + 4 <= len(data) and data[at] == 0xFF:
         marker = data[at + 1]
@@ -68,6 +69,27 @@ def read_header(file: Row, scratch: int) -> bool:
                 header.block_width = header.width
         at = end
     return True
+
+
+@helper
+def _count_scans(data: Array) -> int:
+    """Of any kind of JPEG, finding markers as libjpeg does. An ordinary file is read only as far as its one scan."""
+    at, scans, channels = 2, 0, -1
+    while at + 4 <= len(data):
+        marker = data[at + 1]
+        if data[at] != 0xFF or marker in (0, 1, 0xFF) or 0xD0 <= marker <= _START:
+            at += 1
+            continue
+        if marker == _END:
+            break
+        if marker in (_BASELINE_FRAME, _EXTENDED_FRAME):
+            channels = _number(data, at + 9, 1, False)
+        elif marker == _SCAN:
+            scans += 1
+            if scans == 1 and _number(data, at + 4, 1, False) == channels:
+                break
+        at += 2 + _number(data, at + 2, 2, False)
+    return scans
 
 
 @helper

@@ -21,6 +21,9 @@ from pipeflow_operators.decoders.jpeg_header import FILE, HEADER, OTHER, read_he
 if TYPE_CHECKING:
     from pipeflow.cuda.device import Device as Gpu
 
+# Encoders write about ten. Each is a pass over the whole image, and can take as little as ten bytes of the file.
+_MOST_SCANS = 500
+
 
 @dataclass(frozen=True)
 class ReadHeaders(Operator):
@@ -45,7 +48,8 @@ class ReadHeaders(Operator):
         files = np.empty(ctx.size, FILE)
         files["data"], files["size"] = encoded.addresses, encoded.shapes[:, 0]
         ctx.run(Task(read_header, files), light=True)
-        headers = files["header"].copy()
+        headers, scans = files["header"].copy(), files["scans"]
+        ctx.require(scans <= _MOST_SCANS, lambda i: f"the JPEG file has {scans[i]:,} scans; the limit is {_MOST_SCANS}")
 
         def inspect(index: int) -> None:
             if headers["coding"][index] == OTHER:

@@ -105,6 +105,8 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
                 raise ValueError(f"a damaged or unsupported {opener.format} file: {error}") from error
             except Image.DecompressionBombError as error:  # WebP and GIF, which allocate as their header is read
                 raise ValueError(f"{error} PIL.Image.MAX_IMAGE_PIXELS sets this limit") from error
+            if image.mode == "P" and image.palette is None:
+                raise ValueError(f"a damaged {opener.format} file: its palette is missing")
             for key in ("xmp", "XML:com.adobe.xmp"):  # only EXIF orients an image, in every format alike
                 image.info.pop(key, None)
             return image

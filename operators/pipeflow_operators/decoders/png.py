@@ -80,14 +80,16 @@ def read_header(data: Array, header: Row) -> None:
     (width, height), colour = _two_words(data, 16), min(data[25], 7)
     if data[24] != 8 or data[26] or data[27] or data[28] or not (_CHANNELS[colour] and min(width, height) > 0):
         return
-    at, has_palette = 33, False
+    at, has_palette, has_pixels = 33, False, False
     while at + 12 <= len(data) and max(width, height) < 1 << 30:
         length, kind = _two_words(data, at)
         if length > len(data) - at - 12 or kind in (_IHDR, _TRNS, _EXIF, _ACTL):
             return
         if length >= 8 and big_endian(data, at + 8) == _RAW_PROFILE:
             return
-        has_palette |= kind == _PLTE and length <= _PALETTE_BYTES
+        if kind == _PLTE and (has_palette or has_pixels or length % 3 or length > _PALETTE_BYTES):
+            return
+        has_palette, has_pixels = has_palette or kind == _PLTE, has_pixels or kind == _IDAT
         if kind == _IEND and (has_palette or colour != 3):
             header.height, header.width, header.channels, header.orientation = height, width, _CHANNELS[colour], 1
             header.coding, header.block_height, header.block_width = PALETTE if colour == 3 else DIRECT, 1, 1
