@@ -1,44 +1,68 @@
 import gc
+import itertools
+import os
 import resource
+import tarfile
 import tracemalloc
 
 import numpy as np
 import pytest
 
-from pipeflow import Loader
-from qa.support.records import example, recordio, tar, tfrecord, write_formats
+from pipeflow import Loader, fn
+from qa.support.files import write_tree
+from qa.support.records import example, recordio, tfrecord, write_formats
 from qa.support.stored import FORMATS, pipeline, read_bytes, samples_of
 
-# A tar takes 2 kB a sample, and all of its costs are per shard, so fewer show as much.
-SAMPLES = {"tfrecord": 5_000_000, "rec": 5_000_000, "tar": 100_000}
-KEY_BYTES = {"tar": 8}
+COUNT, SHARDS, KEY_BYTES = 5_000_000, 1000, 8
 
 
-def shard(suffix, count):
-    if suffix == "tar":
-        return tar([(f"{n:08}.{ext}", b"x") for n in range(count) for ext in ("jpg", "cls")])
-    return (recordio(b"x", 0.0) if suffix == "rec" else tfrecord(example({"image/encoded": b"x"}))) * count
-
-
-@pytest.mark.parametrize("suffix", FORMATS)
-def test_an_index_takes_at_most_32_bytes_a_sample(tmp_path, cache, suffix):
-    count, content = SAMPLES[suffix], shard(suffix, SAMPLES[suffix] // 10)
-    for n in range(10):
-        (tmp_path / f"{n}.{suffix}").write_bytes(content)
-    budget = count * (32 + KEY_BYTES.get(suffix, 0))
-    with Loader(pipeline(FORMATS[suffix], tmp_path, random_shuffle=True)) as loader:
-        assert len(loader) == -(-count // 64) and {bytes(image) for image in next(iter(loader))[0]} == {b"x"}
-    assert count * 8 < sum(path.stat().st_size for path in (cache / "indexes").iterdir()) < budget
+def retained(pipe):
+    """The memory that building a pipeline leaves in use."""
     tracemalloc.start()
     try:
-        (pipe := pipeline(FORMATS[suffix], tmp_path)).build()
+        pipe.build()
         gc.collect()
-        assert count * 8 < tracemalloc.get_traced_memory()[0] < budget
-        pipe.close()
+        return tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-        for path in tmp_path.iterdir():
+        pipe.close()
+
+
+@pytest.mark.parametrize("suffix", ["tfrecord", "rec"])
+def test_an_index_takes_at_most_32_bytes_a_sample(tmp_path, cache, suffix):
+    records = [
+        recordio(i, 0.0) if suffix == "rec" else tfrecord(example({"image/encoded": i})) for i in (b"x", b"x" * 5)
+    ]
+    paths = write_tree(tmp_path, {f"{n}.{suffix}": b"".join(records) * (COUNT // 20) for n in range(10)})
+    try:
+        with Loader(pipeline(FORMATS[suffix], tmp_path, random_shuffle=True)) as loader:
+            assert len(loader) == COUNT // 64 and set(map(bytes, next(iter(loader))[0])) == {b"x", b"x" * 5}
+        assert COUNT < sum(path.stat().st_size for path in (cache / "indexes").iterdir()) < 32 * COUNT
+        assert COUNT < retained(pipeline(FORMATS[suffix], tmp_path)) < 32 * COUNT
+    finally:
+        for path in paths:
             path.unlink()
+
+
+def test_a_webdatasets_index_takes_at_most_32_bytes_a_sample_and_its_name(tmp_path, cache):
+    """One shard with holes for contents, of sizes as in real data, is listed many times: each is indexed alike."""
+    largest = {"jpg": 500_000, "png": 100_000, "json": 3000, "txt": 300, "cls": 3}
+    path, random, count = tmp_path / "a.tar", np.random.default_rng(0), COUNT // SHARDS
+    with open(path, "wb") as file:
+        for n, (extension, size) in itertools.product(range(count), largest.items()):
+            info = tarfile.TarInfo(f"{n:0{KEY_BYTES}}.{extension}")
+            info.size = int(random.integers(1, size + 1))
+            file.write(info.tobuf())
+            file.seek(-(-info.size // 512) * 512, os.SEEK_CUR)
+        file.write(bytes(1024))
+    try:
+        pipeline(fn.readers.webdataset, paths=path, ext=["jpg", "txt", "cls"]).build()
+        assert sum(each.stat().st_size for each in (cache / "indexes").iterdir()) < (32 + KEY_BYTES) * count
+        pipeline(fn.readers.webdataset, paths=path, ext=list(largest)).build()  # indexing is slow when traced
+        memory = retained(pipeline(fn.readers.webdataset, paths=[path] * SHARDS, ext=list(largest)))
+        assert 16 * COUNT < memory < (32 + KEY_BYTES) * COUNT
+    finally:
+        path.unlink()
 
 
 @pytest.fixture(scope="module")
