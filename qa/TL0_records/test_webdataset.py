@@ -98,6 +98,8 @@ def test_missing_components(archive):
         read(webdataset, **reading, missing_component_behavior="error")
     with pytest.raises(DatasetError, match=r"no sample has any of jpeg\. .*a\.tar has cls, jpg, txt"):
         read(webdataset, paths=path, ext="jpeg")
+    with pytest.warns(match=r"no sample has any of jpeg\. "):
+        assert read_bytes(webdataset, paths=path, ext=["cls", "jpeg"])[0] == (b"1", b"")
 
 
 def test_extensions(archive):

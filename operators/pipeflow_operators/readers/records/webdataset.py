@@ -100,9 +100,13 @@ class WebDatasetReader(StoredSource):
             pairs = list(zip(paths, find_index_files(storage, self.index_paths, [len(paths)]), strict=True))
             indexes = storage.each(lambda pair: components.index(storage, *pair), pairs, paths)
         held = sorted({name for index in indexes for name in index["extensions"].tolist()})
-        if held and not any(index["found"].any() for index in indexes):
-            wanted = ", ".join(";".join(names) for names in components.extensions)
-            raise DatasetError(f"no sample has any of {wanted}. {display(paths[0])} has {', '.join(held[:20])}")
+        found = np.any([index["found"] for index in indexes], axis=0)
+        if held and not found.all():
+            absent = ", ".join(";".join(components.extensions[n]) for n in np.flatnonzero(~found))
+            message = f"no sample has any of {absent}. {display(paths[0])} has {', '.join(held[:20])}"
+            if not found.any():
+                raise DatasetError(message)
+            warnings.warn(message, stacklevel=1)
         if unclosed := [path for path, index in zip(paths, indexes, strict=True) if index["unclosed"]]:
             others = f" (nor have {len(unclosed) - 1:,} more)" * (len(unclosed) > 1)
             cause = "it was cut short or its writer was not closed, so samples may be missing"
