@@ -109,9 +109,9 @@ def test_a_cache_that_cannot_be_written_costs_only_time(indexing, monkeypatch, c
 
 
 def test_slow_indexing_shows_progress(tmp_path, monkeypatch, capsys):
-    paths = list(map(str, write_tree(tmp_path, dict.fromkeys("abc", ""))))
+    paths = list(map(str, write_tree(tmp_path, dict.fromkeys(["a\x1b", "b", "c"], ""))))
     monkeypatch.setattr(disk.Progress, "quiet_seconds", 0)
-    for expected in (f"indexing {paths[0]} and 2 more for first use: 3 of 3 files\n", None):
+    for expected in (f"indexing {tmp_path}/a\\x1b and 2 more for first use: 3 of 3 files\n", None):
         file_indexes(Storage(), "test", paths, lambda path: {})
         output, errors = capsys.readouterr()
         assert not output and (errors.endswith(expected) if expected else not errors)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pipeflow.native.cache import cache_root
+from pipeflow.text import printable
 
 
 def digest(*parts: object) -> str:
@@ -91,7 +92,7 @@ class Progress:
     quiet_seconds, interval_seconds = 1.0, 5.0
 
     def __init__(self, activity: str, total: int, unit: str = "files") -> None:
-        self._activity, self._total, self._unit = activity, total, unit
+        self._activity, self._total, self._unit = printable(activity), total, unit
         self._done, self._spoken = 0, False
         self._due = time.monotonic() + self.quiet_seconds
 

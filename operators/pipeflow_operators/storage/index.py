@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from pipeflow.text import printable
 from pipeflow.types import Array
 from pipeflow_operators.storage.disk import Progress, cache_folder, digest, making, replacing
 from pipeflow_operators.storage.paths import absolute, display
@@ -66,7 +67,7 @@ def _title(paths: Sequence[str]) -> str:
 
 def _announced(title: str) -> contextlib.ExitStack:
     """Say what a pause is for, where there are no steps to count."""
-    message = f"pipeflow: indexing {display(title)} for first use"
+    message = f"pipeflow: indexing {printable(display(title))} for first use"
     timer = threading.Timer(Progress.quiet_seconds, lambda: print(message, file=sys.stderr, flush=True))
     timer.start()
     stack = contextlib.ExitStack()

@@ -79,7 +79,7 @@ def survey(found: Found, kind: Format, keys: Sequence[Key]) -> Index:
         bad = {"bad": np.array(list(problems), np.int64), "problems": np.array(list(problems.values()), str)}
         return {"counts": counts} | bad | {str(n): table for n, table in enumerate(tables)}
 
-    settings = type(kind).__name__, 1, keys, found.storage.max_file_bytes
+    settings = type(kind).__name__, 2, keys, found.storage.max_file_bytes
     return cached_index(found.storage, settings, found.paths, build)
 
 

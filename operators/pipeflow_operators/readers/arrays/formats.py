@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import struct
 import zipfile
 import zlib
@@ -109,7 +110,7 @@ class Hdf5(Format):
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
         self._h5py = import_extra("h5py", "formats")
-        self._dataset = functools.lru_cache(_OPEN_FILES)(lambda path, key: self._open(path)[key])
+        self._dataset = functools.lru_cache(_OPEN_FILES)(lambda path, key: _with_sources(self._open(path)[key]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hdf5, (self.storage,)
@@ -130,12 +131,14 @@ class Hdf5(Format):
 
     def members(self, path: str, keys: Sequence[str]) -> list[Member]:
         with self._open(path) as file:
-            return [self._member(file, key) for key in keys]
+            return [self._member(file, key, is_url(path)) for key in keys]
 
-    def _member(self, file: Any, key: str) -> Member:
+    def _member(self, file: Any, key: str, is_remote: bool) -> Member:
         with naming(key):
             if not isinstance(data := file[key], self._h5py.Dataset) or data.shape is None:
                 raise KeyError(key)
+            if is_remote and (data.external or data.is_virtual):  # HDF5 would read local files instead, or crash
+                raise ValueError("it is virtual or is stored in other files, so it cannot be read from a URL")
             if data.ndim == 1 and (element := self._element(data.dtype)) is not None:
                 return Member(npy.Layout(npy.checked_dtype(element), data.shape, False, 0), (1,), ragged=True)
             if data.dtype.hasobject:
@@ -170,6 +173,17 @@ class Hdf5(Format):
 
     def close(self) -> None:
         self._dataset.cache_clear()
+
+
+def _with_sources(data: Any) -> Any:
+    """HDF5 gives the fill value, without a word, for those parts of a virtual data set whose files are missing."""
+    if data.is_virtual and "HDF5_VDS_PREFIX" not in os.environ:
+        folders = os.path.dirname(data.file.filename), os.path.dirname(os.path.realpath(data.file.filename)), ""
+        for name in {source.file_name for source in data.virtual_sources()}:
+            places = (os.path.join(folder, form) for folder in folders for form in (name, os.path.basename(name)))
+            if "%" not in name and not any(map(os.path.exists, places)):  # with %, it is a pattern
+                raise FileNotFoundError(f"{name}, a source of the virtual data set {data.name}, is missing")
+    return data
 
 
 def _inflated(data: Any, corner: Any, dtype: np.dtype[Any], unit: tuple[int, ...], shuffled: bool) -> Array | None:

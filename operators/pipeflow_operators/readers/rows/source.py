@@ -58,10 +58,7 @@ class Selection:
             raise ValueError("give file_list or files, not both")
         if self.file_list is not None:
             path = absolute(self.file_list)
-            lines = listing.text_lines(storage.read_bytes(path))
-            if not (names := [join(root or parent(path), line.strip('"')) for _, line in lines]):
-                raise DatasetError(f"{display(path)} lists no files")
-            return names
+            return listing.read_names(path, root or parent(path), storage)
         if self.files is not None:
             return storage.expand([join(root or "", name) for name in path_list("files", self.files)], patterns)
         if root is None:
