@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from pipeflow.text import printable
+
 
 class PipeflowError(Exception):
     """The base of pipeflow's exceptions."""
@@ -35,7 +37,8 @@ class SampleError(PipeflowError, RuntimeError):
     count = 1  # in `Pipeline.failures`, how often this sample has failed
 
     def __init__(self, source: str, index: int, epoch: int, operator: str, location: str, reason: str) -> None:
-        super().__init__(f"{source}: {operator} ({location}) failed: {reason}")
+        lines = "\n".join(map(printable, reason.split("\n")))
+        super().__init__(printable(f"{source}: {operator} ({location}) failed: ") + lines)
         self.source = source
         self.index = index
         self.epoch = epoch

@@ -117,7 +117,6 @@ def test_names_in_the_check_command(odd_folder, capsys):
     assert set(json.loads(capsys.readouterr().out)["classes"]) == set(ODD)
 
 
-@pytest.mark.xfail(strict=True, reason="SampleError does not escape its message yet")
 def test_names_in_warnings(odd_folder):
     with warnings.catch_warnings(record=True, action="always") as caught:
         (pipe := decoding(odd_folder)).run()
