@@ -51,6 +51,8 @@ class Ragged:
 
     @property
     def is_packed(self) -> bool:
+        if not self.shapes.shape[1]:  # a short cut for scalars, of which a table has many
+            return bool(self.data.size == len(self) and self.offsets.tobytes() == np.arange(len(self)).tobytes())
         sizes = self.sizes
         return bool(self.data.size == sizes.sum() and (self.offsets == starts(sizes)).all())
 
