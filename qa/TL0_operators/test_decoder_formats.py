@@ -113,6 +113,21 @@ def test_output_types():
     assert_same(decoded(encode(primaries, "PNG"), output_type=types.YCbCr), [studio])
 
 
+@pytest.mark.parametrize(("colour", "channels"), [(2, 3), (6, 4)])
+def test_16_bit_colour_pngs_keep_their_depth(colour, channels):
+    deep = np.random.default_rng(0).integers(0, 2**16, (5, 7, channels), np.uint16)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in deep)
+    header = struct.pack(">IIBBBBB", 7, 5, 16, colour, 0, 0, 0)
+    files = [png_file([(b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")])]
+    for output_type, expected in (types.ANY_DATA, deep), (types.RGB, deep[..., :3]), (types.BGR, deep[..., 2::-1]):
+        assert_same(
+            run_files(files, partial(fn.decoders.image, output_type=output_type, dtype=types.UINT16)), [expected]
+        )
+    assert_same(
+        run_files(files, partial(fn.decoders.image, dtype=types.FLOAT)), [deep[..., :3] / np.float32(65535)], 1e-6
+    )
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
 def test_orientation(kind):
     stored = with_pillow(encode(RGB, kind))

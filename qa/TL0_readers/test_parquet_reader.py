@@ -167,7 +167,6 @@ def test_petastorm_and_hugging_face_cells(table, tmp_path):
     assert [cell.tobytes() for cell in found["array"] + found["depth"]] == columns["array"] + columns["depth"]
 
 
-@pytest.mark.xfail(strict=True, reason="decoders.image keeps only the high byte of 16-bit colour")
 @pytest.mark.parametrize(("channels", "colour_type"), [(3, 2), (4, 6)])
 def test_16_bit_colour_keeps_its_depth(table, channels, colour_type):
     pixels = np.random.default_rng(0).integers(0, 2**16, (5, 7, channels), np.uint16)

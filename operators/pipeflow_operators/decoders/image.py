@@ -73,7 +73,8 @@ def image(
 
     Args:
         output_type: RGB, BGR, GRAY, YCbCr, or ANY_DATA for the file's own channels, alpha included.
-        dtype: Values are scaled to its whole range, or to 0..1 for floats. Only grey images keep more than 8 bits.
+        dtype: Values are scaled to its whole range, or to 0..1 for floats. Only grey images, and colour PNGs decoded
+            to colour, keep more than 8 bits.
         adjust_orientation: Apply the EXIF orientation, before any crop.
         palette_indices: Give a palette or grey image's stored numbers in one channel: a mask's class ids.
         use_fast_idct: Use libjpeg's faster, less exact transform on the CPU.

@@ -69,6 +69,8 @@ def decode(encoded: Array, output_type: DALIImageType, dtype: np.dtype[Any], pal
             if pixels.min() < 0 or pixels.max() > 65535:
                 raise ValueError("the image has integers beyond 16 bits; palette_indices=True gives them unscaled")
             pixels = pixels.astype(np.uint16)
+    elif dtype != np.uint8 and channels >= 3 and _is_deep_colour_png(image):
+        pixels = (np.asarray(image).astype(np.uint16) << 8 | _low_bytes(encoded))[..., :channels]
     else:
         if image.mode == "P" and image.has_transparency_data:
             image = image.convert("RGBA")
@@ -119,6 +121,17 @@ def orientation(image: Image.Image) -> int:
     except Exception:  # damaged metadata does not spoil the pixels
         return 1
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _is_deep_colour_png(image: Any) -> bool:
+    return image.format == "PNG" and [tile.args for tile in image.tile] == [f"{image.mode};16B"]
+
+
+def _low_bytes(encoded: Array) -> Array:
+    """Of 16-bit colour, Pillow keeps the high byte. Told the wrong byte order, it keeps the other."""
+    image = open_image(encoded.tobytes())
+    image.tile = [image.tile[0]._replace(args=f"{image.mode};16L")]
+    return np.asarray(image)
 
 
 def _tags_first(png: bytes) -> bytes:
