@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import pickle
 import sys
 import time
@@ -91,7 +92,7 @@ def decoding(fields, function):
 
     def decode(frame):
         for field in fields:
-            frame[field.name] = [field.codec.decode(field, cell) for cell in frame[field.name]]
+            frame[field.name] = [np.ascontiguousarray(field.codec.decode(field, c)) for c in frame[field.name]]
         if function:
             rows = [function({"label": a, "vector": b}) for a, b in zip(frame["label"], frame["vector"], strict=True)]
             frame["vector"] = [row["vector"] for row in rows]
@@ -126,18 +127,20 @@ def rate(job, reader, pool):
 
 def serve(folder, table, transform, workers):
     """Names the fastest configuration. Then it answers each line with the rows that it loads in a slice of time."""
+    answers = os.fdopen(os.dup(1), "w", buffering=1)  # Petastorm prints too, and its workers can outlive a failure
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     job = folder, table, getattr(work, transform, None), int(workers)
     readers = ["make_batch_reader", "make_reader"][: 1 if table == "scalars" else 2]
     best = max(itertools.product(readers, ["thread", "process"]), key=lambda choice: rate(job, *choice))
     with batches(*job, *best) as stream:
         next(stream)
-        print(f"{best[0]}, {best[1]} pool", flush=True)
+        print(f"{best[0]}, {best[1]} pool", file=answers)
         for _ in sys.stdin:
-            print(work.rows_in_a_slice(stream), flush=True)
+            print(work.rows_in_a_slice(stream), file=answers)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    process_pool._WORKERS_STARTED_TIMEOUT_S = 300  # its 20 are too few on a busy machine
+    process_pool._KEEP_TRYING_WHILE_ZMQ_AGAIN_IS_RAIZED_TIMEOUT_S = 300  # 20 is too short on a busy machine
     {"write": write, "serve": serve}[sys.argv[1]](*sys.argv[2:])

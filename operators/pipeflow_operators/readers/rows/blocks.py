@@ -104,7 +104,7 @@ class Blocks:
                     if problem := block.problems.get(int(rows[sample])):
                         ctx.fail(sample, ValueError(problem))
         ctx.stop_at_failures()
-        bases, bounds, on_disk = np.array([block.place for block in blocks if isinstance(block, _Block)])[which].T
+        bases, bounds, on_disk = np.array([b.place for b in blocks if isinstance(b, _Block)]).T.take(which, axis=1)
         firsts, ends = records.fetched(bounds + 8 * rows, 2).T
         places = bases + firsts
         if len(spilled := np.flatnonzero(on_disk)):
@@ -189,9 +189,11 @@ class Blocks:
 
 
 def _distinct(numbers: Array) -> tuple[Array, Array]:
-    """As `np.unique` with the inverse, but without sorting the usual batch, which lies in one block."""
-    which = numbers - numbers[:1]
-    return np.unique(numbers, return_inverse=True) if which.any() else (numbers[:1], which)
+    """As `np.unique` with the inverse, but counting instead of sorting where the blocks are near each other."""
+    if not len(numbers) or numbers.max() - (lowest := numbers.min()) > len(numbers):
+        return np.unique(numbers, return_inverse=True)
+    present = np.bincount(relative := numbers - lowest) > 0
+    return np.flatnonzero(present) + lowest, (present.cumsum() - 1)[relative]
 
 
 class _SpillFile:
