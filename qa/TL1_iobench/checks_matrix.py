@@ -1,5 +1,7 @@
 """Every format, framework and number of threads. In a process of its own, because it imports two frameworks."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,17 +11,18 @@ from pipeflow_plugins.iobench import training
 from pipeflow_plugins.iobench.settings import FORMATS, FRAMEWORKS, IMAGES
 from qa.support.iobench import files_of, generated, report, samples_under
 
+DEVIATIONS = {"dense": 0, "ragged": 300}
 TENSORS = {"none": np.ndarray, "pytorch": torch.Tensor, "tensorflow": tf.Tensor}
 
 
-@pytest.fixture(scope="module", params=[(format, deviation) for format in FORMATS for deviation in (0, 300)], ids=str)
+@pytest.fixture(scope="module", params=list(itertools.product(FORMATS, DEVIATIONS)), ids="-".join)
 def folder(request, tmp_path_factory):
-    format, deviation = request.param
+    format, deviation = request.param[0], DEVIATIONS[request.param[1]]
     sizes = {"sample_bytes": 1000, "size_deviation": deviation, "samples_per_file": 1 if format in IMAGES else 3}
     return generated(tmp_path_factory.mktemp(format), format=format, files=8, valid_files=3, **sizes)
 
 
-@pytest.mark.parametrize("threads", [0, 1, 2])
+@pytest.mark.parametrize("threads", [0, 1, 2], ids="threads{}".format)
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_the_framework_gets_every_sample(folder, framework, threads, monkeypatch):
     batches, size = [], training._bytes

@@ -1,22 +1,18 @@
 """`pipeflow iobench` over all frameworks, and on two MPI ranks."""
 
 import json
-from pathlib import Path
 
-from qa.support import ROOT
-from qa.support.files import start_python
-from qa.support.iobench import arguments, files_of, generated, mpirun, samples_under
+from qa.support.iobench import arguments, files_of, generated, mpirun, run_matrix, samples_under
 
 
 def on_two_ranks(*positional, **flags):
     return mpirun("-m", "pipeflow", *arguments(*positional, **flags), timeout=200)
 
 
-def test_the_matrix():
-    checks = [str(Path(__file__).with_name("checks_matrix.py")), "-q", "-p", "no:cacheprovider", f"--rootdir={ROOT}"]
-    process = start_python(f"import pytest; raise SystemExit(pytest.main({checks}))", CUDA_VISIBLE_DEVICES="")
-    output = "".join(process.communicate())
-    assert process.returncode == 0, output
+def test_each_format_with_each_framework():
+    """TL3 has the whole matrix."""
+    rows = ("none and ragged and threads0", "pytorch and ragged and threads1", "tensorflow and dense and threads2")
+    assert "22 passed" in run_matrix("-k", " or ".join([*rows, "resnet50"]))
 
 
 def test_two_ranks_share_the_work(tmp_path):

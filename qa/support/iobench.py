@@ -15,6 +15,7 @@ from PIL import Image
 
 from pipeflow.cli import main
 from qa.support import ROOT
+from qa.support.files import finish, start_python
 
 LOOPBACK = {"HYDRA_IFACE": "lo", "UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
@@ -46,6 +47,13 @@ def mpirun(*command, ranks=2, cwd=None, timeout=500, **variables):
     environment = os.environ | LOOPBACK | {"PYTHONPATH": paths, "MPIEXEC_TIMEOUT": str(timeout)} | variables
     launch = [Path(sys.executable).with_name("mpirun"), "-np", ranks, sys.executable, *command]
     return subprocess.run(list(map(str, launch)), cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def run_matrix(*options):
+    """What pytest prints for the checks of formats, frameworks and threads."""
+    checks = [str(ROOT / "qa/TL1_iobench/checks_matrix.py"), "-q", "-p", "no:cacheprovider", *options]
+    process = start_python(f"import pytest; raise SystemExit(pytest.main({checks}))", CUDA_VISIBLE_DEVICES="")
+    return finish(process, timeout=550)[0]
 
 
 def files_of(folder):
