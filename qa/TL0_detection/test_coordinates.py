@@ -108,6 +108,7 @@ def test_the_generator_draws_the_window_of_random_resized_crop():
         (lambda a: fn.random_crop_generator(a), SampleError, "positive height and width"),
         (lambda a: fn.roi_random_crop(crop_shape=(1, 1), roi_start=0, roi_end=1), GraphError, "axes differ"),
         (lambda a: fn.roi_random_crop(crop_shape=a, roi_start=a, roi_end=a, in_shape=(4, 4)), SampleError, "inside"),
+        (lambda a: fn.roi_random_crop(crop_shape=5, roi_start=0, roi_end=1, in_shape=4), SampleError, r"\[5\] does"),
     ],
 )
 def test_mistakes(graph, error, message):

@@ -57,7 +57,8 @@ class RoiRandomCrop(Operator):
         return Spec(np.dtype(np.int64), 1)
 
     def run_cpu(self, ctx: Context, *data: Ragged, **arguments: Array) -> Ragged:
-        given = arguments | ({"the input's shape": data[0].shapes} if data else {})
+        given = {name: values.astype(np.int64) for name, values in arguments.items()}
+        given |= {"the input's shape": data[0].shapes} if data else {}
         _check_lengths({name: values.shape[1] for name, values in given.items()})
         crop, start = given["crop_shape"], given["roi_start"]
         end = given["roi_end"] if "roi_end" in given else start + given["roi_shape"]
