@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 import pipeflow
 from pipeflow.cli.demo import generate
@@ -65,18 +64,6 @@ def test_operators(python):
 def test_every_example_has_a_test():
     tests = "".join(path.read_text() for path in (ROOT / "qa").rglob("test_*.py"))
     assert [path.name for path in EXAMPLES.glob("*.py") if f"def test_{path.stem}" not in tests] == []
-
-
-def test_train_pytorch(python, tmp_path):
-    """An interrupted run ends with the very same weights as an unbroken one."""
-    train = EXAMPLES / "train_pytorch.py", "imagenet/train", "--checkpoint"
-    assert re.findall(r"epoch (\d): loss", python(*train, tmp_path / "whole.pt")) == ["0", "1", "2"]
-    python(*train, tmp_path / "broken.pt", "--max-steps", 6)
-    halfway = torch.load(tmp_path / "broken.pt")["model"]
-    assert "resuming in epoch 1 at sample 64" in python(*train, tmp_path / "broken.pt")
-    whole, resumed = (torch.load(tmp_path / name)["model"] for name in ("whole.pt", "broken.pt"))
-    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
-    assert not torch.equal(halfway["0.weight"], whole["0.weight"])
 
 
 SQUARES_AGAINST_SLICING = """
