@@ -90,9 +90,10 @@ def write(folder, scale):
 def decoding(fields, function):
     """A columnar reader's transform that does the row reader's work, which is usually the faster way."""
 
-    def decode(frame):
+    def decode(frame):  # a process gets it without this module's globals
         for field in fields:
-            frame[field.name] = [np.ascontiguousarray(field.codec.decode(field, c)) for c in frame[field.name]]
+            decoded = (field.codec.decode(field, cell) for cell in frame[field.name])
+            frame[field.name] = [cell.astype(cell.dtype, order="C", copy=False) for cell in decoded]
         if function:
             rows = [function({"label": a, "vector": b}) for a, b in zip(frame["label"], frame["vector"], strict=True)]
             frame["vector"] = [row["vector"] for row in rows]
