@@ -80,6 +80,8 @@ def random_script(seed, root, choices):
                 result = eval(text, names)
             except GraphError:
                 continue
+            if isinstance(result, dict):
+                result, text = list(result.values()), f"{text}.values()"
             if isinstance(result, DataNode):
                 nodes = {target: result}
                 lines.append(f"{target} = {text}")
@@ -129,6 +131,10 @@ def check(script, root, stop):
             with script.loader(root, num_threads=1, optimize=False) as loader:
                 plain = steps(loader)
         except (ErrorBudgetExceeded, GraphError):
+            return False
+        except ValueError as error:
+            if "must be the same in a batch" not in str(error):  # as operators that mix samples need
+                raise
             return False
         with script.loader(root, num_threads=1) as loader:
             optimised = steps(loader)
