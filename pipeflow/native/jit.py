@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from pipeflow.native.cache import announce_compilation, caching_in, kernel_directory
@@ -53,7 +54,9 @@ class Kernel:
         return int(self.load().address)
 
     def _build(self) -> Any:
-        directory = kernel_directory(self.function, self._settings)
+        # Numba numbers a kernel's variants without a lock, so unlike machines that share a folder could swap theirs.
+        processor = cpu_target.target_context.codegen().magic_tuple()
+        directory = kernel_directory(self.function, self._settings, processor)
         if directory is None:
             announce_compilation(False)
         elif not any(directory.glob("*")):

@@ -121,9 +121,7 @@ def test_a_disk_too_full_for_a_file_costs_one_compilation_and_says_so(fresh_kern
     assert [was_cached(fresh_kernel(2)) for _ in range(2)] == [False, True]
 
 
-@pytest.mark.xfail(strict=True, reason="the processor is not yet part of the directory's name")
 def test_machines_with_different_processors_share_no_cache_file(fresh_kernel, tmp_path, monkeypatch):
-    """Numba numbers a kernel's variants without a lock, so two that start together could swap their machine code."""
     fresh_kernel(2).load()
     monkeypatch.setattr(codegen.JITCPUCodegen, "magic_tuple", lambda self: ("another", "processor", ""))
     fresh_kernel(2).load()
