@@ -132,7 +132,7 @@ class Loader:
         if self.pipe.program.streams:
             step = self._step
             batches = Fraction(step.samples_before, step.sampler.batch_size)
-            self.pipe.seek(step.epoch, batches if self._streams_count_samples else step.iteration)  # type: ignore[arg-type]
+            self.pipe.seek(step.epoch, batches if self._streams_count_samples else step.iteration)
 
     def _fingerprints(self) -> list[str]:
         return [dataset.fingerprint for dataset in self.pipe.program.datasets.values()]

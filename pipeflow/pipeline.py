@@ -19,7 +19,7 @@ from pipeflow.runtime.feeds import Feed
 from pipeflow.runtime.intake import stream_handle
 from pipeflow.runtime.program import Program
 from pipeflow.runtime.sampler import Step
-from pipeflow.runtime.streams import Ended, Stream
+from pipeflow.runtime.streams import Ended, Iteration, Stream
 from pipeflow.settings import SETTINGS
 from pipeflow.tensors import Batch
 
@@ -189,7 +189,7 @@ class Pipeline(Inspectable):
         """What `fetch` will give, with nothing consumed or reported."""
         return self._batches(self._delivery(step))
 
-    def seek(self, epoch: int, iteration: int) -> None:
+    def seek(self, epoch: int, iteration: Iteration) -> None:
         """Say which of the external sources' batches the next step gets."""
         if (streams := self.program.streams).epoch != epoch or streams.iteration != iteration:
             self._running_executor().cancel()

@@ -61,6 +61,12 @@ def test_operators(python):
     assert python("-c", snippets("docs/operators.md")) == "(8, 3, 224, 224) (8, 4)\n"
 
 
+def test_the_operator_reference_is_current(python):
+    page = (ROOT / "docs" / "reference.md").read_text()
+    assert "## decoders.image_random_crop" in page
+    assert page == python("-m", "pipeflow", "ops", "--markdown"), "run `make generated`"
+
+
 def test_every_example_has_a_test():
     tests = "".join(path.read_text() for path in (ROOT / "qa").rglob("test_*.py"))
     assert [path.name for path in EXAMPLES.glob("*.py") if f"def test_{path.stem}" not in tests] == []

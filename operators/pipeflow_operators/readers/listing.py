@@ -13,7 +13,7 @@ from pipeflow_operators.storage.paths import entries, files_under, matcher
 
 # Spreadsheets, data frames and NumPy add quotes, and write a whole number as 1.0 or 1.0e+00.
 _LINE = re.compile(
-    r'(?P<name>[^\t\0]*?[^\s\0])(?:[ \t]*[,;][ \t]*|[ \t]+)'
+    r"(?P<name>[^\t\0]*?[^\s\0])(?:[ \t]*[,;][ \t]*|[ \t]+)"
     r'("?)(?P<label>[-+]?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)\2'
 )
 _CELLS_AFTER_A_NAME = re.compile(r'\.[a-z]\w*"?[ \t,;](?!.*(?:[/\\]|\.[a-z]))', re.IGNORECASE)
