@@ -36,9 +36,8 @@ class FailureLog:
         budget = max(100, known_length // 100) if self.budget is None else self.budget
         while delivery.failures:
             if self.on_error == "raise":
-                raise delivery.failures.pop(
-                    0
-                )  # unnamed: this frame is in its traceback, and a cycle would hold buffers
+                # Unnamed: this frame is in its traceback, and a cycle would hold buffers.
+                raise delivery.failures.pop(0)
             error = delivery.failures.pop(0)
             self._record(error, max(SAMPLES_KEPT, budget + 1))
             if len(self._failed_this_epoch) > budget:

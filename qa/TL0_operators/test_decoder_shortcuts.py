@@ -62,7 +62,8 @@ def test_a_small_cache_helps_in_proportion_and_keeps_its_budget(files, decoded, 
 def test_a_changed_file_is_decoded_anew(files):
     with Loader(training(files[1:2], cache_size=9, prefetch_queue_depth=1)) as loader:
         assert next(iter(loader)).std() > 5
-        Image.new("RGB", (96, 64), "white").save(files[1])
+        Image.new("RGB", (96, 64), "white").save(white := files[1].with_stem("white"))
+        white.replace(files[1])  # at once, because a prefetch may be reading
         assert [batch.min() for _ in range(3) for batch in loader][-1] == 255
 
 

@@ -1,6 +1,7 @@
 """The readers of .npy, .npz and HDF5, and `decoders.numpy`, against what NumPy and h5py read from their own files."""
 
 import os
+import sys
 import zipfile
 
 import fsspec
@@ -8,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 
-from pipeflow import Loader, fn, types
+from pipeflow import Loader, fn, pipeline_def, types
 from pipeflow.errors import DatasetError, GraphError
 from pipeflow_operators.readers.arrays import datasets, formats, readers, region
 from qa.support.conformance import assert_same, run_on
@@ -295,6 +296,19 @@ def test_few_hdf5_files_stay_open(tmp_path):
     with Loader(pipeline(lambda: fn.readers.hdf5(file_root=tmp_path))) as loader:
         assert_same(epoch(loader)[1]["x"], [CUBE] * 80)
         assert len(os.listdir("/proc/self/fd")) < before + 40
+
+
+def test_many_threads_read_compressed_hdf5_chunks(tmp_path):
+    arrays = [np.full((8, 40, 40), n) for n in range(80)]
+    for n, array in enumerate(arrays):
+        hdf5(chunks=(1, 10, 10), compression="gzip")[0](tmp_path / f"{n:02}.h5", array)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with Loader(pipeline_def(lambda: fn.readers.hdf5(file_root=tmp_path), batch_size=8, num_threads=4)()) as loader:
+            assert_same(epoch(loader)[1]["x"], arrays)
+    finally:
+        sys.setswitchinterval(interval)
 
 
 @pytest.mark.parametrize("axis", [None, 0, -1])

@@ -94,7 +94,8 @@ def survivors(files, graph=fn.decoders.image, **settings):
 
 def run_array(array, graph, layout="HWC", **settings):
     """`graph(node)` for one array."""
-    pipe = pipeline_def(batch_size=1, num_threads=1, **settings)(lambda: graph(types.Constant(array, layout=layout)))()
+    define = pipeline_def(lambda: graph(types.Constant(array, dtype=array.dtype, layout=layout)), batch_size=1)
+    pipe = define(num_threads=1, **settings)
     try:
         return np.array(pipe.run()[0].at(0))
     finally:

@@ -110,6 +110,8 @@ class Hdf5(Format):
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage)
         self._h5py = import_extra("h5py", "formats")
+        # Some of h5py's low-level calls do not take its lock, and HDF5 corrupts its state if two threads are inside.
+        self._lock = self._h5py._objects.phil
         self._dataset = functools.lru_cache(_OPEN_FILES)(lambda path, key: _with_sources(self._open(path)[key]))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -130,7 +132,7 @@ class Hdf5(Format):
             return [name for name in dict.fromkeys([*file, *names]) if isinstance(file.get(name), self._h5py.Dataset)]
 
     def members(self, path: str, keys: Sequence[str]) -> list[Member]:
-        with self._open(path) as file:
+        with self._lock, self._open(path) as file:
             return [self._member(file, key, is_url(path)) for key in keys]
 
     def _member(self, file: Any, key: str, is_remote: bool) -> Member:
@@ -157,17 +159,20 @@ class Hdf5(Format):
         return None if element is None else np.dtype(element)
 
     def decode(self, path: str, key: str, window: Window, target: Array) -> None:
-        data = self._dataset(path, key)
-        properties = data.id.get_create_plist()
-        filters = [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
-        simple = data.id.get_type() == self._h5py.h5t.py_create(data.dtype, logical=True)
+        with self._lock:
+            data = self._dataset(path, key)
+            properties = data.id.get_create_plist()
+            filters = [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
+            simple = data.id.get_type() == self._h5py.h5t.py_create(data.dtype, logical=True)
         if target.dtype.hasobject or not simple or filters not in ([_GZIP], [_SHUFFLE, _GZIP]):
             target[...] = data[window]
             return
         dtype, unit = data.dtype, data.chunks
         for piece in data.iter_chunks(window):
             corner = tuple(part.start - part.start % side for part, side in zip(piece, unit, strict=True))
-            chunk = _inflated(data, corner, dtype, unit, _SHUFFLE in filters)
+            with self._lock:
+                packed = _packed_chunk(data, corner)
+            chunk = None if packed is None else _inflated(packed, corner, dtype, unit, _SHUFFLE in filters)
             inside = _shifted(piece, [part.start for part in window])
             target[inside] = data[piece] if chunk is None else chunk[_shifted(piece, corner)]
 
@@ -186,14 +191,16 @@ def _with_sources(data: Any) -> Any:
     return data
 
 
-def _inflated(data: Any, corner: Any, dtype: np.dtype[Any], unit: tuple[int, ...], shuffled: bool) -> Array | None:
-    """A chunk, decompressed outside h5py's lock. None leaves it to h5py: it was never written, or skipped a filter."""
+def _packed_chunk(data: Any, corner: tuple[int, ...]) -> bytes | None:
+    """None leaves the chunk to h5py: it was never written, or skipped a filter."""
     try:
         skipped, packed = data.id.read_direct_chunk(corner)
     except (RuntimeError, OSError):
         return None
-    if skipped:
-        return None
+    return None if skipped else packed
+
+
+def _inflated(packed: bytes, corner: Any, dtype: np.dtype[Any], unit: tuple[int, ...], shuffled: bool) -> Array:
     size, inflater = math.prod(unit) * dtype.itemsize, zlib.decompressobj()
     raw = np.frombuffer(inflater.decompress(packed, size + 1), np.uint8)
     if len(raw) != size or not inflater.eof:
