@@ -30,7 +30,7 @@ def defects(kernel, capability):
     return {"float64": ".f64" in ptx, "local memory": any(map(int, local_memory)), "a call": "call.uni" in ptx}
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (9, 0)])
+@pytest.mark.parametrize("capability", [(8, 0), *(pytest.param(c, marks=pytest.mark.slow) for c in [(7, 5), (9, 0)])])
 def test_kernels_compile_cleanly(kernels, capability):
     for kernel in kernels:
         found = defects(kernel, capability)

@@ -23,7 +23,7 @@ FILTERS = {
 def on_gpu(image, operation):
     @pipeline_def(batch_size=2, num_threads=1)
     def define():
-        return operation(types.Constant(image, layout="HWC").gpu())
+        return operation(types.Constant(image, dtype=image.dtype, layout="HWC").gpu())
 
     pipe = define()
     result = pipe.run()[0].as_cpu().at(1)

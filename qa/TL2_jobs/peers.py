@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import av
@@ -63,13 +62,13 @@ def spdl_pipeline(load, root, threads, batch_size):
 def floor(load, root, threads, batch_size):
     """Nothing is sent back from the processes."""
     paths, order = _endless(root)
-    pool = ProcessPoolExecutor(threads, get_context("fork"))
-    tasks = (pool.submit(_discard, load, [paths[n] for n in itertools.islice(order, batch_size)]) for _ in order)
+    pool = get_context("fork").Pool(threads)
+    tasks = (pool.apply_async(_discard, (load, [paths[n] for n in itertools.islice(order, batch_size)])) for _ in order)
     pending = list(itertools.islice(tasks, 2 * threads))
 
     def step():
         pending.append(next(tasks))
-        return pending.pop(0).result()
+        return pending.pop(0).get()
 
     return step
 

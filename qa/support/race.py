@@ -27,7 +27,8 @@ def race(contenders, rounds=7, seconds=2.0):
         for pipe in pipes.values():
             pipe.close()
         for process in processes:
-            process.join()
+            process.join(10)
+            process.kill()  # some peers never end by themselves
     return {name: (statistics.median(rate for rate, _ in runs), runs[-1][1]) for name, runs in results.items()}
 
 
