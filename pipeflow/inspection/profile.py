@@ -19,10 +19,12 @@ _FOR_STORAGE = "keep a local copy of the data, shuffle in blocks, or raise prefe
 _FOR_CORES = "give it cores that other processes do not use, and keep busy Python threads out of this one"
 _REMEDIES = {
     "read": "use fewer and larger files, such as WebDataset or TFRecord shards",
-    "decode": "keep decoded images with cache_size=, or shrink large JPEGs with reduced_scale=True",
-    "process": "resize or crop before it, or move it to the GPU",
+    "decode": "store the data in a format that decodes faster",
+    "process": "give it less data, as by cropping before it, or move it to the GPU",
     "transfer": "move less data, as by uploading uint8 and normalising on the GPU",
 }
+_FOR_IMAGES = "keep decoded images with cache_size=, or shrink large JPEGs with reduced_scale=True"
+_FOR_VIDEO = "encode the videos smaller or with more key frames"
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,11 @@ class Profile:
             phase = max(PHASES, key=lambda phase: getattr(top, phase))
             cause = f"the {phase} phase of {top.name} takes {getattr(top, phase) / cpu:.0%} of the CPU time"
             more = f"raise num_threads to {usable_cores()}" if self.threads < usable_cores() else "add cores"
-            remedy = f"{more}, or {_REMEDIES[phase]}"
+            images, video = (
+                phase == "decode" and "decoders.image" in top.name,
+                phase != "process" and ".video" in top.name,
+            )
+            remedy = f"{more}, or {_FOR_VIDEO if video else _FOR_IMAGES if images else _REMEDIES[phase]}"
         return f"The bottleneck is that {cause}: {remedy}."
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:

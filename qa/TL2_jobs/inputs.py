@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 
+import av
 import numpy as np
 import soundfile
 from PIL import Image
@@ -71,6 +72,14 @@ def speech(folder):
 def video(folder):
     """H.264 at 480x270. There are more copies than any reader keeps open."""
     target = _class_folder(folder)
-    for n in range(200):
-        shutil.copy(DATA / "video" / "nasa_13013.mp4", target / f"{n}.mp4")
+    # The file has two video streams, and the peers would not all choose the same.
+    with av.open(DATA / "video" / "nasa_13013.mp4") as source, av.open(target / "0.mp4", "w") as single:
+        stream = max(source.streams.video, key=lambda stream: stream.width)
+        copy = single.add_stream_from_template(stream)
+        for packet in source.demux(stream):
+            if packet.size:
+                packet.stream = copy
+                single.mux(packet)
+    for n in range(1, 200):
+        shutil.copy(target / "0.mp4", target / f"{n}.mp4")
     return folder

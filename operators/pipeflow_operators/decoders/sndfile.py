@@ -12,6 +12,7 @@ from pipeflow.native.foreign import INT, LONG, POINTER, Library, c_function
 from pipeflow.native.intrinsics import address_of, array_at
 from pipeflow.native.jit import Kernel, Row, callback, helper, record, task
 from pipeflow.types import Array
+from pipeflow_operators.decoders import flac
 
 # A sound is `size` bytes at `data`, unless `path` is the address of a zero-terminated one.
 SOUND = record(
@@ -167,6 +168,10 @@ def reading(dtype: np.dtype[Any]) -> Kernel:
         if sound.verdict != READABLE or not sound.count:
             return True
         channels, done = sound.info.channels, 0
+        if channels == 1 and not (sound.path or sound.first):
+            data, target = array_at(sound.data, sound.size, np.uint8), array_at(sound.target, sound.count, scalar)
+            if flac.decode(data, target, array_at(scratch, SCRATCH // 8, np.int64)):
+                return True
         handle = _begin(sound)
         unchanged = handle and sound.info.channels == channels  # the output was sized by the first look
         if unchanged and (not sound.first or _sf_seek(handle, sound.first, _SEEK_SET) == sound.first):
