@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pipeflow.kernels.tables import rounded
+from pipeflow.kernels.tables import rounded, rounded_unsigned
 from pipeflow.native.intrinsics import address_of, array_at
 from pipeflow.native.jit import Row, helper, record
 from pipeflow.types import Array
@@ -73,6 +73,12 @@ class Steps:
 def apply_to_planes(steps: Array, lookups: Array, planes: Array, width: Any, channels: Any) -> None:
     """One step, given by its `channels` records, on a row that is stored channel by channel."""
     low, high = steps[0].low, steps[0].high
+    if steps[0].kind == _AFFINE and low == 0 < high:  # normalising uint8, which is worth a single pass
+        for c in range(channels):
+            plane, gain, bias = planes[c * width :], steps[c].gain, steps[c].bias
+            for x in range(width):
+                plane[u64(x)] = rounded_unsigned(plane[u64(x)], high) * gain + bias
+        return
     if low < high:
         for x in range(channels * width):
             planes[u64(x)] = rounded(planes[u64(x)], low, high)

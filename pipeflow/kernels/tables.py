@@ -95,7 +95,8 @@ def converters(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 
     @helper
     def to_integer(value: np.float32) -> np.int32:
-        return np.int32(rounded(value, low, high))
+        value = min(high, max(low, value))
+        return np.int32(value + (_ALMOST_HALF if low == 0 else math.copysign(_ALMOST_HALF, value)))
 
     return _as_float, to_integer
 
@@ -115,6 +116,12 @@ def rounded(value: Any, low: Any, high: Any) -> Any:
     """Clamp, and round halves away from zero as DALI does. NaN gives `low`."""
     value = min(high, max(low, value))
     return np.float32(np.int32(value + math.copysign(_ALMOST_HALF, value)))
+
+
+@helper
+def rounded_unsigned(value: Any, high: Any) -> Any:
+    """`rounded` for a `low` of 0, in fewer instructions."""
+    return np.trunc(min(high, max(np.float32(0), value)) + _ALMOST_HALF)
 
 
 @helper

@@ -27,8 +27,8 @@ class Job:
 
 STILLS = ("DALI", "torchvision", "OpenCV")
 JOBS = {
-    "ImageNet training": Job("classification", inputs.imagenet, 50, 2.5, (*STILLS, "SPDL")),
-    "ImageNet, cached": Job("classification", inputs.imagenet, 50, 10, ("DALI",), options={"cache_size": 1000}),
+    "ImageNet training": Job("classification", inputs.imagenet, 128, 2.5, (*STILLS, "SPDL")),
+    "ImageNet, cached": Job("classification", inputs.imagenet, 128, 10, ("DALI",), options={"cache_size": 1000}),
     "ImageNet with RandAugment": Job("rand_augment", inputs.imagenet, 128, 2, ("DALI", "torchvision")),
     "12-megapixel photos": Job("classification", inputs.photos, 4, 2, STILLS, options={"reduced_scale": True}),
     "SSD on COCO": Job("ssd", inputs.coco, 32, 2, ("DALI",)),
