@@ -74,7 +74,7 @@ def _frame_header(data: Array, at: int, depth: int) -> Any:
     size_code, rate_code, depth_code = _bits(data, at + 16, 4), _bits(data, at + 20, 4), _bits(data, at + 28, 3)
     if _bits(data, at, 15) != _SYNC or _bits(data, at + 24, 4) or (depth_code and _DEPTHS[depth_code] != depth):
         return 0, at
-    at += 32 + 8 * max(1, np.int64(leading_zeros(~_peek(data, at + 32))))  # the frame's number is coded like UTF-8
+    at += 32 + 8 * max(1, int(np.int64(leading_zeros(~_peek(data, at + 32)))))  # the frame's number is coded like UTF-8
     count = _BLOCK_SIZES[size_code]
     if size_code in (6, 7):
         count, at = _bits(data, at, 8 * (size_code - 5)) + 1, at + 8 * (size_code - 5)
@@ -130,7 +130,7 @@ def _predictor(order: int) -> Any:
             word, first = _peek(data, at), at
             while word < u64(1 << 40) and at < 8 * len(data):  # a long run of zeros would outlast the word
                 word, at = _peek(data, at + 24), at + 24
-            zeros = np.int64(leading_zeros(word | u64(1)))
+            zeros: Any = np.int64(leading_zeros(word | u64(1)))
             at += zeros
             folded = (at - first - 1 << rice) + np.int64(word << u64(zeros) >> u64(63 - rice))
             at, total = at + 1 + rice, 0
