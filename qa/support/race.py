@@ -51,8 +51,23 @@ def _rate(step, seconds):
         images += step()
     getattr(step, "finish", lambda: None)()
     rate = images / (time.perf_counter() - start)
-    time.sleep(0.7)  # let prefetching come to rest before the next one's turn
+    _rest()
     return rate
+
+
+def _rest(patience=6.0):
+    """Wait until the machine is idle, so that no loader's prefetching runs on into the next one's turn."""
+    deadline, before = time.monotonic() + patience, _busy_ticks()
+    while time.monotonic() < deadline:
+        time.sleep(0.15)
+        before, earlier = _busy_ticks(), before
+        if before - earlier <= 4:  # hundredths of a second
+            return
+
+
+def _busy_ticks():
+    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+    return user + nice + system
 
 
 def _peak_megabytes():

@@ -52,7 +52,7 @@ def decode(data: Array, target: Array, scratch: Array) -> bool:
         count, at = _frame_header(data, 8 * start, depth)
         if not 0 < count <= len(samples) - _ORDER:
             return False
-        wasted = 0  # low bits that are zero in the whole block
+        wasted: Any = 0  # low bits that are zero in the whole block
         if _bits(data, at + 7, 1):
             wasted = np.int64(leading_zeros(_peek(data, at + 8))) + 1
         if wasted >= depth:
