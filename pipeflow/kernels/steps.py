@@ -120,11 +120,6 @@ def apply_to_pixel(row: Row, c: int, pixel: Any, steps: Array, lookups: Array) -
 
 
 @helper
-def apply_affine(value: Any, step: Row) -> Any:
-    return _settled(value, step) * step.gain + step.bias
-
-
-@helper
 def _settled(value: Any, step: Row) -> Any:
     return rounded(value, step.low, step.high) if step.low < step.high else value
 

@@ -141,6 +141,19 @@ def from_half(typing: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, values: Any, index: Any) -> Any:
+    """On the GPU, start to fetch `values[index]` into the cache. Elsewhere, nothing."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        if builder.module.triple.startswith("nvptx"):
+            address = builder.ptrtoint(_pointer(context, builder, values, given[0], given[1], _INT32, 1), _INT64)
+            builder.asm(ir.FunctionType(ir.VoidType(), [_INT64]), "prefetch.global.L1 [$0];", "l", [address], True)
+        return context.get_dummy_value()
+
+    return types.void(values, types.int64), generate
+
+
+@intrinsic
 def aligned_quad(typing: Any, values: Any, index: Any) -> Any:
     """The four float32 from `values[index]` on, which must lie on a 16-byte boundary, in one load."""
     result = types.UniTuple(types.float32, 4)

@@ -68,7 +68,7 @@ def _host_build(kernel):
     for source in dict.fromkeys(sources):
         source = re.sub(r"^(target (triple|datalayout)|!nvvm).*$", "", source, flags=re.MULTILINE)
         source = re.sub(r"addrspace\(\d\)", "addrspace(0)", source.replace("llvm.nvvm.read.ptx.sreg.", "sreg."))
-        source = re.sub(r"addrspacecast", "bitcast", source)
+        source = re.sub(r'(?m)^.* asm sideeffect "prefetch.*$', "", source.replace("addrspacecast", "bitcast"))
         module.link_in(llvm.parse_assembly(re.sub(r"__nv_(\w+)", r"\1", source)))
     parameters = list(module.get_function(name).arguments)
     assert all(str(parameter.type) in ("i64", "ptr") or "*" in str(parameter.type) for parameter in parameters)
