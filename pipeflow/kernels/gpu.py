@@ -189,7 +189,7 @@ def _renderer(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any], affine: 
     convert, stored = converters(target_dtype)[1], map(storage_type, (source_dtype, target_dtype))
 
     @helper
-    def store(values: Quad, target: Array, at: int, stride: int, count: int) -> None:
+    def store(values: Quad, target: Array, at: int, stride: int, count: Any) -> None:
         target[u64(at)] = convert(values[0])
         if count > 1:
             target[u64(at + stride)] = convert(values[1])

@@ -11,7 +11,7 @@ CASES = {
     "hsv": "fn.hsv(images, hue=30, value=0.9)",
     "color_twist": "fn.color_twist(images, hue=30, saturation=1.2, contrast=0.9)",
     "color_space_conversion": "fn.color_space_conversion(images, image_type=types.RGB, output_type=types.YCbCr)",
-    "the same, to grey": "fn.color_space_conversion(images, image_type=types.RGB, output_type=types.GRAY)",
+    "color_space_conversion: grey": "fn.color_space_conversion(images, image_type=types.RGB, output_type=types.GRAY)",
     "lookup_table": "fn.lookup_table(images, keys=list(range(256)), values=list(range(256))[::-1], dtype=types.UINT8)",
     "cast": "fn.cast(images, dtype=types.FLOAT)",
     "flip": "fn.flip(images)",
