@@ -93,7 +93,9 @@ IDLE = Stage("idle", "", False, *[1e-4] * 8)
     ("waiting", "stage", "verdict"),
     [
         (0.01, {"decode": 0.2}, "keeps up"),
-        (0.9, {"decode": 0.15, "process": 0.05}, "decode phase of X takes 7.% .* cache_size"),
+        (0.9, {"decode": 0.15, "process": 0.05, "name": "decoders.image"}, "decode phase of .* 7.% .* cache_size"),
+        (0.9, {"decode": 0.15, "process": 0.05}, "decode phase of X takes 7.% .* decodes faster"),
+        (0.9, {"read": 0.2, "name": "readers.video"}, "key frames"),
         (0.9, {"blocked": 0.2, "reads": True}, "X mostly waits .* local copy"),
         (0.9, {"blocked": 0.2}, "X mostly waits .* num_threads"),
         (0.9, {"blocked": 0.2, "process": 0.01, "python": 0.01}, "X mostly waits .* num_threads"),
@@ -104,5 +106,5 @@ IDLE = Stage("idle", "", False, *[1e-4] * 8)
     ],
 )
 def test_verdict(waiting, stage, verdict):
-    profile = Profile((IDLE, replace(IDLE, name="X", **stage)), 10, 40, 1.0, waiting, 0, 2, 2, 0)
+    profile = Profile((IDLE, replace(IDLE, **{"name": "X"} | stage)), 10, 40, 1.0, waiting, 0, 2, 2, 0)
     assert re.search(verdict, profile.verdict)

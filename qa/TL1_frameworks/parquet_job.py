@@ -1,5 +1,6 @@
 """A linear model on Parquet rows. As a script, it trains on torchrun's ranks and writes what each saw."""
 
+import contextlib
 import json
 import os
 import sys
@@ -39,7 +40,11 @@ def write_points(folder, rows, group=None):
 
 
 def children():
-    return {pid for file in Path("/proc/self/task").glob("*/children") for pid in file.read_text().split()}
+    found = set()
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the thread has just ended
+            found.update((thread / "children").read_text().split())
+    return found
 
 
 def left_behind(threads):

@@ -132,7 +132,9 @@ class Blocks:
         with self._lock:
             announced = [self._announced.popleft() for _ in range(len(self._announced))]
             for number in dict.fromkeys(n for numbers in announced for n in _distinct(numbers)[0].tolist()):
-                if self._kept(number) is None and number not in self._decoding and number not in self._failed:
+                # One that comes back within an epoch is left to its batch, which can spill it. Reading ahead cannot.
+                is_new = self._decoded_in.get(number) != epoch and number not in self._failed
+                if is_new and self._kept(number) is None and number not in self._decoding:
                     self._decoding[number] = threading.Lock()
                     ctx.resources.workers.submit(partial(self._load, number, epoch, ahead=True))  # type: ignore[arg-type]
 
