@@ -134,11 +134,12 @@ class Blocks:
             for number in dict.fromkeys(n for numbers in announced for n in _distinct(numbers)[0].tolist()):
                 # One that comes back within an epoch is left to its batch, which can spill it. Reading ahead cannot.
                 is_new = self._decoded_in.get(number) != epoch and number not in self._failed
-                if is_new and self._kept(number) is None and number not in self._decoding:
+                if self._kept(number) is None and is_new and number not in self._decoding:
                     self._decoding[number] = threading.Lock()
                     ctx.resources.workers.submit(partial(self._load, number, epoch, ahead=True))  # type: ignore[arg-type]
 
     def _kept(self, number: int) -> _Block | None:
+        """Asking also saves a block from being the next to go."""
         if number in self._resident:
             self._resident.move_to_end(number)
         return self._resident.get(number) or self._spilled.get(number)
