@@ -10,9 +10,10 @@ from numba import types
 from pipeflow.native.foreign import INT, POINTER, c_function
 from pipeflow.native.intrinsics import address_of, call, claim
 from pipeflow.native.jit import Kernel, array_of, compiled, helper, record
+from pipeflow.runtime.ragged import address
 from pipeflow.types import Array
 
-_CALL = record(function=np.int64, table=np.int64, row_size=np.int64)
+_CALL = record(function=np.int64, table=np.int64, row_size=np.int64, bracket=np.int64)
 _COUNTER = array_of(np.int64, writable=True)
 _MONOTONIC = time.CLOCK_MONOTONIC
 _clock_gettime = c_function("clock_gettime", INT, INT, POINTER)
@@ -30,6 +31,8 @@ class Task:
     table: Array
     explain: Callable[[int], Exception] = _unexplained  # why the kernel returned False for a sample
     phase: str = ""  # what its time counts as, if not as the rest of its operator's
+    # A callback `(scratch, entering)` that each worker runs before its first sample and after its last.
+    bracket: Kernel | None = None
 
 
 class Chain:
@@ -37,7 +40,13 @@ class Chain:
 
     def __init__(self, tasks: Sequence[Task], cancelled: Array) -> None:
         self._tasks = tasks
-        self._calls = np.array([(t.kernel.address, t.table.ctypes.data, t.table.strides[0]) for t in tasks], _CALL)
+        self._calls = np.array(
+            [
+                (t.kernel.address, address(t.table), t.table.strides[0], t.bracket.address if t.bracket else 0)
+                for t in tasks
+            ],
+            _CALL,
+        )
         self._cancelled = cancelled
         self._next = np.zeros(1, np.int64)
         self._failed_task = np.full(len(tasks[0].table), -1)
@@ -57,11 +66,12 @@ class Chain:
 def run_chain(
     calls: Array, next_sample: Array, cancelled: Array, failed_task: Array, spent: Array, clock: Array, scratch: int
 ) -> None:
+    _run_brackets(calls, scratch, 1)
     then = _now(clock)
     while not cancelled[0]:
         sample = claim(next_sample)
         if sample >= len(failed_task):
-            return
+            break
         for n in range(len(calls)):
             if not call(calls[n].function, (calls[n].table + sample * calls[n].row_size, scratch)):
                 failed_task[sample] = n
@@ -69,6 +79,14 @@ def run_chain(
             if len(calls) > 1:
                 now = _now(clock)
                 spent[n], then = spent[n] + now - then, now
+    _run_brackets(calls, scratch, 0)
+
+
+@helper
+def _run_brackets(calls: Array, scratch: int, entering: int) -> None:
+    for n in range(len(calls)):
+        if calls[n].bracket:
+            call(calls[n].bracket, (scratch, np.int64(entering)))
 
 
 @helper

@@ -141,6 +141,23 @@ def test_a_truncated_file_fails_for_every_crop(coding, top):
     assert list(good) == [0] and sorted(bad) == [1, 2, 3, 4, 5]
 
 
+def without_segments(data, marker):
+    while (at := data.find(marker, 0, data.index(b"\xff\xda"))) >= 0:
+        data = data[:at] + data[at + 2 + struct.unpack_from(">H", data, at + 2)[0] :]
+    return data
+
+
+@pytest.mark.parametrize("pad", [bytes, padded])
+def test_no_file_inherits_the_tables_of_another(pad):
+    """Motion JPEG leaves out the standard Huffman tables. Without quantisation tables, a file is damaged."""
+    standard = encode(picture(40, 56, noise=30))
+    other = encode(picture(40, 56), optimize=True, quality=20, restart_marker_blocks=2)
+    kinds = [other, without_segments(standard, b"\xff\xc4"), other, without_segments(standard, b"\xff\xdb"), standard]
+    good, bad = survivors(list(map(pad, kinds)) * 12, fn.decoders.image)
+    assert sorted(bad) == list(range(3, 60, 5))
+    assert_same([good[n] for n in sorted(good)], [with_pillow(data) for data in (other, standard) * 24])
+
+
 def test_the_abi_matches_the_c_headers(tmp_path):
     structs = {
         "struct jpeg_decompress_struct": abi.DECOMPRESS,

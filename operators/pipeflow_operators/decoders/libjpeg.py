@@ -21,18 +21,20 @@ from pipeflow_operators.decoders import libjpeg_abi as abi
 from pipeflow_operators.decoders.jpeg_header import BASELINE, HEADER
 
 _ROWS_PER_CALL = 16
+_FILES_PER_DECOMPRESSOR = 16  # each leaves its tables in a list that libjpeg walks for every allocation
 _SMALL_FILE = 6000  # bytes; below this, building the fast Huffman tables costs more than it saves
 _STATE = record(
     huffman=huffman.STATE,  # first, so that `client_data` points at both
     jump=(np.int64, 64),  # room for any platform's jmp_buf
     info=abi.DECOMPRESS,
     errors=abi.ERROR_MANAGER,
+    files=np.int64,  # that `info` has decoded
     message=np.int64,
     crop=(np.uint32, 2),
     rows=(np.int64, _ROWS_PER_CALL),
 )
 _STATE_TYPE, _ENTROPY_DECODER = numba.from_dtype(_STATE), numba.from_dtype(abi.ENTROPY_DECODER)
-_DECOMPRESS_BYTES = abi.DECOMPRESS.itemsize
+_DECOMPRESS_BYTES, _HUFFMAN_BYTES = abi.DECOMPRESS.itemsize, huffman.STATE.itemsize
 PIXELS_OFFSET = -(-_STATE.itemsize // 64) * 64  # the scratch memory holds the state, the pixels, then Huffman's memory
 
 _JOB = record(
@@ -112,7 +114,8 @@ def decoding(
         message = jobs["message"][index].tobytes().partition(b"\0")[0].decode(errors="replace")
         return ValueError(f"a damaged JPEG file: {message or 'its headers contradict each other'}")
 
-    return Task(_decode, jobs, explain), int((jobs["huffman_offset"] + jobs["size"]).max()) + huffman.MEMORY_BYTES
+    scratch = int((jobs["huffman_offset"] + jobs["size"]).max()) + huffman.MEMORY_BYTES
+    return Task(_decode, jobs, explain, bracket=_keep_decompressor), scratch
 
 
 def _try_out(*, fast: bool) -> str | None:
@@ -151,9 +154,20 @@ def _on_warning(info: Row) -> int:
     return 0
 
 
+@callback(np.int64, np.int64)
+def _keep_decompressor(scratch: int, entering: int) -> bool:
+    """Files share one, because libjpeg-turbo 3.2 runs CPUID for each, and in a virtual machine that takes 10 us."""
+    state = array_at(scratch, 1, _STATE_TYPE)[0]
+    if entering:
+        state.info.mem = 0
+    else:
+        abi.destroy(address_of(state.info))
+    return True
+
+
 @task(_JOB)
 def _decode(job: Row, scratch: int) -> bool:
-    state, memory = array_at(scratch, 1, _STATE_TYPE)[0], array_at(scratch, PIXELS_OFFSET, np.uint8)
+    state, memory = array_at(scratch, 1, _STATE_TYPE)[0], array_at(scratch, _HUFFMAN_BYTES, np.uint8)
     while job.size:
         for n in range(len(memory)):
             memory[n] = 0
@@ -164,7 +178,7 @@ def _decode(job: Row, scratch: int) -> bool:
             abi.destroy(address_of(state.info))
             return False
         ok = _start(job, state, scratch) and _read_rows(job, state, scratch + PIXELS_OFFSET)
-        abi.destroy(address_of(state.info))
+        abi.abort(address_of(state.info))
         if not state.huffman.lost:
             return ok
         job.decode_mcu = 0  # recovering from damage is left to libjpeg, so that the result is Pillow's
@@ -174,7 +188,13 @@ def _decode(job: Row, scratch: int) -> bool:
 @helper
 def _start(job: Row, state: Row, scratch: int) -> bool:
     info, handle = state.info, address_of(state.info)
-    abi.create(handle, abi.VERSION, _DECOMPRESS_BYTES)
+    if not info.mem or state.files == _FILES_PER_DECOMPRESSOR:
+        abi.destroy(handle)
+        abi.create(handle, abi.VERSION, _DECOMPRESS_BYTES)
+        state.files = 0
+    state.files += 1
+    for n in range(4):  # a file that lacks a table must not get the one of the file before
+        info.quant_tbl_ptrs[n] = info.dc_huff_tbl_ptrs[n] = info.ac_huff_tbl_ptrs[n] = 0
     abi.mem_src(handle, job.data, job.size)
     abi.read_header(handle, 1)
     # The memory was sized from our own reading of the header, so nothing is decoded unless libjpeg agrees with it.
