@@ -28,6 +28,8 @@ class Cursor:
         self.index = index
         self.reformatter = av.video.reformatter.VideoReformatter()
         self._opener, self._max_pixels, self._errors = opener, max_pixels, (_Lost, av.FFmpegError)
+        self._invalid_data = av.InvalidDataError
+        self._shows, self._sizes = index.packets["frame"], index.packets["size"]
         self._container: Any = None
         self._packets: Iterator[Any] = iter(())
         self._ready: deque[tuple[int, Any]] = deque()  # decoded, and not yet asked for
@@ -76,36 +78,37 @@ class Cursor:
                     return frame
                 if shown > number:
                     raise _Lost(f"frame {number} cannot be decoded: the video is damaged")
-            if self._fed > len(self.index.packets):
+            if self._fed > len(self._shows):
                 raise _Lost(f"frame {number} cannot be decoded: the video is cut short or damaged")
             self._feed(number, wanted, last)
 
     def _feed(self, number: int, wanted: set[int], last: int) -> None:
-        import av
-
-        packets, decoder, packet = self.index.packets, self._stream.codec_context, None
-        if self._fed < len(packets):
-            packet, shows = next(self._packets, None), int(packets["frame"][self._fed])
-            if packet is None or packet.is_corrupt or packet.size != packets["size"][self._fed]:
+        packet, shows = None, number
+        if self._fed < len(self._shows):
+            packet, shows = next(self._packets, None), self._shows.item(self._fed)
+            if packet is None or packet.is_corrupt or packet.size != self._sizes.item(self._fed):
                 raise _Lost(f"frame {number} cannot be read: the video is cut short or damaged, or has changed")
             packet.pts = self._fed
-            # In H.264 no frame depends on one that is marked as no reference. In HEVC, higher temporal layers may.
-            if decoder.name == "h264":
-                decoder.skip_frame = "NONREF" if 0 <= shows < last and shows not in wanted else "DEFAULT"
-        else:
-            shows = number
+            if (skip := self._may_skip and 0 <= shows < last and shows not in wanted) != self._skipping:
+                self._decoder.skip_frame, self._skipping = "NONREF" if skip else "DEFAULT", skip
         self._fed += 1
-        # A packet that showed nothing when the index was made may fail now as it did then.
-        with contextlib.suppress(*[av.InvalidDataError] * (shows < 0)):
-            frames = (frame for frame in decoder.decode(packet) if frame.pts is not None)
-            self._ready.extend((int(packets["frame"][frame.pts]), frame) for frame in frames)
+        try:
+            for frame in self._decoder.decode(packet):
+                if frame.pts is not None:
+                    self._ready.append((self._shows.item(frame.pts), frame))
+        except self._invalid_data:
+            if shows >= 0:  # a packet that showed nothing when the index was made may fail now as it did then
+                raise
 
     def _rewind(self) -> None:
         self.close()
         # Such a file's header and our index say all that is needed, so FFmpeg is kept from decoding to find out.
         options = {"probesize": "32", "codec_whitelist": "none"} if self.index.timed else {}
         self._container, self._stream = open_video(self._opener(), self._max_pixels, **options)
-        self._stream.codec_context.reorder_depth = int(self.index.reorder_depth)
+        self._decoder = self._stream.codec_context
+        self._decoder.reorder_depth = int(self.index.reorder_depth)
+        # In H.264 no frame depends on one that is marked as no reference. In HEVC, higher temporal layers may.
+        self._may_skip, self._skipping = self._decoder.name == "h264", False
         self._packets, self._fed, self._next = self._demux(), 0, 0
 
     def _move_to(self, start: int) -> None:
@@ -128,7 +131,7 @@ class Cursor:
                 packets = self._demux()
                 packet = next((each for each in packets if (each.pos or 0) >= key["position"]), None)
                 if packet is not None and (packet.pos, packet.size) == (key["position"], key["size"]):
-                    self._stream.codec_context.flush_buffers()
+                    self._decoder.flush_buffers()
                     self._packets = itertools.chain([packet], packets)
                     return True
         return False
