@@ -14,7 +14,7 @@ import numpy as np
 from pipeflow.kernels.filters import ONE, f32, first_tap, write_weights
 from pipeflow.kernels.steps import STEP, Steps, apply_to_planes
 from pipeflow.kernels.tables import IMAGE, converters, span, storage_type
-from pipeflow.native.intrinsics import address_of, array_at, call, weighted_quads
+from pipeflow.native.intrinsics import address_of, array_at, call, prefetch_bytes, weighted_quads
 from pipeflow.native.jit import Kernel, Row, callback, helper, record, task
 from pipeflow.runtime.ragged import address
 from pipeflow.runtime.tasks import Task
@@ -38,6 +38,7 @@ ROW = record(
     store_row=np.int64,
 )
 _STEP = numba.from_dtype(STEP)
+_ROWS_AHEAD = 4
 _SLACK = 4  # a quad that starts at a row's last value reaches past it
 
 
@@ -243,6 +244,10 @@ def _row_blender(dtype: np.dtype[Any]) -> Kernel:
                         total += weights[k] * load(pixels[u64(at + k * pitch)])
                     wide[x * channels + c] = total
             return True
+        if not row.source_in_scratch:  # a crop's rows are too short for the processor to foresee
+            ahead = taps + _ROWS_AHEAD
+            for k in range(ahead, ahead + 1 + min(row.image.y.step >> 32, taps)):
+                prefetch_bytes(base + (start + k * pitch) * pixels.itemsize, len(wide) * pixels.itemsize)
         # Two rows per pass halve the traffic on `wide`. An odd count starts with a single one.
         upper, weight = pixels[start:], weights[0]
         if taps % 2:
@@ -279,6 +284,10 @@ def _row_storer(dtype: np.dtype[Any]) -> Kernel:
             return True
         for c in range(channels):
             plane, written, stride = planes[c * width :], pixels[c * view.stride_c :], view.stride_x
+            if stride == 1:
+                prefetch_bytes(
+                    address_of(written) + _ROWS_AHEAD * view.stride_y * pixels.itemsize, width * pixels.itemsize
+                )
             for x in range(width):  # LLVM makes a vectorised copy of this loop for a stride of 1
                 written[u64(x * stride)] = convert(plane[u64(x)])
         return True

@@ -13,6 +13,7 @@ intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.extending.
 
 _INT32, _INT64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _QUAD = ir.VectorType(_FLOAT, 4)
+_CACHE_LINE = 64
 
 
 @intrinsic
@@ -151,6 +152,21 @@ def prefetch(typing: Any, values: Any, index: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(values, types.int64), generate
+
+
+@intrinsic
+def prefetch_bytes(typing: Any, address: Any, count: Any) -> Any:
+    """On the CPU, start to fetch some memory into the cache. Any address will do: this never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        pointer = cgutils.voidptr_t
+        prototype = ir.FunctionType(ir.VoidType(), [pointer, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        with cgutils.for_range_slice(builder, given[0], builder.add(*given), _INT64(_CACHE_LINE)) as (line, _):
+            builder.call(function, [builder.inttoptr(line, pointer), _INT32(0), _INT32(2), _INT32(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), generate
 
 
 @intrinsic
