@@ -32,13 +32,23 @@ def serial_seconds(root, batch_size):
         run_chain(*arguments)
         parallel.append(time.thread_time() - start)
 
+    def at_rest():
+        """A loop that is still running has spent time that `parallel` does not hold yet."""
+        while True:
+            before = time.process_time()
+            time.sleep(0.2)
+            if time.process_time() - before < 0.002:
+                return time.process_time(), sum(parallel)
+
+    tasks.run_chain = timed
     with Loader(recipes.training(root, batch_size=batch_size, device="cpu")) as loader:
         batches = iter(loader)
         for _ in range(5):
             next(batches)
-        tasks.run_chain, start = timed, time.process_time()
+        start = at_rest()
         images = sum(len(next(batches)["image"]) for _ in range(40))
-        spent, inside = time.process_time() - start, sum(parallel)
+        spent, inside = (after - before for after, before in zip(at_rest(), start, strict=True))
+    tasks.run_chain = run_chain
     return (spent - inside) / images, inside / images
 
 
