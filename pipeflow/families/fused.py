@@ -111,7 +111,7 @@ class Fused(Operator):
             task, scratch = cpu.render(plan.render_table(view, output), plan.steps, source, target, scratch)
         else:
             task = cpu.copy(plan.copy_table(view, output), source, target)
-        ctx.at(self.members[0]).run(*tasks, replace(task, phase="process"), scratch=scratch)
+        ctx.at(self.members[0]).run(*tasks, task._replace(phase="process"), scratch=scratch)
         return output
 
     def run_gpu(self, ctx: Context, *inputs: Ragged, **arguments: Array) -> Ragged:

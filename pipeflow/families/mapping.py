@@ -1,6 +1,6 @@
 """Any chain of windows around one resampling, as a single map from output pixels to source pixels."""
 
-from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,7 @@ from pipeflow.kernels.filters import HALF, ONE, SUPPORT, Filter
 from pipeflow.types import Array
 
 
-@dataclass(frozen=True)
-class Mapping:
+class Mapping(NamedTuple):
     """Pixel j of an axis is centred at `origin + j * step` in the source. Every array is `[N, 2]`, for y and x.
 
     Those two and `radius` are fixed-point numbers. So crops and flips fold in exactly, and nearest-neighbour
@@ -52,8 +51,7 @@ class Mapping:
 
     def mirrored_source(self, where: Array, extent: Array) -> "Mapping":
         """The same output, read from a source that is stored mirrored."""
-        return replace(
-            self,
+        return self._replace(
             origin=np.where(where, extent * ONE - 1 - self.origin, self.origin),  # the 1 keeps ties on their pixel
             step=np.where(where, -self.step, self.step),
             low=np.where(where, extent - self.high, self.low),
@@ -63,8 +61,7 @@ class Mapping:
     def reduced_source(self, factor: Array) -> "Mapping":
         """Nearly the same output, read from a source that is `[N]` times smaller."""
         factor = factor[:, None]
-        return replace(
-            self,
+        return self._replace(
             origin=self.origin // factor,
             step=self.step // factor,
             radius=np.maximum(self.radius // factor, (SUPPORT[self.filter] * ONE).astype(np.int64)),
@@ -73,18 +70,16 @@ class Mapping:
         )
 
     def transposed(self, where: Array) -> "Mapping":
-        arrays = (getattr(self, field.name) for field in fields(self))
-        return Mapping(*(np.where(where[:, None], array[:, ::-1], array) for array in arrays))
+        return Mapping(*(np.where(where[:, None], array[:, ::-1], array) for array in self))
 
     def _cropped(self, start: Array, size: Array) -> "Mapping":
         first = np.minimum(np.maximum(start - self.inset, 0), self.size)
         end = np.minimum(np.maximum(start + size - self.inset, first), self.size)
         inset = np.minimum(np.maximum(self.inset - start, 0), size)
-        return replace(self, origin=self.origin + first * self.step, size=end - first, inset=inset, canvas=size)
+        return self._replace(origin=self.origin + first * self.step, size=end - first, inset=inset, canvas=size)
 
     def _flipped(self, where: Array) -> "Mapping":
-        return replace(
-            self,
+        return self._replace(
             origin=self.origin + where * (self.size - 1) * self.step,
             step=np.where(where, -self.step, self.step),
             inset=np.where(where, self.canvas - self.inset - self.size, self.inset),

@@ -1,7 +1,7 @@
 """From a stage's operators and one batch's shapes and arguments to the tables that the kernels read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from pipeflow.kernels.filters import ONE
 from pipeflow.kernels.steps import Change, Matrix, Steps
 from pipeflow.kernels.tables import View, saturated
 from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.runtime.ragged import Ragged, columns
 from pipeflow.types import Array
 
 MAX_OUTPUT_PIXELS = 1 << 30  # per image; beyond it a size is surely a mistake
@@ -145,7 +145,7 @@ class Plan:
 
     def _table(self, source: View, target: View) -> Array:
         if self.channels is not self.source_channels:
-            source = replace(source, stride_c=source.stride_c * (self.source_channels > 1))
+            source = source._replace(stride_c=source.stride_c * (self.source_channels > 1))
         table = target.cropped(self.mapping.inset, self.mapping.size).table(source)
         table["channels"], table["stored"] = self.channels, self.stored
         if self.frames:
@@ -214,7 +214,7 @@ def plan_stage(ctx: Context, members: Sequence[Node], inputs: Sequence[Ragged], 
         before_warp=reading if chain.warp else None,
         fill=fill,
         frames=frames,
-        shapes=np.stack([extents[axis] for axis in image_layout(spec)], axis=1),
+        shapes=columns(*(extents[axis] for axis in image_layout(spec))),
         spec=spec,
         source_dtype=source_dtype(members),
         decoder_arguments=checked[0],
@@ -222,7 +222,7 @@ def plan_stage(ctx: Context, members: Sequence[Node], inputs: Sequence[Ragged], 
 
 
 def _plan_depths(ctx: Context, members: Sequence[Node], given: Sequence[Any], batch: Ragged, layout: str) -> Mapping:
-    depths = Mapping.identity(np.stack([extent(batch, layout, "D"), np.ones(ctx.size, np.int64)], axis=1))
+    depths = Mapping.identity(columns(extent(batch, layout, "D"), np.ones(ctx.size, np.int64)))
     for member, arguments in zip(map(ctx.at, members), given, strict=True):
         if isinstance(operator := member.node.operator, Geometry) and operator.depthwise:
             window = operator.plan(member, depths.canvas, **member.checked(arguments))
@@ -241,7 +241,8 @@ def _check(
         return shown.format(*array[index])
 
     size = change.size
-    sensible = (size.min(axis=1) >= 0) & (size.prod(axis=1, dtype=np.float64) <= MAX_OUTPUT_PIXELS)
+    height, width = size.T.astype(np.float64)
+    sensible = (np.minimum(height, width) >= 0) & (height * width <= MAX_OUTPUT_PIXELS)
     ctx.require(sensible, lambda i: f"cannot make an image of {sized(size, i)} pixels")
     if not isinstance(change, Window):
         ctx.require((sizes > 0) & (size > 0), lambda i: f"cannot resize {sized(sizes, i)} pixels to {sized(size, i)}")

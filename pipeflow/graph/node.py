@@ -57,7 +57,7 @@ class Node:
     guard: "DataNode | None" = None  # the branch that it is in; see branches.py
     extents: tuple[Extents | None, ...] = ()  # of the outputs; see extents.py
 
-    @property
+    @cached_property
     def dependencies(self) -> tuple["DataNode", ...]:
         return self.inputs + tuple(v for v in (*self.arguments.values(), self.guard) if isinstance(v, DataNode))
 

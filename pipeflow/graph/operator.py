@@ -34,7 +34,7 @@ class Argument:
             raise ValueError(f"{name} takes {wanted}, not {count}")
         if self.width == 1:
             return rows[:, 0]
-        return rows if self.width is None else np.broadcast_to(rows, (len(rows), self.width))
+        return rows if self.width is None or count == self.width else rows.repeat(self.width, axis=1)
 
     def accepts(self, values: Array) -> Array:
         with np.errstate(invalid="ignore", over="ignore"):  # the tests are given NaNs and infinities, to refuse them

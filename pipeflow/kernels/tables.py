@@ -1,14 +1,13 @@
 """The descriptors that tell the kernels what to do, and the arithmetic on values that both devices share."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeflow.native.intrinsics import from_half, to_half
 from pipeflow.native.jit import Row, helper, record
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.runtime.ragged import Ragged, columns
 from pipeflow.types import Array
 
 # An image inside a flat array. Offsets and strides count elements.
@@ -21,8 +20,7 @@ IMAGE = record(source=VIEW, target=VIEW, y=AXIS, x=AXIS, channels=np.int32, stor
 _ALMOST_HALF = np.float32(0.49999997)  # adding 0.5 itself would round the float just below 0.5 up
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """A batch of `VIEW`s while they are being planned."""
 
     offset: Array
@@ -39,25 +37,25 @@ class View:
         for axis in reversed(layout):
             strides[axis], stride = stride, stride * extents[axis]
         offset = batch.offsets + sum(index * strides[axis] for axis, index in indices.items() if axis in layout)
-        size, steps = (np.stack([values["H"], values["W"]], axis=1) for values in (extents, strides))
+        size, steps = (columns(values["H"], values["W"]) for values in (extents, strides))
         return cls(offset, steps, strides.get("C", 1), size, channels)
 
     def cropped(self, start: Array, size: Array) -> "View":
-        return replace(self, offset=self.offset + (start * self.strides).sum(axis=1), size=size)
+        return self._replace(offset=self.offset + (start * self.strides).sum(axis=1), size=size)
 
     def flipped(self, where: Array) -> "View":
         last = self.cropped(where * (self.size - 1), self.size)
-        return replace(last, strides=np.where(where, -self.strides, self.strides))
+        return last._replace(strides=np.where(where, -self.strides, self.strides))
 
     def transposed(self, where: Array) -> "View":
         if not where.any():
             return self
         strides, size = (np.where(where[:, None], pair[:, ::-1], pair) for pair in (self.strides, self.size))
-        return replace(self, strides=strides, size=size)
+        return self._replace(strides=strides, size=size)
 
     def repeated(self, size: Array) -> "View":
         """The first pixel, everywhere."""
-        return replace(self, strides=self.strides * 0, size=size)
+        return self._replace(strides=self.strides * 0, size=size)
 
     def table(self, source: "View") -> Array:
         """`IMAGE` rows that fill this view from another."""
@@ -72,7 +70,7 @@ class View:
 
 def dense_view(size: Array, channels: Array, pitches: Array) -> View:
     """HWC images at offset 0, whose rows are `pitches` elements apart."""
-    return View(pitches * 0, np.stack([pitches, channels], axis=1), 1, size, channels)
+    return View(pitches * 0, columns(pitches, channels), 1, size, channels)
 
 
 def storage_type(dtype: np.dtype[Any]) -> type[Any]:

@@ -11,7 +11,7 @@ from pipeflow.graph.node import DataNode, Node
 from pipeflow.runtime import random, strided
 from pipeflow.runtime.counters import Counters
 from pipeflow.runtime.pool import Pool
-from pipeflow.runtime.ragged import Ragged, address
+from pipeflow.runtime.ragged import Ragged, address, starts
 from pipeflow.runtime.sampler import Samples
 from pipeflow.runtime.tasks import Chain, Task
 from pipeflow.runtime.workers import Threads
@@ -60,7 +60,7 @@ class Context:
 
     @property
     def size(self) -> int:
-        return len(self.samples)
+        return len(self.samples.epochs)
 
     @property
     def gpu(self) -> "Queue":
@@ -69,7 +69,9 @@ class Context:
 
     def at(self, node: Node) -> "Context":
         """The same batch as another node sees it, for an operator that stands for several."""
-        return replace(self, node=node, stage=self.stage or self.node)
+        return Context(
+            self.resources, node, self.samples, self.seed, self.failures, self.owners, self.stage or self.node
+        )
 
     def repeated(self, owners: Array) -> "Context":
         """A row for each part of a sample, such as a clip's frames. They share its draws, and fail it together."""
@@ -138,10 +140,11 @@ class Context:
 
     def allocate(self, shapes: Array, dtype: Any, *, on_gpu: bool | None = None) -> Ragged:
         """An unfilled, packed batch, by default on the node's device."""
-        size = int(shapes.prod(axis=1).sum()) * np.dtype(dtype).itemsize
+        sizes = shapes.prod(axis=1)
+        size = int(sizes.sum()) * np.dtype(dtype).itemsize
         on_gpu = self.node.device == "gpu" if on_gpu is None else on_gpu
         data = self.gpu.allocate(size) if on_gpu else self.resources.pool.host_array(size)
-        return Ragged.packed(data.view(dtype), shapes)
+        return Ragged(data.view(dtype), shapes, starts(sizes))
 
     def stack(self, samples: Sequence[Any], output: int = 0) -> Ragged:
         """Copy arrays, all on one device, into a batch for one of the node's outputs. None is a failed sample."""

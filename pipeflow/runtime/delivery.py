@@ -75,7 +75,7 @@ def produce(program: Program, step: Step, on_error: OnError, resources: Resource
             for k, (ctx, output) in enumerate(zip(contexts, program.graph.outputs, strict=True))
             if found
         ]
-    indices = program.indices(sampler, replace(samples, picks=picks).take(rows))
+    indices = program.indices(sampler, replace(samples, picks=picks).take(rows) if result.failures else samples)
     info = BatchInfo(int(samples.epochs[0]), indices, int(valid[rows].sum()), program.source_name)
     outputs = [ctx.pack(batch) for ctx, batch in zip(contexts, outputs, strict=False)]
     exports = resources.gpu.publish([batch.data for batch in outputs]) if resources.gpu else [None] * len(outputs)

@@ -1,6 +1,5 @@
 """How one set of samples goes through a built graph."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.runtime.sampler import Sampler, Samples
 from pipeflow.types import Array
 
+_QUICKER_TO_COPY = 8  # values of a constant, for which broadcasting costs more
 _schedules: WeakKeyDictionary[Graph, Sequence[Node]] = WeakKeyDictionary()
 
 
@@ -46,7 +46,7 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
     """Run every node on the samples of its branch. No operator sees a sample again once it has failed."""
     result, alive = Result(np.arange(len(samples))), np.ones(len(samples), bool)
     values: dict[Slot, _Value] = {}
-    uses_left = Counter(program.graph.uses)
+    uses_left = dict(program.graph.uses)
     for node in _schedule(program.graph):
         outputs: Sequence[_Value] | None = None
         started = resources.counters.start_stage()
@@ -66,7 +66,7 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
         resources.counters.end_stage(node, started, sum(batch.data.nbytes for batch in batches))
         if resources.observer:
             resources.observer(ctx, outputs[0].rows, batches)
-        values.update({(node, n): value for n, value in enumerate(outputs) if uses_left[node, n]})
+        values.update({(node, n): value for n, value in enumerate(outputs) if (node, n) in uses_left})
         for value in node.dependencies:
             uses_left[value.slot] -= 1
             if not uses_left[value.slot]:
@@ -142,7 +142,8 @@ def _error(program: Program, ctx: Context, sampler: Sampler, row: int) -> Sample
 
 def _per_sample(ctx: Context, name: str, value: DataNode | Array, rows: Array, values: dict[Slot, _Value]) -> Any:
     if not isinstance(value, DataNode):
-        repeated = np.broadcast_to(value, (ctx.size, *value.shape))
+        small = value.size <= _QUICKER_TO_COPY
+        repeated = value[None].repeat(ctx.size, 0) if small else np.broadcast_to(value, (ctx.size, *value.shape))
         return Ragged.dense(repeated) if name in ctx.node.operator.ragged_arguments else repeated
     batch = values[value.slot].at(rows)
     if name in ctx.node.operator.ragged_arguments:

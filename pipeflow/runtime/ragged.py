@@ -73,6 +73,11 @@ def starts(sizes: Array) -> Array:
     return np.asarray(sizes.cumsum() - sizes)
 
 
+def columns(*values: Array) -> Array:
+    """`np.stack(values, axis=1)`, in a fraction of its time."""
+    return np.array(values).T.copy()
+
+
 def address(array: Any) -> int:
     """The address of a NumPy or CuPy array's first element."""
     return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)

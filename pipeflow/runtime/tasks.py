@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
@@ -23,8 +23,7 @@ def _unexplained(index: int) -> Exception:
     return RuntimeError("a kernel failed")
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     """A `@task` kernel with its table, one row per sample."""
 
     kernel: Kernel

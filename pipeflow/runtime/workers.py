@@ -69,7 +69,7 @@ class _Job:
         self._work: Callable[[], None] | None = work
         self._lock = threading.Lock()
         self._helpers = 0
-        self._done = threading.Event()
+        self._done: SimpleQueue[None] = SimpleQueue()  # far cheaper than an Event
         self._errors: list[BaseException] = []
 
     def help(self) -> None:
@@ -85,10 +85,10 @@ class _Job:
             self._work = work = None  # nothing is left to claim, so latecomers need not start
             self._helpers -= 1
             if not self._helpers:
-                self._done.set()
+                self._done.put(None)
 
     def wait(self) -> None:
-        self._done.wait()
+        self._done.get()
         if self._errors:
             raise self._errors.pop()
 

@@ -1,6 +1,7 @@
 """From the many ways to ask for a size, to an output size and the region of the input that it shows."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class Sizing:
         if self.rounding not in _ROUNDINGS:
             raise ValueError(f"size_rounding must be one of {tuple(_ROUNDINGS)}, not {self.rounding!r}")
 
-    @property
+    @cached_property
     def rules(self) -> dict[str, Argument]:
         return FILTER_RULES | {
             **dict.fromkeys(("size", "scales", "roi_start", "roi_end"), between(-FAR, FAR, self.axes)),

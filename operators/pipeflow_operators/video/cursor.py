@@ -31,6 +31,7 @@ class Cursor:
         self._invalid_data = av.InvalidDataError
         self._shows, self._sizes = index.packets["frame"], index.packets["size"]
         self._container: Any = None
+        self._may_skip = self._skipping = False
         self._packets: Iterator[Any] = iter(())
         self._ready: deque[tuple[int, Any]] = deque()  # decoded, and not yet asked for
         self._fed = 0  # the number of the next packet
