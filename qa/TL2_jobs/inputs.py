@@ -40,6 +40,7 @@ def thumbnails(folder, extension):
     target, rng = _class_folder(folder), np.random.default_rng(0)
     for n, picture in enumerate(itertools.islice(_photographs(), 200)):
         small = picture.resize((64, 64))
+        small.info.clear()  # colour profiles would go into the PNGs, and peers would spend time on warnings
         for k, (x, y) in enumerate(rng.integers(0, 33, (20, 2)).tolist()):
             small.crop((x, y, x + 32, y + 32)).save(target / f"{n}-{k}.{extension}", quality=90)
     return folder
