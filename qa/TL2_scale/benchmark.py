@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import multiprocessing
 import os
-import resource
 import shutil
 import statistics
 import tempfile
@@ -12,7 +11,7 @@ import time
 from pathlib import Path
 
 from qa.support import DATA, contenders
-from qa.support.race import race
+from qa.support.race import peak_megabytes, race
 
 
 def in_new_process(function, *arguments):
@@ -57,9 +56,10 @@ def start_up(root):
     from pipeflow import Loader, recipes
 
     next(iter(Loader(recipes.training(DATA / "imagenet", batch_size=1, device="cpu"))))  # loads the kernels
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the earlier peak, which would hide part of the growth
+    before, start = peak_megabytes(), time.perf_counter()
     loader = Loader(recipes.training(root, batch_size=64, device="cpu"))
-    seconds, memory = time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    seconds, memory = time.perf_counter() - start, peak_megabytes() - before
     times = [time.perf_counter() for _, _ in zip(range(65), loader, strict=False)]
     return seconds, memory, (times[-1] - times[4]) / 60
 

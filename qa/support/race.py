@@ -38,7 +38,7 @@ def _serve(pipe, make, arguments):
     pipe.send("ready")
     try:
         while seconds := pipe.recv():
-            pipe.send((_rate(step, seconds), _peak_megabytes()))
+            pipe.send((_rate(step, seconds), peak_megabytes()))
     except EOFError:
         pass
 
@@ -70,5 +70,5 @@ def _busy_ticks():
     return user + nice + system
 
 
-def _peak_megabytes():
+def peak_megabytes():
     return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
