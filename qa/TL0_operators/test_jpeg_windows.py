@@ -158,6 +158,18 @@ def test_no_file_inherits_the_tables_of_another(pad):
     assert_same([good[n] for n in sorted(good)], [with_pillow(data) for data in (other, standard) * 24])
 
 
+def test_damaged_files_decode_alike_alone_and_after_others():
+    rng, files = np.random.default_rng(0), []
+    for coding, channels in list(itertools.product(CODINGS, (1, 3))) * 25:
+        data = bytearray(encode(picture(40, 56, channels, noise=30), **coding))
+        data[rng.integers(data.index(b"\xff\xdb"), len(data) // 2)] = rng.integers(256)
+        files.append(padded(bytes(data)) if rng.random() < 0.5 else bytes(data))
+    graph = partial(fn.decoders.image_crop, crop=(20, 20))
+    (alone, bad_alone), (shared, bad_shared) = (survivors(files, graph, batch_size=size) for size in (1, 100))
+    assert len(alone) > 100 and len(bad_alone) > 10 and bad_shared.keys() == bad_alone.keys()
+    assert_same([shared[n] for n in alone], list(alone.values()))
+
+
 def test_the_abi_matches_the_c_headers(tmp_path):
     structs = {
         "struct jpeg_decompress_struct": abi.DECOMPRESS,

@@ -1,7 +1,7 @@
 """From the many ways to ask for a size, to an output size and the region of the input that it shows."""
 
+import functools
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,14 +36,9 @@ class Sizing:
         if self.rounding not in _ROUNDINGS:
             raise ValueError(f"size_rounding must be one of {tuple(_ROUNDINGS)}, not {self.rounding!r}")
 
-    @cached_property
+    @property
     def rules(self) -> dict[str, Argument]:
-        return FILTER_RULES | {
-            **dict.fromkeys(("size", "scales", "roi_start", "roi_end"), between(-FAR, FAR, self.axes)),
-            **dict.fromkeys(("resize_z", "resize_y", "resize_x"), between(-FAR, FAR)),
-            "max_size": between(1, FAR, self.axes),
-            "alignment": between(0, 1, self.axes),
-        }
+        return _rules(self.axes)
 
     def plan(self, ctx: Context, sizes: Array, arguments: dict[str, Array]) -> tuple[Array, Array, Array]:
         """The output's size, and the region's start and end, each `[N, axes]`."""
@@ -77,6 +72,16 @@ class Sizing:
             return np.asarray(np.minimum(np.where(given, wanted, scale * extent), limit))
         scale = scale.min(axis=1) if self.mode == "not_larger" else scale.max(axis=1)
         return np.asarray(extent * np.minimum(scale, (limit / extent).min(axis=1))[:, None])
+
+
+@functools.cache
+def _rules(axes: int) -> dict[str, Argument]:
+    return FILTER_RULES | {
+        **dict.fromkeys(("size", "scales", "roi_start", "roi_end"), between(-FAR, FAR, axes)),
+        **dict.fromkeys(("resize_z", "resize_y", "resize_x"), between(-FAR, FAR)),
+        "max_size": between(1, FAR, axes),
+        "alignment": between(0, 1, axes),
+    }
 
 
 def filters(size: Array, start: Array, end: Array, min_filter: Array, mag_filter: Array) -> Array:
