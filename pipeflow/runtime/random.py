@@ -3,7 +3,6 @@
 Saved loader states rely on these exact values, so they must never change.
 """
 
-import functools
 import hashlib
 
 import numpy as np
@@ -17,7 +16,6 @@ _ROUNDS = 8
 _INTEGERS = array_of(np.int64)
 
 
-@functools.lru_cache(1024, typed=True)
 def derive_key(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
