@@ -1,4 +1,5 @@
 import codecs
+import itertools
 import re
 import unicodedata
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 from pipeflow import DatasetError, GraphError, Loader, SampleError, fn, pipeline_def
+from pipeflow_operators.storage import local
 from qa.support.files import write_tree
 
 
@@ -174,3 +176,29 @@ def test_a_real_folder_is_listed_as_glob_lists_it(data):
     loader = Loader(reading(file_root=data / "imagenet"))
     found = [row for files, labels in loader for row in zip(loader.info.sources, map(len, files), labels, strict=True)]
     assert paths and found == [(str(path), path.stat().st_size, classes.index(path.parent)) for path in paths]
+
+
+def rewritten_after_measuring(monkeypatch, path, contents):
+    """A pipeline over one file, which gets the next of `contents` whenever its size has been taken."""
+    measure = local.measure
+
+    def measure_and_rewrite(*arguments):
+        sizes = measure(*arguments)
+        path.write_bytes(next(contents))
+        return sizes
+
+    path.write_bytes(b"old text")
+    monkeypatch.setattr(local, "measure", measure_and_rewrite)
+    return reading(files=[path], batch_size=1, prefetch_queue_depth=0, on_error="raise")
+
+
+@pytest.mark.parametrize("content", [b"new", b"a much longer text"])
+def test_a_file_that_is_replaced_during_the_read_comes_whole(tmp_path, monkeypatch, content):
+    pipe = rewritten_after_measuring(monkeypatch, tmp_path / "a.jpg", itertools.repeat(content))
+    assert bytes(pipe.run()[0].at(0)) == content
+
+
+def test_a_file_that_keeps_growing_fails(tmp_path, monkeypatch):
+    pipe = rewritten_after_measuring(monkeypatch, tmp_path / "a.jpg", map(bytes, itertools.count(20)))
+    with pytest.raises(SampleError, match="keeps changing"):
+        pipe.run()

@@ -17,6 +17,8 @@ from pipeflow_operators.storage.storage import Storage
 if TYPE_CHECKING:
     from pipeflow_operators.storage.prefetch import Request
 
+_READ_ATTEMPTS = 3  # for a file that is replaced between being measured and being read
+
 
 class FileSet:
     """Absolute paths or URLs as one block of zero-terminated strings, which compiled code opens and millions fit in.
@@ -82,10 +84,14 @@ class FileSet:
         def name(row: int) -> str:
             return self.path(files[row])
 
-        lengths = local.measure(ctx, paths, name, limit) if sizes is None else sizes
-        contents = ctx.allocate(lengths[:, None], np.uint8)
-        loading = local.loading(paths, np.zeros_like(lengths) if starts is None else starts, contents, name)
-        ctx.run(loading, *then(contents), light=True)
+        for _ in range(_READ_ATTEMPTS):
+            for sample in _resized(ctx):
+                del ctx.failures[sample]
+            lengths = local.measure(ctx, paths, name, limit) if sizes is None else sizes
+            contents = ctx.allocate(lengths[:, None], np.uint8)
+            ctx.run(local.loading(paths, starts, contents, name), *then(contents), light=True)
+            if not _resized(ctx):
+                break
         ctx.stop_at_failures()
         return contents
 
@@ -124,3 +130,7 @@ class FileSet:
             prefetcher.put_back({requests[row]: piece for row, piece in enumerate(pieces) if row not in ctx.failures})
         ctx.stop_at_failures()
         return contents
+
+
+def _resized(ctx: Context) -> list[int]:
+    return [sample for sample, (_, cause) in ctx.failures.items() if isinstance(cause, local.Resized)]

@@ -16,7 +16,9 @@ from pipeflow.runtime.ragged import Ragged
 from pipeflow.runtime.tasks import Task
 from pipeflow.types import Array
 
-_RANGE = record(path=np.int64, start=np.int64, size=np.int64, data=np.int64, limit=np.int64)
+_RANGE = record(
+    path=np.int64, start=np.int64, size=np.int64, data=np.int64, limit=np.int64, whole=np.int32, resized=np.int32
+)
 _FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # opening a named pipe would otherwise hang
 _SEEK_END = os.SEEK_END
 
@@ -24,6 +26,10 @@ _open = c_function("open", INT, POINTER, INT)
 _lseek = c_function("lseek", LONG, INT, LONG, INT)
 _pread = c_function("pread", LONG, INT, POINTER, LONG, LONG)
 _close = c_function("close", INT, INT)
+
+
+class Resized(OSError):
+    """A file has been replaced or written to since it was measured."""
 
 
 def prepare() -> None:
@@ -40,11 +46,18 @@ def measure(ctx: Context, paths: Array, name: Callable[[int], str], limit: int) 
     return rows["size"].copy()
 
 
-def loading(paths: Array, starts: Array, target: Ragged, name: Callable[[int], str]) -> Task:
-    """The task that fills each sample of `target` from its file."""
-    rows = np.empty(len(paths), _RANGE)
-    rows["path"], rows["start"], rows["size"], rows["data"] = paths, starts, target.sizes, target.addresses
-    return Task(_load, rows, lambda i: _diagnose(name(i), int(starts[i]), int(rows["size"][i]), 0))
+def loading(paths: Array, starts: Array | None, target: Ragged, name: Callable[[int], str]) -> Task:
+    """The task that fills each sample of `target` from its file. Without `starts`, a sample must be all of it."""
+    rows = np.zeros(len(paths), _RANGE)
+    rows["path"], rows["size"], rows["data"] = paths, target.sizes, target.addresses
+    rows["start"], rows["whole"] = (0, True) if starts is None else (starts, False)
+
+    def explain(index: int) -> Exception:
+        if rows["resized"][index]:
+            return Resized("the file keeps changing while it is being read")
+        return _diagnose(name(index), int(rows["start"][index]), int(rows["size"][index]), 0)
+
+    return Task(_load, rows, explain)
 
 
 def too_large(size: int, limit: int) -> OSError:
@@ -87,11 +100,11 @@ def _load(file: Row, scratch: int) -> bool:
     descriptor = _open(file.path, _FLAGS)
     if descriptor < 0:
         return False
-    done = 0
+    done, file.resized = 0, file.whole and _lseek(descriptor, 0, _SEEK_END) != file.size
     while done < file.size:
         count = _pread(descriptor, file.data + done, file.size - done, file.start + done)
         if count <= 0:
             break
         done += count
     _close(descriptor)
-    return bool(done == file.size)
+    return bool(done == file.size and not file.resized)
