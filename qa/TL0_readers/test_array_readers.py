@@ -1,8 +1,10 @@
 """The readers of .npy, .npz and HDF5, and `decoders.numpy`, against what NumPy and h5py read from their own files."""
 
+import io
 import os
 import sys
 import zipfile
+from unittest import mock
 
 import fsspec
 import h5py
@@ -11,7 +13,7 @@ import pytest
 
 from pipeflow import Loader, fn, pipeline_def, types
 from pipeflow.errors import DatasetError, GraphError
-from pipeflow_operators.readers.arrays import datasets, formats, readers, region
+from pipeflow_operators.readers.arrays import datasets, formats, npy, readers, region
 from qa.support.conformance import assert_same, run_on
 from qa.support.datasets.arrays import saved
 from qa.support.reading import as_lists, as_texts, counted, epoch, pipeline, read, read_skipping
@@ -348,3 +350,14 @@ def test_the_decoder_looks_past_a_bad_first_file(tmp_path):
     assert "not a .npy file" in reasons["bad"]
     with pytest.raises(GraphError, match="none of the first samples is an array"):
         fn.decoders.numpy(fn.readers.file(files=files[0])[0])
+
+
+def test_a_header_is_parsed_again_when_another_thread_upsets_the_parser():
+    np.save(file := io.BytesIO(), array := np.arange(91, dtype="<i2").reshape(13, 7))
+    outcomes = [
+        SystemError("AST constructor recursion depth mismatch"),
+        np.lib.format.header_data_from_array_1_0(array),
+    ]
+    npy._parse.cache_clear()
+    with mock.patch("ast.literal_eval", side_effect=outcomes):
+        assert_same([npy.load(file.getvalue())], [array])

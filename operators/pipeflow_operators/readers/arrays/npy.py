@@ -129,7 +129,7 @@ def _parse(header: bytes) -> Layout:
         raise ValueError("it is cut short within its header")
     try:
         text = header[10 if header[6] == 1 else 12 :].decode("latin-1")
-        entries = ast.literal_eval(text.replace("L,", ",").replace("L)", ")").strip())  # Python 2's long integers
+        entries = _literal(text.replace("L,", ",").replace("L)", ")").strip())  # Python 2's long integers
         dtype, shape = np.lib.format.descr_to_dtype(entries["descr"]), entries["shape"]
         if type(shape) is not tuple or len(shape) > _MOST_AXES or entries["fortran_order"] not in (True, False):
             raise ValueError(entries)
@@ -139,3 +139,10 @@ def _parse(header: bytes) -> Layout:
     except (SyntaxError, ValueError, TypeError, LookupError, OverflowError, RecursionError, MemoryError):
         raise ValueError(f"its header is damaged: {header[10:]!r:.120}") from None
     return Layout(checked_dtype(dtype), shape, fortran, len(header))
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except SystemError:  # Python 3.11's parser fails if a finaliser lets another thread parse meanwhile
+        return ast.literal_eval(text)
