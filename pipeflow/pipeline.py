@@ -39,7 +39,8 @@ class Pipeline(Inspectable):
         on_error: What a bad sample does: "raise" a `SampleError`, or warn and "skip" or "replace" it.
         error_budget: How many samples this rank may skip or replace in an epoch. By default 100, or 1% of the data
             set if that is more.
-        optimize: False runs every operator by itself.
+        optimize: False runs every operator by itself. A fused resize may round a value the other way, by one level,
+            and a later operator such as `equalize` may magnify that.
         py_num_workers: Processes for each source with `parallel=True`. By default `num_threads`; 0 starts none.
         output_dtype: The type that the outputs must have: one for all, or a list with None for any.
         output_ndim: Likewise their rank.
