@@ -60,7 +60,7 @@ class Context:
 
     @property
     def size(self) -> int:
-        return len(self.samples.epochs)
+        return len(self.samples)
 
     @property
     def gpu(self) -> "Queue":

@@ -47,7 +47,6 @@ def serial_seconds(root, batch_size):
         start = at_rest()
         images = sum(len(next(batches)["image"]) for _ in range(40))
         spent, inside = (after - before for after, before in zip(at_rest(), start, strict=True))
-    tasks.run_chain = run_chain
     return (spent - inside) / images, inside / images
 
 
