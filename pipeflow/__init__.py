@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from pipeflow import types
+from pipeflow import compat, types
 from pipeflow.errors import (
     DatasetError,
     DeviceError,
@@ -14,6 +14,7 @@ from pipeflow.errors import (
     SampleWarning,
     StateError,
 )
+from pipeflow.graph import syntax
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.syntax import newaxis
 from pipeflow.loader import Loader
@@ -41,10 +42,15 @@ __all__ = [
     "pipeline_def",
     "types",
 ]
+# Most of these import the operators, which import the engine through this package.
+_ON_FIRST_USE = ("auto_aug", "custom", "distributed", "fn", "math", "ops", "recipes", "samplers", "testing", "tfrecord")
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These re-export the operators, which import the engine, so importing them above would be circular.
-    if name in ("auto_aug", "custom", "distributed", "fn", "math", "ops", "recipes", "samplers", "tfrecord"):
+    if name in _ON_FIRST_USE:
         return importlib.import_module(f"pipeflow.{name}")
     raise AttributeError(f"module 'pipeflow' has no attribute {name!r}")
+
+
+compat.install()
+syntax.loaders.append(lambda: __getattr__("fn"))

@@ -1,10 +1,10 @@
-"""Everything that pipeflow raises or warns with."""
+"""Everything that pipeflow raises or warns with, and the parts of its messages."""
 
+import difflib
 import importlib
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any
-
-from pipeflow.text import printable
 
 
 class PipeflowError(Exception):
@@ -67,3 +67,13 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f'in the pipeflow checkout, run pip install ".[{extra}]"',
             name=module,
         ) from None
+
+
+def printable(text: str) -> str:
+    """With escapes for whatever could steer a terminal, start a line of its own or fail to encode."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+    return f". Did you mean {close[0]!r}?" if close else ""

@@ -1,19 +1,15 @@
 """Epochs over a pipeline. Framework plugins subclass `Loader` and only convert the tensors."""
 
 import operator
-import warnings
 from collections.abc import Iterator, Mapping
-from fractions import Fraction
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from pipeflow import state
-from pipeflow.errors import GraphError
-from pipeflow.pipeline import Pipeline
+from pipeflow.pipeline import Pipeline, runner_of
 from pipeflow.runtime.delivery import BatchInfo
-from pipeflow.runtime.sampler import Step
 from pipeflow.runtime.streams import Ended
+from pipeflow.sampling import state
 from pipeflow.tensors import Batch, Tensor
 
 
@@ -35,13 +31,11 @@ class Loader:
             raise TypeError(f"Loader takes a Pipeline, not {type(pipe).__name__}{hint}")
         if last_batch not in ("partial", "drop", "pad"):
             raise ValueError(f'last_batch must be "partial", "drop" or "pad", not {last_batch!r}')
-        if not (pipe.program.sources or pipe.program.streams):
-            raise GraphError("a pipeline without a reader or an external source has no epochs; use pipe.run()")
-        sampler = pipe.program.sampler(pipe.batch_size, pipe.seed, last_batch)
         self.pipe = pipe
+        self._runner = runner_of(pipe)
+        self._position = self._runner.epochs(last_batch)
         self._ragged: set[int] = set()  # outputs that stay lists, even in a last batch of one sample
         self.info: BatchInfo | None = None  # describes the batch just yielded
-        self._step = sampler.step(0)  # the next one to yield
         self._begun = False  # whether a loop has asked for a batch of this epoch, so that a new one abandons it
         self._restored: int | None = None  # the epoch of a state just loaded
         self._spent = False  # whether the next loop is that epoch's remainder, and nothing remains
@@ -54,31 +48,32 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
-        return self._step.epoch
+        return self._position.step.epoch
 
     @property
     def samples_left(self) -> int:
         """How many samples this rank has yet to get in that epoch, without padding."""
-        return self._counted_step.samples_left()
+        return self._position.counted_step.samples_left()
 
     def __len__(self) -> int:
-        return self._counted_step.sampler.steps
+        return self._position.counted_step.sampler.steps
 
     def __bool__(self) -> bool:
         return True  # whether or not it has a length
 
     def __iter__(self) -> Iterator[Any]:
         if self._begun:
-            self._move_to(self._step.sampler.step(self.epoch + 1))
+            self._position.begin(self.epoch + 1)
+            self._end_loop()
         self._loop = object()
         spent, self._spent = self._spent, False
         return iter(()) if spent else _Epoch(self)
 
     def peek(self) -> list[Batch]:
         """The next batch's outputs, without taking it or reporting its failures. Empty if there is no such batch."""
-        self._place_streams()
+        self._runner.seek(self._position)
         try:
-            return self.pipe.peek(self._step)
+            return self._runner.peek(self._position.step)
         except Ended:
             return []
 
@@ -89,24 +84,17 @@ class Loader:
         if epoch == self._restored:
             self._spent = epoch != self.epoch  # "drop" with larger steps than were saved can leave nothing
         else:
-            self._move_to(self._step.sampler.step(epoch))
+            self._position.begin(epoch)
+            self._end_loop()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded, as JSON data. Any rank's state restores every rank."""
-        return state.save(self._step, self._fingerprints())
+        return self._position.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next loop continue from a saved position, with any batch size and number of ranks."""
-        sampler = self._step.sampler
-        # Ranks that were seeded one by one must not all take the seed of the rank that saved.
-        keep_seed = self.pipe.seeded and sampler.ranks > 1
-        streams = self.pipe.program.streams
-        step = state.restore(state_dict, sampler, self._fingerprints(), keep_seed=keep_seed)
-        if any(stream.rewinds for stream in streams):
-            state.check_streams(state_dict, sampler, any_batch_size=self._streams_count_samples)
-        if step != self._step and not all(stream.rewinds for stream in streams):
-            warnings.warn("an external source cannot be rewound, so it carries on from where it is", stacklevel=2)
-        self._move_to(step)
+        self._position.restore(state_dict, seeded=self.pipe.seeded)
+        self._end_loop()
         self._restored = state_dict["epoch"]
 
     def close(self) -> None:
@@ -118,46 +106,28 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def _counted_step(self) -> Step:
-        if not self.pipe.program.sources:
-            raise TypeError("the length of an external source is not known before it ends")
-        return self._step
-
-    @property
-    def _streams_count_samples(self) -> bool:
-        return self.pipe.program.streams.go_to_any_sample and not self._step.sampler.ordering.deals
-
-    def _place_streams(self) -> None:
-        if self.pipe.program.streams:
-            step = self._step
-            batches = Fraction(step.samples_before, step.sampler.batch_size)
-            self.pipe.seek(step.epoch, batches if self._streams_count_samples else step.iteration)
-
-    def _fingerprints(self) -> list[str]:
-        return [dataset.fingerprint for dataset in self.pipe.program.datasets.values()]
-
-    def _move_to(self, step: Step) -> None:
-        self._step, self._loop = step, object()
+    def _end_loop(self) -> None:
+        self._loop = object()
         self._begun, self._restored, self._spent = False, None, False
 
     def _next_batch(self) -> Any:
         self._begun, self._restored = True, None
         while not (batches := self._fetch()):  # a stream's batch that was dropped, or failed as a whole
-            self._step = self._step.next
-        outputs = self.pipe.structured([self._converted(n, batch) for n, batch in enumerate(batches)])
-        self._step = self._step.next
-        self._begun = self._step.position > 0
+            self._position.advance()
+        outputs = self._runner.definition.structure([self._converted(n, batch) for n, batch in enumerate(batches)])
+        self._position.advance()
+        self._begun = self._position.step.position > 0
         return outputs
 
     def _fetch(self) -> list[Batch]:
-        self._place_streams()
+        self._runner.seek(self._position)
         try:
-            batches, self.info = self.pipe.fetch(self._step)
+            batches, self.info = self._runner.fetch(self._position.step)
         except Ended:
-            if self.pipe.program.sources:
+            if self._position.has_length:
                 raise RuntimeError("an external source ended before the readers' epoch; give it cycle=True") from None
-            self._step, self._begun = self._step.sampler.step(self.epoch + 1), False
+            self._position.begin(self.epoch + 1)
+            self._begun = False
             raise StopIteration from None
         return batches
 

@@ -1,30 +1,49 @@
 """The pipeline as users run it."""
 
-import contextlib
 import functools
 import inspect
-import os
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
-from pipeflow.errors import DeviceError, GraphError, SampleError
+from pipeflow.building.definition import Definition
+from pipeflow.building.runner import Runner
+from pipeflow.building.settings import HINTS, Settings
+from pipeflow.core.dtypes import DataType
+from pipeflow.errors import GraphError, SampleError
 from pipeflow.graph.conversion import do_not_convert as do_not_convert
-from pipeflow.graph.node import DataNode
-from pipeflow.inspection.methods import Inspectable
-from pipeflow.runtime.delivery import BatchInfo, Delivery
-from pipeflow.runtime.executor import Executor
-from pipeflow.runtime.failures import FailureLog
-from pipeflow.runtime.feeds import Feed
-from pipeflow.runtime.intake import stream_handle
+from pipeflow.graph.node import DataNode, Node
+from pipeflow.graph.registry import refuse_unknown
+from pipeflow.graph.trace import calling
+from pipeflow.inspection import reports
+from pipeflow.inspection.profile import Profile
+from pipeflow.runtime.delivery import OnError
+from pipeflow.runtime.inputs import stream_handle
 from pipeflow.runtime.program import Program
-from pipeflow.runtime.sampler import Step
-from pipeflow.runtime.streams import Ended, Iteration, Stream
-from pipeflow.settings import SETTINGS
 from pipeflow.tensors import Batch
 
+if TYPE_CHECKING:
+    from PIL import Image
 
-class Pipeline(Inspectable):
+T = TypeVar("T")
+
+
+class _Setting(Generic[T]):
+    """An attribute of a pipeline that is a field of its `Settings`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, pipe: Any, owner: type) -> T:
+        value: T = self if pipe is None else getattr(pipe._settings, self._name)  # type: ignore[assignment]
+        return value
+
+    def __set__(self, pipe: Any, value: T) -> None:
+        # A subclass may set one before it calls `Pipeline.__init__`.
+        setattr(vars(pipe).setdefault("_settings", SimpleNamespace()), self._name, value)
+
+
+class Pipeline:
     """A graph of operators and the threads that run it.
 
     Define the graph with `@pipeline_def`, in a with-block that calls `set_outputs`, or by overriding `define_graph`.
@@ -47,43 +66,88 @@ class Pipeline(Inspectable):
         output_layout: Likewise their layout.
     """
 
-    def _begin(self) -> None:
-        super()._begin()
-        self.executor_type: Callable[..., Executor] = Executor
-        self._log = FailureLog(self.on_error, self.error_budget)
-        self._executor: Executor | None = None
-        self._stop: weakref.finalize[[], Pipeline] = weakref.finalize(self, self._opened.close)
-        self._close_streams = weakref.finalize(self, _close_all, self._streams.values())
-        self._closed = False
-        self._next_run: Step | None = None
-        self._fed: list[Feed] = []  # the built graph's
-        self._set_up = 0  # calls of `iter_setup` whose batches have not been taken
+    batch_size = _Setting[int]()
+    num_threads = _Setting[int]()
+    device_id = _Setting[int | None]()
+    seed = _Setting[int]()
+    seeded = _Setting[bool]()
+    prefetch_queue_depth = _Setting[int]()
+    enable_conditionals = _Setting[bool]()
+    on_error = _Setting[OnError]()
+    error_budget = _Setting[int | None]()
+    optimize = _Setting[bool]()
+    py_num_workers = _Setting[int]()
+
+    def __init__(
+        self,
+        batch_size: int | None = None,
+        num_threads: int | None = None,
+        device_id: int | None = None,
+        seed: int | None = None,
+        exec_pipelined: bool = True,  # a hint, named here to keep DALI's positions
+        prefetch_queue_depth: int | Mapping[str, int] = 2,
+        *,
+        enable_conditionals: bool = False,
+        on_error: OnError = "raise",
+        error_budget: int | None = None,
+        optimize: bool = True,
+        py_num_workers: int | None = None,
+        output_dtype: DataType | Sequence[DataType | None] | None = None,
+        output_ndim: int | Sequence[int | None] | None = None,
+        output_layout: str | Sequence[str | None] | None = None,
+        **hints: Any,
+    ) -> None:
+        with calling("Pipeline"):
+            refuse_unknown(hints, SETTINGS)
+            expected = {"dtype": output_dtype, "ndim": output_ndim, "layout": output_layout}
+            self._settings = Settings(
+                *(batch_size, num_threads, device_id, seed, prefetch_queue_depth, enable_conditionals),
+                *(on_error, error_budget, optimize, py_num_workers, expected),
+            )
+        self.max_batch_size = self.batch_size
+        self._definition = Definition(self._settings, self)
+        self._runner = Runner(self._definition)
+
+    # Defining
+
+    @classmethod
+    def current(cls) -> Any:
+        """The pipeline that is being defined, or None."""
+        definition = Definition.current()
+        return definition and definition.owner()
+
+    def __enter__(self) -> Self:
+        self._definition.__enter__()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._definition.__exit__(kind, error, traceback)
+
+    def define_graph(self) -> Any:
+        """Override this to return the outputs: a node, a tuple or a dict."""
+        raise GraphError("the pipeline has no outputs: call set_outputs, or override define_graph")
+
+    def set_outputs(self, *outputs: Any) -> None:
+        """Name the outputs: one or more nodes, or one dict of them."""
+        self._definition.set_outputs(*outputs)
+
+    def keep(self, effect: Node) -> None:
+        """Have a node run, though no output depends on it."""
+        self._definition.keep(effect)
 
     def build(self) -> None:
         """List the data and compile the kernels. Anything that needs this calls it.
 
         If the graph has a source that is fed, this waits until its first batch shows its type.
         """
-        self._begin_tracing()
-        if all(feed.seen for feed in self._feeds):
-            self._build()
+        self._definition.begin_tracing()
+        if all(feed.seen for feed in self._definition.feeds):
+            self._definition.build()
 
     @property
     def program(self) -> Program:
-        if self._program is None:
-            self._begin_tracing()
-            with contextlib.suppress(Ended):
-                self._call_iter_setup(self._feeds, 1)
-            while not self._build():
-                next(feed for feed in self._feeds if not feed.seen).wait_for_first()
-        assert self._program is not None
-        return self._program
-
-    def _build(self) -> bool:
-        if self._program is None and (graph := self._settled_graph()):
-            self._check_outputs(graph.outputs)
-            self._program, self._fed = self._compile(graph), self._feeds
-        return self._program is not None
+        """The built graph, for plugins. It is no part of the public API."""
+        return self._runner.program
 
     # Running
 
@@ -96,19 +160,13 @@ class Pipeline(Inspectable):
         """
         for name, data in inputs.items():
             self.feed_input(name, data)
-        batches: list[Batch] = []
-        while not batches:
-            try:
-                batches, _ = self.fetch(step := self._run_step())
-            except Ended:
-                raise StopIteration from None
-            self._next_run = step.next
-        outputs = self.structured(batches)
+        batches = self._runner.run()
+        outputs = self._definition.structure(batches)
         return (outputs,) if isinstance(outputs, Batch) else outputs
 
     def schedule_run(self) -> None:
         """Start on the batch that `share_outputs` will give, without waiting for it."""
-        self._running_executor().start(self._run_step())
+        self._runner.running_executor().start(self._runner.endless.step)
 
     def share_outputs(self) -> Any:
         """The same as `run`."""
@@ -121,22 +179,11 @@ class Pipeline(Inspectable):
 
     def reset(self) -> None:
         """Start the external sources' next epoch, if one of them has ended. Readers go on by themselves."""
-        if self._program and any(stream.has_ended() for stream in self._program.streams):
-            self.seek(epoch := self._program.streams.epoch + 1, 0)
-            if not self._program.sources:
-                self._next_run = self._run_step().sampler.step(epoch)
+        self._runner.reset()
 
     def close(self) -> None:
         """Stop the threads and free the buffers. Batches already taken stay valid."""
-        self._closed = True
-        self._close_streams()
-        self._stop()
-        self._executor = None
-
-    def _run_step(self) -> Step:
-        if self._next_run is None:
-            self._next_run = self.program.endless_sampler(self.batch_size, self.seed).step(0)
-        return self._next_run
+        self._runner.close()
 
     # Feeding
 
@@ -152,84 +199,34 @@ class Pipeline(Inspectable):
 
         `cuda_stream` is one that may still be writing `data`. `use_copy_kernel` is a hint.
         """
-        feed = self._feed_of(data_node)
-        if self._program and layout and layout != feed.spec.layout:
+        feed = self._definition.feed_of(data_node)
+        if self._definition.program and layout and layout != feed.spec.layout:
             raise GraphError(f"the pipeline is built, so the layout {layout!r} must be given to fn.external_source")
         feed.feed(data, layout or "", stream_handle(cuda_stream), self.batch_size)
 
     def iter_setup(self) -> None:
         """Override this to call `feed_input` for one batch, or to raise `StopIteration` at the end of an epoch."""
 
-    def _call_iter_setup(self, feeds: list[Feed], ahead: int) -> None:
-        while self._set_up < ahead and not any(feed.is_ending for feed in feeds):
-            try:
-                self.iter_setup()
-                self._set_up += 1
-            except StopIteration:
-                if not feeds:
-                    raise Ended from None
-                for feed in feeds:
-                    feed.put(Ended())
+    # Inspecting
 
-    # For loaders
+    def explain(self, format: Literal["text", "dot", "mermaid"] = "text") -> str:
+        """The stages that the optimised graph runs, and where: as text, or drawn for Graphviz or Mermaid."""
+        return reports.explain(self._runner, format)
 
-    def fetch(self, step: Step) -> tuple[list[Batch], BatchInfo]:
-        """The batch of one step. If this raises, asking for the same step again carries on.
+    def profile(self, seconds: float | None = None) -> Profile:
+        """Where the time has gone so far. With `seconds`, or before any use, it runs by itself at full speed instead.
 
-        Where there are only streams, a batch that is dropped or fails as a whole has no outputs.
+        That leaves loaders where they are, but does use up the batches of external sources.
         """
-        delivery = self._delivery(step)
-        self._log.settle(delivery, step)
-        if not delivery.outputs and (self.program.sources or not self.program.streams):
-            raise self._log.nothing_left()
-        self._running_executor().advance()
-        self._set_up -= 1
-        return self._batches(delivery), delivery.info
+        return reports.profile(self._runner, seconds)
 
-    def peek(self, step: Step) -> list[Batch]:
-        """What `fetch` will give, with nothing consumed or reported."""
-        return self._batches(self._delivery(step))
+    def sample(self, index: int, epoch: int = 0) -> Any:
+        """Make sample `index` of the data set exactly as training does in an epoch, as NumPy arrays."""
+        return reports.sample(self._runner, index, epoch)
 
-    def seek(self, epoch: int, iteration: Iteration) -> None:
-        """Say which of the external sources' batches the next step gets."""
-        if (streams := self.program.streams).epoch != epoch or streams.iteration != iteration:
-            self._running_executor().cancel()
-            streams.seek(epoch, iteration)
-
-    def structured(self, items: Sequence[Any]) -> Any:
-        """One item per output, arranged as the outputs were: alone, in a tuple or in a dict."""
-        return self._structure(items)
-
-    def _delivery(self, step: Step) -> Delivery:
-        executor, self._sampler_in_use = self._running_executor(), step.sampler
-        self._call_iter_setup(self._fed, max(1, self.prefetch_queue_depth) if self._fed else 1)
-        for feed in self._fed:
-            feed.demand()
-        return executor.peek(step)
-
-    def _batches(self, delivery: Delivery) -> list[Batch]:
-        parts = zip(delivery.outputs, self.program.graph.outputs, delivery.exports, strict=False)
-        return [Batch(data, node.spec.layout, export, delivery.info) for data, node, export in parts]
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RuntimeError("the pipeline is closed")
-
-    def _running_executor(self) -> Executor:
-        self._check_open()
-        if self._executor is None or self._executor.pid != os.getpid():  # threads do not survive a fork
-            program = self.program
-            if self._device and self._device.pid != os.getpid():
-                raise DeviceError("CUDA cannot be used after fork. Build the pipeline in a spawned process instead")
-            if self._executor and program.streams:
-                raise RuntimeError("an external source that has run cannot be used after fork. Make a new pipeline")
-            depth, on_error = self.prefetch_queue_depth, self._log.on_error
-            self._executor = self.executor_type(program, self.num_threads, depth, on_error, self._device)
-            self._stop.detach()  # the executor closes the program, once its threads are done with it
-            self._stop = weakref.finalize(self, self._executor.close)  # also runs at exit
-        return self._executor
-
-    # Describing
+    def preview(self, samples: int = 4, epoch: int = 0) -> "Image.Image":
+        """A picture of an epoch's first samples, up to a batch, after each operator. A notebook shows it inline."""
+        return reports.preview(self._runner, samples, epoch)
 
     @property
     def failures(self) -> list[SampleError]:
@@ -237,7 +234,7 @@ class Pipeline(Inspectable):
 
         Beyond 10,000 samples, or `error_budget` if that is more, those that failed longest ago are forgotten.
         """
-        return self._log.failures
+        return self._runner.log.failures
 
     @property
     def class_names(self) -> list[str]:
@@ -261,6 +258,14 @@ class Pipeline(Inspectable):
         return {reader: meta["epoch_size_padded"] for reader, meta in self.reader_meta().items()}
 
 
+SETTINGS = {*inspect.signature(Pipeline).parameters, *HINTS} - {"hints"}
+
+
+def runner_of(pipe: Pipeline) -> Runner:
+    """The engine behind a pipeline, for loaders and plugins. It is no part of the public API."""
+    return pipe._runner
+
+
 @overload
 def pipeline_def(function: Callable[..., Any], /, **settings: Any) -> Callable[..., Pipeline]: ...
 @overload
@@ -280,12 +285,7 @@ def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any)
         own = {k: v for k, v in keywords.items() if k in parameters or (open_ended and k not in SETTINGS)}
         given = {k: v for k, v in keywords.items() if k in SETTINGS or k not in own}
         pipe = Pipeline(**(settings | given))
-        pipe.define(functools.partial(function, *arguments, **own))
+        pipe._definition.define(functools.partial(function, *arguments, **own))
         return pipe
 
     return create
-
-
-def _close_all(streams: Iterable[Stream]) -> None:
-    for stream in streams:
-        stream.close()

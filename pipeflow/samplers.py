@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pipeflow.core.dtypes import Array
+from pipeflow.core.ragged import starts
 from pipeflow.errors import DatasetError
-from pipeflow.families.source import Dataset
 from pipeflow.native.jit import array_of, compiled
-from pipeflow.runtime.order import Draws, Ordering
-from pipeflow.runtime.ragged import starts
-from pipeflow.types import Array
+from pipeflow.runtime.source import Dataset
+from pipeflow.sampling.order import Draws, Ordering
 
 __all__ = [
     *("BlockShuffle", "Buckets", "ClassBalanced", "ContiguousShards", "Distributed"),

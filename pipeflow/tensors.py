@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from pipeflow import copying
+from pipeflow.core.dtypes import Array, DALIDataType, DataType, as_dtype, to_dali_type
+from pipeflow.core.ragged import Ragged, address
+from pipeflow.cuda import copying
 from pipeflow.runtime.delivery import BatchInfo
-from pipeflow.runtime.ragged import Ragged, address
-from pipeflow.types import Array, DALIDataType, DataType, as_dtype, to_dali_type
 
 if TYPE_CHECKING:
     from pipeflow.cuda.export import Export

@@ -10,10 +10,8 @@ from typing import ClassVar
 import numpy as np
 
 from pipeflow import Loader, fn, pipeline_def
+from pipeflow.custom import between, emit, operator
 from pipeflow.families.image import Geometry, Window
-from pipeflow.graph.operator import between
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import emit
 
 
 @dataclass(frozen=True)

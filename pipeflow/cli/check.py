@@ -14,8 +14,9 @@ from typing import Any
 from PIL import Image
 
 from pipeflow import DatasetError, ErrorBudgetExceeded, Pipeline, fn
-from pipeflow.text import printable
-from pipeflow_operators.decoders import pillow
+from pipeflow.errors import printable
+from pipeflow.pipeline import runner_of
+from pipeflow_operators.codecs import pillow
 from pipeflow_operators.decoders.image import MAX_PIXELS
 from pipeflow_operators.readers.file import DEFAULT_FILTERS
 from pipeflow_operators.storage.paths import files_under, matcher
@@ -77,7 +78,7 @@ def _good_files(pipe: Pipeline, total: int) -> Iterator[tuple[int, Image.Image]]
     with contextlib.closing(pipe), warnings.catch_warnings(action="ignore"):
         while step.epoch == 0:
             with contextlib.suppress(ErrorBudgetExceeded):
-                (numbers, encoded, _), info = pipe.fetch(step)
+                (numbers, encoded, _), info = runner_of(pipe).fetch(step)
                 for n in range(info.valid):
                     yield numbers.at(n).item(), pillow.open_image(encoded.at(n).tobytes())
             _show_progress(step.end, total)

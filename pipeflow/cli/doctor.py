@@ -12,11 +12,11 @@ from PIL import Image
 
 import pipeflow
 from pipeflow import cuda, fn
+from pipeflow.core.cache import cache_root
+from pipeflow.graph.node import DeviceName
 from pipeflow.graph.registry import load_plugins
-from pipeflow.graph.trace import Device
-from pipeflow.native.cache import cache_root
 from pipeflow.runtime.workers import usable_cores
-from pipeflow_operators.decoders import libjpeg, nvjpeg
+from pipeflow_operators.codecs.jpeg import libjpeg, nvjpeg
 
 _PACKAGES = (
     *("numpy", "numba", "pillow", "torch"),
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     _say("kernel cache", cache_root())
     _say("CPU", f"{usable_cores()} usable cores")
     _say("JPEG on the CPU", libjpeg.description())
-    backends: dict[str, tuple[Device, dict[str, Any]]] = {"CPU": ("cpu", {})}
+    backends: dict[str, tuple[DeviceName, dict[str, Any]]] = {"CPU": ("cpu", {})}
     if obstacle := cuda.obstacle():
         _say("GPU", f"not usable: {obstacle}")
     else:
@@ -49,11 +49,11 @@ def run(options: argparse.Namespace) -> int:
     return 0 if all(results) else 1
 
 
-def _report_gpu() -> dict[str, tuple[Device, dict[str, Any]]]:
+def _report_gpu() -> dict[str, tuple[DeviceName, dict[str, Any]]]:
     device = cuda.open_device(None)
     _say("GPU", "{} (device {}, compute capability {}.{})".format(device.name, device.id, *device.capability))
     _say("nvJPEG", nvjpeg.obstacle() or nvjpeg.version())
-    backends: dict[str, tuple[Device, dict[str, Any]]] = {"GPU": ("mixed", {})}
+    backends: dict[str, tuple[DeviceName, dict[str, Any]]] = {"GPU": ("mixed", {})}
     if not nvjpeg.obstacle():
         backends["nvJPEG"] = "mixed", {"jpeg_backend": "nvjpeg"}
         engines = nvjpeg.hardware_engines(device)
@@ -63,7 +63,7 @@ def _report_gpu() -> dict[str, tuple[Device, dict[str, Any]]]:
     return backends
 
 
-def _self_test(name: str, path: Path, device: Device, options: dict[str, Any]) -> bool:
+def _self_test(name: str, path: Path, device: DeviceName, options: dict[str, Any]) -> bool:
     """Decode, resize, crop, mirror and normalise one picture, and compare with Pillow."""
     y, x, channel = np.ogrid[:300, :400, :3]
     Image.fromarray((128 + 120 * np.sin(y / 9 + channel) * np.cos(x / 13)).astype(np.uint8)).save(path, quality=95)

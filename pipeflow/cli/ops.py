@@ -9,7 +9,7 @@ import textwrap
 from enum import Enum
 from typing import Any
 
-from pipeflow.errors import PipeflowError
+from pipeflow.errors import PipeflowError, suggestion
 from pipeflow.graph import registry
 
 _PREFACE = """# Operator reference
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     registry.load_plugins()
     names = sorted(registry.entries) if name is None else [name.removeprefix("fn.")]
     if names[0] not in registry.entries:
-        raise PipeflowError(f"there is no operator {name!r}{registry.suggestion(names[0], registry.entries)}")
+        raise PipeflowError(f"there is no operator {name!r}{suggestion(names[0], registry.entries)}")
     entries = [registry.entries[key] for key in names]
 
     if options.json:

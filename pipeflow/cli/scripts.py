@@ -15,7 +15,7 @@ from typing import Any
 from PIL import Image
 
 from pipeflow import PipeflowError, Pipeline
-from pipeflow.settings import SETTINGS
+from pipeflow.pipeline import SETTINGS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.cuda.device import Gpu
 
 _INSTALL = 'in the pipeflow checkout, run pip install ".[cuda12]" or ".[cuda13]"'
 
@@ -22,7 +22,7 @@ def obstacle() -> str | None:
         return f"CUDA does not start ({str(error).strip().splitlines()[0]})"
 
 
-def open_device(device_id: int | None) -> "Device":
-    from pipeflow.cuda.device import Device
+def open_device(device_id: int | None) -> "Gpu":
+    from pipeflow.cuda.device import Gpu
 
-    return Device(device_id)
+    return Gpu(device_id)

@@ -18,7 +18,7 @@ from pipeflow.errors import DeviceError
 _HOST_MEMORY = 1  # cudaMemoryTypeHost
 
 
-class Device:
+class Gpu:
     """One GPU. The current device is per thread: call these methods inside `selected()` or `new_stream()`."""
 
     xp: Any = cupy

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from pipeflow.runtime.pool import Block
-from pipeflow.runtime.ragged import address
-from pipeflow.types import Array
+from pipeflow.core.dtypes import Array
+from pipeflow.core.pool import Block
+from pipeflow.core.ragged import address
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.cuda.device import Gpu
 
 # DLPack's numbers for these are also CUDA's handles.
 _LEGACY_STREAM, _PER_THREAD_STREAM, _UNORDERED = 1, 2, -1
@@ -22,7 +22,7 @@ class Export:
 
     CUDA: ClassVar[int] = 2  # DLPack's device type
 
-    device: "Device"
+    device: "Gpu"
     ready: Any
     block: Block
 

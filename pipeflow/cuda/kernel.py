@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from pipeflow.core.ragged import address
 from pipeflow.native.jit import helper
-from pipeflow.runtime.ragged import address
 
 
 @dataclass(frozen=True, eq=False)

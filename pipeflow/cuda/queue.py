@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeflow.core.dtypes import Array
+from pipeflow.core.pool import Block, Pool
+from pipeflow.core.ragged import address
 from pipeflow.cuda.export import Export
 from pipeflow.cuda.kernel import GpuKernel
-from pipeflow.runtime.pool import Block, Pool
-from pipeflow.runtime.ragged import address
-from pipeflow.types import Array
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.cuda.device import Gpu
 
 _ALIGNMENT = 16
 _LARGEST_GRID = 65_535  # along y and z
@@ -31,7 +31,7 @@ class Queue:
     Each lane has its own pool, so the stream's order alone makes it safe to reuse a block that no one else has seen.
     """
 
-    def __init__(self, device: "Device", stream: int, host_pool: Pool) -> None:
+    def __init__(self, device: "Gpu", stream: int, host_pool: Pool) -> None:
         self.device = device
         self.stream = stream
         self.xp = device.xp
@@ -42,7 +42,7 @@ class Queue:
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, device: "Device", host_pool: Pool) -> Iterator["Queue"]:
+    def open(cls, device: "Gpu", host_pool: Pool) -> Iterator["Queue"]:
         with device.new_stream() as stream:
             yield cls(device, stream, host_pool)
 

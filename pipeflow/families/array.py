@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeflow.core.ragged import Ragged
 from pipeflow.graph.node import DataNode, Node
 from pipeflow.graph.operator import Operator
 from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
 from pipeflow.runtime.strided import packed, prepare
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.cuda.device import Gpu
 
 
 @dataclass(frozen=True)
@@ -42,5 +42,5 @@ class ViewOperator(Operator):
 class CopyOperator(ViewOperator):
     """It moves values with `strided.copy`, which serves both devices."""
 
-    def prepare(self, node: Node, device: "Device | None") -> None:
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
         prepare(DataNode(node), device)

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.kernels.tables import saturated
+from pipeflow.core.dtypes import Array, saturated
 from pipeflow.native.lowering import COMPARISONS, Call, Operand
-from pipeflow.types import Array
 
 BOOL, FLOAT = np.dtype(np.bool_), np.dtype(np.float32)
 

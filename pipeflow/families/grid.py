@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 import numba
 import numpy as np
 
+from pipeflow.core.dtypes import Array
+from pipeflow.core.ragged import address
 from pipeflow.cuda.kernel import GpuKernel, gpu_kernel
 from pipeflow.graph.node import Node
 from pipeflow.graph.operator import Operator
 from pipeflow.native.intrinsics import arrays_at, private_copy
 from pipeflow.native.jit import Kernel, Row, helper, record, task
 from pipeflow.native.rgb import as_rgb
+from pipeflow.native.tasks import Task
 from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import address
-from pipeflow.runtime.tasks import Task
-from pipeflow.types import Array
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.cuda.device import Gpu
 
 ROWS_PER_LAUNCH = 65_535  # CUDA's limit on blocks along z
 
@@ -32,7 +32,7 @@ class GridKernel:
     on_cpu: Kernel
     on_gpu: GpuKernel
 
-    def prepare(self, node: Node, device: "Device | None") -> None:
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
         if device and node.device == "gpu":
             device.load(self.on_gpu)
         else:
@@ -131,7 +131,7 @@ class GridOperator(Operator):
     def compute(self, ctx: Context, /, *inputs: Any, **arguments: Any) -> Any:
         raise NotImplementedError
 
-    def prepare(self, node: Node, device: "Device | None") -> None:
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
         for kernel in self.kernels(node):
             kernel.prepare(node, device)
 

@@ -11,14 +11,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from pipeflow.core.dtypes import Array, fits_float32
+from pipeflow.core.ragged import Ragged, strides_of, unrolled
+from pipeflow.core.spec import Spec
 from pipeflow.families.grid import GridKernel, GridOperator
-from pipeflow.families.image import fits_float32
-from pipeflow.graph.node import DataNode, Node, Spec
+from pipeflow.graph.node import DataNode, Node
 from pipeflow.graph.trace import emit
 from pipeflow.native.jit import Row, helper, record
 from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
-from pipeflow.types import Array
 
 _PER_FRAME = "_per_frame"  # ends the name of an argument that has a value for each frame
 
@@ -41,28 +41,6 @@ def pixel_layout(spec: Spec, *, volumes: bool = False) -> str:
         hint = ". Decode it first" if spec == Spec(np.dtype(np.uint8), 1) else ""
         raise ValueError(f"the input must be {kinds} (such as HW, HWC, CHW or FHWC), not {spec}{hint}")
     return layout
-
-
-def unrolled(counts: Array) -> tuple[Array, Array]:
-    """For groups of these sizes laid end to end: each member's group, and its number within that."""
-    groups = np.repeat(np.arange(len(counts)), counts)
-    return groups, np.arange(len(groups)) - starts(counts)[groups]
-
-
-def strides_of(shapes: Array) -> Array:
-    """The strides, in elements, of contiguous arrays of these shapes."""
-    strides = np.ones_like(shapes)
-    strides[:, :-1] = shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
-    return strides
-
-
-def padded(values: Ragged) -> Array:
-    """Small host values as one float64 array, with zeros after each sample's end along every axis."""
-    result = np.zeros((len(values), *values.shapes.max(axis=0, initial=0).tolist()))
-    sample, number = unrolled(values.sizes)
-    position = number[:, None] // strides_of(values.shapes)[sample] % values.shapes[sample]
-    result[sample, *position.T] = values.data[values.offsets[sample] + number]
-    return result
 
 
 @dataclass(frozen=True)
@@ -185,11 +163,6 @@ def require_arithmetic(dtype: np.dtype[Any]) -> None:
         raise ValueError(f"the input must be float32, float16 or integers of up to 16 bits, not {dtype}. Cast it first")
 
 
-def require_uint8(dtype: np.dtype[Any]) -> None:
-    if dtype != np.uint8:
-        raise ValueError(f"the input must be uint8, not {dtype}")
-
-
 @dataclass(frozen=True)
 class PixelOperator(GridOperator):
     """A member gives `apply`, which sees each argument that has a rule as an array with a row for each frame."""
@@ -245,7 +218,7 @@ class PixelOperator(GridOperator):
     def _checked(self, ctx: Context, frames: Frames, name: str, values: Ragged) -> Array:
         if not values.is_uniform:
             raise ValueError(f"{name} must have the same shape for every frame of a batch")
-        rule, dense = self.rules[name], padded(values)
+        rule, dense = self.rules[name], values.padded()
         shaped = rule.shaped(name, dense)
         frames.require(ctx, rule.accepts(shaped), lambda i: rule.complaint(name, dense[i]))
         return shaped
@@ -261,17 +234,6 @@ class MovingOperator(PixelOperator):
         pass
 
 
-def bits_of(dtype: np.dtype[Any]) -> type[Any]:
-    """The unsigned type of the same size."""
-    unsigned: type[Any] = np.dtype(f"u{dtype.itemsize}").type
-    return unsigned
-
-
-def white(dtype: np.dtype[Any]) -> int:
-    """The value of full brightness."""
-    return 1 if dtype.kind in "fb" else int(np.iinfo(dtype).max)
-
-
 def is_per_frame(name: str, value: Any, images: DataNode) -> bool:
     """Whether an argument has a value for each frame. The input must then have frames."""
     if not (isinstance(value, DataNode) and value.spec.layout.startswith("F") and isinstance(images, DataNode)):
@@ -279,10 +241,3 @@ def is_per_frame(name: str, value: Any, images: DataNode) -> bool:
     if "F" not in images.spec.layout:
         raise ValueError(f'{name} has a value for each frame, but the input, {images.spec}, has no axis "F"')
     return True
-
-
-def refuse_per_frame(images: DataNode, **arguments: Any) -> None:
-    """For operators that treat a clip as one array, and would take the frames' values for something else."""
-    for name, value in arguments.items():
-        if is_per_frame(name, value, images):
-            raise ValueError(f"{name} cannot have a value for each frame, only one for the whole clip")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pipeflow.external.function import python_function
+from pipeflow.external.source import external_source
 from pipeflow.fn import _aliases, decoders, io, noise, random, readers, reductions, segmentation, transforms
 from pipeflow.graph.registry import Namespace
 from pipeflow_operators.audio.augment import spec_augment
@@ -11,17 +13,6 @@ from pipeflow_operators.audio.preemphasis import preemphasis_filter
 from pipeflow_operators.audio.resample import audio_resample, resample
 from pipeflow_operators.audio.silence import nonsilent_region
 from pipeflow_operators.audio.spectrum import power_spectrum, spectrogram
-from pipeflow_operators.colour.brightness import (
-    brightness,
-    brightness_contrast,
-    brightness_fixed,
-    color_temp,
-    contrast,
-    exposure,
-)
-from pipeflow_operators.colour.spaces import color_space_conversion
-from pipeflow_operators.colour.tables import gamma_correction, lookup_table, posterize, solarize
-from pipeflow_operators.colour.twist import color_twist, hsv, hue, saturation
 from pipeflow_operators.coordinates.points import coord_flip, coord_transform
 from pipeflow_operators.coordinates.windows import random_crop_generator, roi_random_crop
 from pipeflow_operators.decoders.peek import peek_image_shape
@@ -29,31 +20,48 @@ from pipeflow_operators.detection.anchors import box_encoder, box_iou_matcher
 from pipeflow_operators.detection.crop import random_bbox_crop, ssd_random_crop
 from pipeflow_operators.detection.moves import bb_flip, bbox_paste, bbox_rotate
 from pipeflow_operators.detection.together import warp_together
-from pipeflow_operators.effects.erase import erase
-from pipeflow_operators.effects.fog import fog
-from pipeflow_operators.effects.grid_mask import grid_mask
-from pipeflow_operators.effects.jitter import jitter
-from pipeflow_operators.effects.jpeg import jpeg_compression_distortion
-from pipeflow_operators.effects.multi_paste import multi_paste
-from pipeflow_operators.effects.noise import snp_noise
-from pipeflow_operators.effects.paste import paste
-from pipeflow_operators.effects.rain import rain
-from pipeflow_operators.effects.shading import blend, vignette
-from pipeflow_operators.effects.snow import snow
-from pipeflow_operators.external.function import python_function
-from pipeflow_operators.external.source import external_source
-from pipeflow_operators.filters.clahe import clahe
-from pipeflow_operators.filters.custom import filter
-from pipeflow_operators.filters.histogram import autocontrast, equalize
-from pipeflow_operators.filters.linear import blur, gaussian_blur, laplacian
-from pipeflow_operators.filters.median import median_blur
-from pipeflow_operators.filters.sharpness import sharpness
-from pipeflow_operators.image.crop import center_crop, crop
-from pipeflow_operators.image.flip import flip
-from pipeflow_operators.image.normalize import crop_mirror_normalize
-from pipeflow_operators.image.random_crop import random_crop, random_resized_crop
-from pipeflow_operators.image.resize import resize, tensor_resize
-from pipeflow_operators.image.resize_presets import pixelate, resize_crop, resize_crop_mirror, resize_mirror_normalize
+from pipeflow_operators.image.colour.brightness import (
+    brightness,
+    brightness_contrast,
+    brightness_fixed,
+    color_temp,
+    contrast,
+    exposure,
+)
+from pipeflow_operators.image.colour.spaces import color_space_conversion
+from pipeflow_operators.image.colour.tables import gamma_correction, lookup_table, posterize, solarize
+from pipeflow_operators.image.colour.twist import color_twist, hsv, hue, saturation
+from pipeflow_operators.image.effects.erase import erase
+from pipeflow_operators.image.effects.fog import fog
+from pipeflow_operators.image.effects.grid_mask import grid_mask
+from pipeflow_operators.image.effects.jitter import jitter
+from pipeflow_operators.image.effects.jpeg import jpeg_compression_distortion
+from pipeflow_operators.image.effects.multi_paste import multi_paste
+from pipeflow_operators.image.effects.noise import snp_noise
+from pipeflow_operators.image.effects.paste import paste
+from pipeflow_operators.image.effects.rain import rain
+from pipeflow_operators.image.effects.shading import blend, vignette
+from pipeflow_operators.image.effects.snow import snow
+from pipeflow_operators.image.filters.clahe import clahe
+from pipeflow_operators.image.filters.custom import filter
+from pipeflow_operators.image.filters.histogram import autocontrast, equalize
+from pipeflow_operators.image.filters.linear import blur, gaussian_blur, laplacian
+from pipeflow_operators.image.filters.median import median_blur
+from pipeflow_operators.image.filters.sharpness import sharpness
+from pipeflow_operators.image.geometry.crop import center_crop, crop
+from pipeflow_operators.image.geometry.flip import flip
+from pipeflow_operators.image.geometry.normalize import crop_mirror_normalize
+from pipeflow_operators.image.geometry.random_crop import random_crop, random_resized_crop
+from pipeflow_operators.image.geometry.resize import resize, tensor_resize
+from pipeflow_operators.image.geometry.resize_presets import (
+    pixelate,
+    resize_crop,
+    resize_crop_mirror,
+    resize_mirror_normalize,
+)
+from pipeflow_operators.image.warps.fields import remap, water
+from pipeflow_operators.image.warps.lenses import fish_eye, lens_correction, sphere
+from pipeflow_operators.image.warps.projective import rotate, warp_affine, warp_perspective
 from pipeflow_operators.mixing.operators import cutmix, mixup, mosaic
 from pipeflow_operators.random.choice import batch_permutation
 from pipeflow_operators.tensor.arithmetic import tensor_add_tensor_float, tensor_mul_scalar_float
@@ -69,9 +77,6 @@ from pipeflow_operators.tensor.rearrange import copy, permute_batch, sequence_re
 from pipeflow_operators.tensor.reshape import expand_dims, nop, per_frame, reinterpret, reshape, squeeze
 from pipeflow_operators.tensor.slice import slice_array as slice
 from pipeflow_operators.tensor.subscript import element_extract
-from pipeflow_operators.warps.fields import remap, water
-from pipeflow_operators.warps.lenses import fish_eye, lens_correction, sphere
-from pipeflow_operators.warps.projective import rotate, warp_affine, warp_perspective
 
 __all__ = [
     "audio_resample",

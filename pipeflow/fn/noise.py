@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipeflow.graph.registry import Namespace
-from pipeflow_operators.effects.noise import gaussian, salt_and_pepper, shot
+from pipeflow_operators.image.effects.noise import gaussian, salt_and_pepper, shot
 
 __all__ = ["gaussian", "salt_and_pepper", "shot"]
 

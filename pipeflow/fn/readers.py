@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from pipeflow.external.dataset import dataset
 from pipeflow.graph.registry import Namespace
 from pipeflow_operators.readers.arrays.readers import hdf5, npz, numpy
 from pipeflow_operators.readers.coco.reader import coco
-from pipeflow_operators.readers.dataset import dataset
 from pipeflow_operators.readers.file import file
 from pipeflow_operators.readers.nemo_asr import nemo_asr
 from pipeflow_operators.readers.records.caffe import caffe, caffe2
@@ -15,7 +15,7 @@ from pipeflow_operators.readers.records.webdataset import webdataset
 from pipeflow_operators.readers.sequence import sequence
 from pipeflow_operators.readers.tables.csv import csv
 from pipeflow_operators.readers.tables.parquet import parquet
-from pipeflow_operators.readers.video import video, video_resize
+from pipeflow_operators.readers.video.reader import video, video_resize
 
 __all__ = [
     "caffe",

@@ -1,15 +1,18 @@
 """Reporting a bad keyword argument under the name that the user wrote."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntEnum
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 
 from pipeflow.graph.node import DataNode
+
+T = TypeVar("T")
 
 _KINDS = {
     bool: "True or False",
@@ -70,3 +73,9 @@ def passing(passes: Mapping[str, str], given: Collection[str]) -> Iterator[None]
         if subject not in given and (own := [name for name in given if passes.get(name) == subject]):
             error.args = (f"{own[0]} {complaint}",)
         raise
+
+
+def take_options(kind: type[T], keywords: dict[str, Any]) -> T:
+    """A dataclass of the keywords that are its fields, which are removed from `keywords`."""
+    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: keywords.pop(name) for name in names if name in keywords})

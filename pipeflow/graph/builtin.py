@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Extents, Node, Spec
+from pipeflow.core.dtypes import Array, as_dtype
+from pipeflow.core.ragged import Ragged
+from pipeflow.core.spec import Extents, Spec
+from pipeflow.graph.node import Node
 from pipeflow.graph.operator import Operator
-from pipeflow.runtime import strided
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.types import Array, as_dtype
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
     from pipeflow.runtime.context import Context
 
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 class Constant(Operator):
     value: Array
     layout: str
+    is_constant = True
 
     def infer(self, *inputs: Spec) -> Spec:
         if self.layout and len(self.layout) != self.value.ndim:
@@ -42,11 +42,11 @@ class Transfer(Operator):
         return node.inputs[0].extents
 
     def run_cpu(self, ctx: "Context", batch: Ragged) -> Ragged:
-        batch = strided.packed(ctx, batch)
+        batch = ctx.pack(batch)
         return batch.with_data(ctx.gpu.download(batch.data))
 
     def run_gpu(self, ctx: "Context", batch: Ragged) -> Ragged:
-        batch = strided.packed(ctx, batch)
+        batch = ctx.pack(batch)
         return batch.with_data(ctx.gpu.upload(batch.data))
 
 
@@ -91,19 +91,9 @@ class Merge(Operator):
         axes = zip(*(value.extents for value in node.inputs[: len(node.inputs) // 2]), strict=True)
         return tuple(extents[0] if len(set(extents)) == 1 else None for extents in axes)
 
-    def prepare(self, node: Node, device: "Device | None") -> None:
-        strided.prepare(DataNode(node), device)
-
     def run_cpu(self, ctx: "Context", *parts: tuple[Array, Ragged]) -> Any:
         """Takes the rows and the result of each branch that any sample took."""
-        if len(parts) == 1:
-            return parts[0][1]
-        shapes = np.empty((ctx.size, ctx.node.specs[0].ndim), np.int64)
-        for rows, batch in parts:
-            shapes[rows] = batch.shapes
-        output = ctx.allocate(shapes, ctx.node.specs[0].dtype)
-        strided.copy_samples(ctx, output, parts)
-        return output
+        return ctx.merge(parts)
 
     run_gpu = run_cpu
 

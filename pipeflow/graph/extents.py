@@ -6,15 +6,10 @@
 import math
 from collections.abc import Iterable
 
-from pipeflow.graph.node import DataNode, Extents
+from pipeflow.core.spec import Extents
+from pipeflow.graph.node import DataNode
 
 SMALL_SAMPLE = 512  # elements; up to here NumPy takes a whole batch in less time than waking the workers does
-
-
-def known_shape(value: DataNode) -> tuple[int, ...] | None:
-    """The shape of every sample, or None."""
-    known = tuple(extent for extent in value.extents if extent is not None)
-    return known if len(known) == value.spec.ndim else None
 
 
 def is_bulky(value: DataNode) -> bool:

@@ -4,32 +4,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
-import numpy as np
-
+from pipeflow.core.dtypes import Array
+from pipeflow.core.spec import Extents, Spec
 from pipeflow.errors import GraphError
 from pipeflow.graph.syntax import Syntax
-from pipeflow.types import Array
 
 if TYPE_CHECKING:
     from pipeflow.graph.operator import Operator
 
 Place: TypeAlias = Literal["cpu", "gpu"]
+DeviceName: TypeAlias = Literal["cpu", "gpu", "mixed", "auto"]
 Slot: TypeAlias = tuple["Node", int]  # a hashable name for one output of a node
-Extents: TypeAlias = tuple[int | None, ...]  # a shape, with None for what only the data will tell
-
-
-@dataclass(frozen=True)
-class Spec:
-    """What all samples of an output have in common."""
-
-    dtype: np.dtype[Any]
-    ndim: int
-    layout: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.dtype} {self.layout or f'{self.ndim}-d'}"
 
 
 @dataclass(frozen=True)
@@ -83,18 +70,31 @@ class DataNode(Syntax):
         return (None,) * self.spec.ndim if known is None else known
 
     @property
+    def known_shape(self) -> tuple[int, ...] | None:
+        """The shape of every sample, if tracing can tell."""
+        known = tuple(extent for extent in self.extents if extent is not None)
+        return known if len(known) == self.spec.ndim else None
+
+    @property
+    def roots(self) -> list[Node]:
+        """The nodes that bring in the data that this is made from, such as readers. Constants are not among them."""
+        nodes = Graph((), effects=(self.node,)).nodes
+        return [node for node in nodes if not node.dependencies and not node.operator.is_constant]
+
+    @property
     def device(self) -> Place:
         return self.node.device
 
     def gpu(self) -> "DataNode":
         """The same data on the GPU."""
-        return self._on("gpu")
+        return self.to("gpu")
 
     def cpu(self) -> "DataNode":
         """The same data in host memory."""
-        return self._on("cpu")
+        return self.to("cpu")
 
-    def _on(self, device: Place) -> "DataNode":
+    def to(self, device: DeviceName) -> "DataNode":
+        """The same data where an operator's `device` argument would put it."""
         from pipeflow.graph.trace import transfer  # tracing is built on this module
 
         return transfer(self, device)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from pipeflow.graph.node import Node, Spec
-from pipeflow.types import Array
+from pipeflow.core.dtypes import Array
+from pipeflow.core.spec import Spec
+from pipeflow.graph.node import Node
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.cuda.device import Gpu
     from pipeflow.runtime.context import Context
 
 
@@ -52,9 +53,6 @@ def positive(width: int | None = 1) -> Argument:
     return Argument(width, lambda values: np.isfinite(values) & (values > 0), "positive and finite")
 
 
-NOT_NEGATIVE = Argument(1, lambda values: np.isfinite(values) & (values >= 0), "finite and not negative")
-
-
 @dataclass(frozen=True)
 class Operator:
     """A frozen dataclass whose fields are the settings that all samples share.
@@ -66,6 +64,7 @@ class Operator:
 
     rules: ClassVar[Mapping[str, Argument]] = {}
     phase: ClassVar[str] = "process"  # or "read", "decode" or "transfer": what a profile counts its time as
+    is_constant: ClassVar[bool] = False  # whether all samples are the same
     ragged_arguments: ClassVar[tuple[str, ...]] = ()  # those that may differ in shape, and so arrive as a `Ragged`
 
     def infer(self, *inputs: Spec) -> Spec | tuple[Spec, ...]:
@@ -73,13 +72,13 @@ class Operator:
         return inputs[0]
 
     def known_shape(self, node: Node, index: int) -> tuple[int | None, ...] | None:
-        """The shape of every sample of an output, if tracing can tell. See `extents.known_shape`."""
+        """The shape of every sample of an output, if tracing can tell. None stands for an unknown extent."""
         return None
 
-    def prepare(self, node: Node, device: "Device | None") -> None:
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
         """Compile what the node needs. Called by `Pipeline.build`."""
 
-    def describe(self, node: Node, device: "Device | None") -> str:
+    def describe(self, node: Node, device: "Gpu | None") -> str:
         """A remark for `Pipeline.explain`."""
         return ""
 
@@ -88,7 +87,3 @@ class Operator:
 
     def run_gpu(self, ctx: "Context", *inputs: Any, **arguments: Any) -> Any:
         raise NotImplementedError
-
-    @property
-    def has_gpu_form(self) -> bool:
-        return type(self).run_gpu is not Operator.run_gpu

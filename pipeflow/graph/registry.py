@@ -1,6 +1,5 @@
 """The public operators, ours and other packages'. A function's signature and docstring are its only schema."""
 
-import difflib
 import functools
 import inspect
 import re
@@ -9,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
+from pipeflow.errors import suggestion
 from pipeflow.graph.arguments import check_kind, passing
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.trace import as_node, calling
@@ -17,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 ENTRY_POINT_GROUP = "pipeflow.operators"
 COMMON_HINTS = ("bytes_per_sample_hint", "preserve")
+_DOCUMENTED_ARGUMENT = re.compile(r"^(    (\w+): .*(?:\n        .*)*)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def operator(
     """Register a function as `fn.<name>`; a dot in the name makes a namespace.
 
     Args:
-        gpu: It has a GPU form.
+        gpu: It takes inputs on the GPU, or puts its outputs there. `pipeflow.testing` checks that this is true.
         hints: DALI's tuning arguments, which are accepted and have no effect.
         forwards: The functions that it passes its `**options` to. Their keywords join its signature and docstring.
         passes: The arguments that it hands on under other names, and those names. Errors then use the user's.
@@ -77,11 +78,13 @@ def operator(
     def register(function: F) -> F:
         full_name = name or function.__name__
         if forwards:
-            _adopt_keywords(function, forwards)
+            forwarding(*forwards)(function)
         parameters = inspect.signature(function).parameters
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         # A seed means nothing to an operator that takes none, but `**arguments` may be taking it.
-        ignored = {*COMMON_HINTS, *hints, *([] if open_ended else ["seed"])} - set(parameters)
+        ignored = {*COMMON_HINTS, *hints, *getattr(function, "hints", ()), *([] if open_ended else ["seed"])} - set(
+            parameters
+        )
         # As in DALI, numbers and arrays may stand for inputs.
         node_inputs = {
             n for n, p in enumerate(parameters.values()) if p.annotation is DataNode and p.kind < p.VAR_POSITIONAL
@@ -117,29 +120,31 @@ def alias(function: Callable[..., Any], *names: str) -> None:
     aliases.update(dict.fromkeys(names, function))
 
 
-def _adopt_keywords(function: Any, others: Collection[Callable[..., Any]]) -> None:
-    signature = inspect.signature(function)
-    parameters = {key: p for key, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
-    text = inspect.getdoc(function) or ""
-    for other in others:
-        keywords = inspect.signature(other).parameters.items()
-        added = {key: p for key, p in keywords if p.kind is p.KEYWORD_ONLY and key not in parameters}
-        parameters |= added
-        for entry, key in re.findall(r"^(    (\w+): .*(?:\n        .*)*)", inspect.getdoc(other) or "", re.MULTILINE):
-            if key in added:
-                text += f"\n{entry}" if "\nArgs:\n" in text else f"\n\nArgs:\n{entry}"
-    function.__signature__, function.__doc__ = signature.replace(parameters=list(parameters.values())), text
+def forwarding(*others: Callable[..., Any]) -> Callable[[F], F]:
+    """Show the keywords, docstring entries and `hints` of other functions in place of a function's `**options`."""
+
+    def adopt(function: Any) -> Any:
+        signature = inspect.signature(function)
+        parameters = {key: p for key, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
+        text = inspect.getdoc(function) or ""
+        for other in others:
+            keywords = inspect.signature(other).parameters.items()
+            added = {key: p for key, p in keywords if p.kind is p.KEYWORD_ONLY and key not in parameters}
+            parameters |= added
+            for entry, key in _DOCUMENTED_ARGUMENT.findall(inspect.getdoc(other) or ""):
+                if key in added:
+                    text += f"\n{entry}" if "\nArgs:\n" in text else f"\n\nArgs:\n{entry}"
+        function.__signature__, function.__doc__ = signature.replace(parameters=list(parameters.values())), text
+        function.hints = [hint for other in others for hint in getattr(other, "hints", ())]
+        return function
+
+    return adopt
 
 
 def refuse_unknown(given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             raise TypeError(f"the argument {name!r} is not supported{suggestion(name, known)}")
-
-
-def suggestion(name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-    return f". Did you mean {close[0]!r}?" if close else ""
 
 
 @functools.cache

@@ -4,10 +4,10 @@ import builtins
 from collections.abc import Callable
 from typing import Any
 
+from pipeflow.core.dtypes import DALIDataType, DataType, to_dali_type
 from pipeflow.graph.builtin import Constant
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.trace import constant
-from pipeflow.types import DALIDataType, DataType, to_dali_type
 
 
 def _as(dtype: str) -> Callable[["ScalarConstant"], "ScalarConstant"]:

@@ -1,13 +1,12 @@
 """Python's operators on nodes. The engine knows no operator, so each calls a function that an operator module gives."""
 
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
-from pipeflow.types import DataType
+from pipeflow.core.dtypes import DataType
 
 if TYPE_CHECKING:
     from pipeflow.graph.node import DataNode
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _implementations: dict[str, Callable[..., Any]] = {}
+loaders: list[Callable[[], object]] = []  # the top layer adds what imports those modules
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ def implements(feature: str) -> Callable[[F], F]:
 
 def _use(feature: str, *inputs: Any, **options: Any) -> "DataNode":
     if feature not in _implementations:
-        importlib.import_module("pipeflow.fn")
+        for load in loaders:
+            load()
     result: DataNode = _implementations[feature](*inputs, **options)
     return result
 

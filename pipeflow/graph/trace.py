@@ -8,22 +8,20 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from pipeflow import cuda
+from pipeflow.core.dtypes import CPU_ONLY_DEVICE_ID, Array, DataType, as_dtype, saturated
 from pipeflow.errors import DeviceError, GraphError, PipeflowError
-from pipeflow.graph.builtin import Constant, Merge, Transfer
-from pipeflow.graph.node import DataNode, Node, Origin, Place
+from pipeflow.graph.builtin import Constant, Merge, SourceNames, Transfer
+from pipeflow.graph.node import DataNode, DeviceName, Node, Origin, Place
 from pipeflow.graph.operator import Operator
-from pipeflow.kernels.tables import saturated
-from pipeflow.types import CPU_ONLY_DEVICE_ID, Array, DataType, as_dtype
 
 T = TypeVar("T")
 PerSample: TypeAlias = T | DataNode | Array  # a constant, or a node that gives each sample its own value
 Numbers: TypeAlias = float | Sequence[float]
-Device: TypeAlias = Literal["cpu", "gpu", "mixed", "auto"]
 
 _OWN_PACKAGES = ("pipeflow", "pipeflow_operators", "contextlib")
 
@@ -79,7 +77,7 @@ def emit_all(
     primitive: Operator,
     /,
     *inputs: DataNode,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
     seed: int | None = None,
     **arguments: Any,
@@ -91,13 +89,14 @@ def emit_all(
         return add_node(primitive, tuple(transfer(v, place) for v in nodes), place, name=name, seed=seed, **arguments)
 
 
-def place_for(primitive: Operator, inputs: Sequence[DataNode], device: Device | None) -> Place:
+def place_for(primitive: Operator, inputs: Sequence[DataNode], device: DeviceName | None) -> Place:
     on_gpu = any(value.device == "gpu" for value in inputs)
+    host_only = type(primitive).run_gpu is Operator.run_gpu
     if device == "mixed":
         raise ValueError('device="mixed" is for decoders; use "gpu"')
-    if device is None or (device == "auto" and (on_gpu or not primitive.has_gpu_form)):
+    if device is None or (device == "auto" and (on_gpu or host_only)):
         device = "gpu" if on_gpu else "cpu"
-    if device == "gpu" and not primitive.has_gpu_form:
+    if device == "gpu" and host_only:
         raise ValueError("it has no GPU form. Run it before the data moves to the GPU, or call .cpu() on its input")
     if device == "cpu" and on_gpu:
         raise ValueError('device="cpu" was given, but the input is on the GPU. Call .cpu() on it first')
@@ -107,16 +106,16 @@ def place_for(primitive: Operator, inputs: Sequence[DataNode], device: Device | 
 def add_node(
     primitive: Operator,
     inputs: tuple[DataNode, ...],
-    place: Place,
+    device: DeviceName,
     /,
     *,
     name: str | None = None,
     seed: int | None = None,
     **arguments: Any,
 ) -> tuple[DataNode, ...]:
-    """Add a node whose outputs are at `place`, and leave its inputs where they are."""
+    """Add a node whose outputs are on `device`, and leave its inputs where they are."""
     with calling(type(primitive).__name__) as origin:
-        inputs = tuple(map(as_node, inputs))
+        place, inputs = resolve_device(device), tuple(map(as_node, inputs))
         given = {key: _argument(primitive, key, value) for key, value in arguments.items() if value is not None}
         inferred = primitive.infer(*(value.spec for value in inputs))
         specs = inferred if isinstance(inferred, tuple) else (inferred,)
@@ -168,11 +167,19 @@ def as_node(value: Any) -> DataNode:
     return node
 
 
-def transfer(value: DataNode, device: Place) -> DataNode:
+def transfer(value: DataNode, device: DeviceName) -> DataNode:
     if value.device == device:
         return value
     with calling(f".{device}()"):
-        return add_node(Transfer(), (value,), resolve_device(device))[0]
+        place = resolve_device(device)
+        return value if value.device == place else add_node(Transfer(), (value,), place)[0]
+
+
+def source_names(data: DataNode, name: str | None = None) -> DataNode:
+    """What the reader behind a node calls each sample, as UTF-8 bytes on the host."""
+    while data.node.inputs and (origin := data.node.inputs[0]).node.guard is data.node.guard:
+        data = origin  # a second use of the data itself would keep its stages from fusing
+    return add_node(SourceNames(), (data,), "cpu", name=name)[0]
 
 
 def resolve_device(device: str) -> Place:

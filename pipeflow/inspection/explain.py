@@ -1,13 +1,13 @@
 """A built pipeline as text."""
 
-from pipeflow.families.elementwise import Expression
-from pipeflow.families.fused import Fused
+from pipeflow.families.expression import Expression
+from pipeflow.families.image.fused import Fused
 from pipeflow.graph.builtin import Merge, Split
 from pipeflow.graph.node import Node, Origin
 from pipeflow.runtime.program import Program
 
 
-def explain(program: Program) -> str:
+def as_text(program: Program) -> str:
     """One line per stage: its device, the operators in it, the stages that it reads, its outputs and its branch."""
     numbers = {node: number for number, node in enumerate(program.graph.nodes, 1)}
     lines = []

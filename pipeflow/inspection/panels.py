@@ -5,10 +5,9 @@ import textwrap
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from pipeflow.families.image import LAYOUTS
-from pipeflow.graph.node import Spec
-from pipeflow.text import printable
-from pipeflow.types import Array
+from pipeflow.core.dtypes import Array
+from pipeflow.core.spec import IMAGE_LAYOUTS, Spec
+from pipeflow.errors import printable
 
 SIZE = 168
 PAPER, INK, FAINT = (250, 250, 248), (30, 30, 30), (110, 110, 110)
@@ -42,7 +41,7 @@ def picture(sample: Array, layout: str) -> Image.Image | None:
     layout = layout or {2: "HW", 3: "HWC", 4: "DHWC"}.get(sample.ndim, "")
     if not sample.size or sample.ndim < 2 or (sorted(sample.shape)[-2] < 5 and "C" not in layout):
         return None
-    if layout in LAYOUTS and (sample.ndim > 2 or sample.dtype.kind != "f"):
+    if layout in IMAGE_LAYOUTS and (sample.ndim > 2 or sample.dtype.kind != "f"):
         return _image(_flattened(sample, layout))
     return _heat_map(sample.T if layout == "tf" else sample) if sample.ndim == 2 else None
 

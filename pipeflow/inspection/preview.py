@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from pipeflow.families.fused import Fused
-from pipeflow.families.image import LAYOUTS
+from pipeflow.core.dtypes import Array
+from pipeflow.core.spec import IMAGE_LAYOUTS
+from pipeflow.families.image.fused import Fused
 from pipeflow.graph.builtin import Constant, Split, Transfer
 from pipeflow.graph.node import DataNode, Graph, Node, Origin, Slot
 from pipeflow.inspection import panels
 from pipeflow.inspection.panels import FAINT, FONT, INK, PAPER, SIZE
 from pipeflow.runtime.context import Context
-from pipeflow.types import Array
 
 _GAP, _LINE = 10, 13
 
@@ -118,7 +118,7 @@ def _boxes_of_images(graph: Graph, recorder: Recorder, values: list[DataNode]) -
 
     Of several such, the pipeline's outputs get the last that is still as many boxes, and other images the first.
     """
-    images = [value for value in values if value.spec.layout in LAYOUTS]
+    images = [value for value in values if value.spec.layout in IMAGE_LAYOUTS]
     boxes = [value for value in values if panels.is_boxes(value.spec, list(recorder.values[value.slot].values()))]
     counts = {value.slot: {row: len(sample) for row, sample in recorder.values[value.slot].items()} for value in boxes}
     above: dict[Node, set[Node]] = {}

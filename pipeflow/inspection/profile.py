@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
+from pipeflow.errors import printable
 from pipeflow.graph.node import Graph
 from pipeflow.inspection.explain import stage_name
 from pipeflow.runtime.counters import PHASES, Counters, Span
 from pipeflow.runtime.workers import usable_cores
-from pipeflow.text import printable
 
 _FOR_STORAGE = "keep a local copy of the data, shuffle in blocks, or raise prefetch_queue_depth"
 _FOR_CORES = "give it cores that other processes do not use, and keep busy Python threads out of this one"

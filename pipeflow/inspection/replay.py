@@ -5,11 +5,11 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
+from pipeflow.core.dtypes import Array
 from pipeflow.errors import GraphError
 from pipeflow.graph.registry import entries
 from pipeflow.runtime.program import Program
-from pipeflow.runtime.sampler import Sampler, Samples, Step
-from pipeflow.types import Array
+from pipeflow.sampling.sampler import Sampler, Samples, Step
 
 _POSITIONS_AT_ONCE = 1 << 20
 

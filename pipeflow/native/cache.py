@@ -7,6 +7,7 @@ named by a hash of everything that it reaches.
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -18,11 +19,8 @@ import numba
 import numpy as np
 from numba.core import caching
 
-
-def cache_root() -> Path:
-    """`$PIPEFLOW_CACHE_DIR`, else `pipeflow` in the user's cache directory."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "pipeflow"
-    return Path(os.environ.get("PIPEFLOW_CACHE_DIR") or default)
+from pipeflow.core.cache import cache_root
+from pipeflow.core.notices import log
 
 
 def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | None:
@@ -36,6 +34,14 @@ def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | 
     except OSError:
         return None
     return directory if os.access(directory, os.W_OK) else None
+
+
+class Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
+    """The directory names the code, so the same kernel serves wherever its source is installed."""
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, source: str) -> str:
+        return "code"
 
 
 @contextlib.contextmanager
@@ -54,7 +60,7 @@ def caching_in(directory: Path) -> Iterator[None]:
         # Numba would also key on a pickle of the closure. That differs between runs, and the directory covers it.
         (caching.Cache, "_index_key", lambda *arguments: index_key(*arguments)[:2]),
         # So it must never turn to `__pycache__`, as it would on a full disk: closures would get each other's code.
-        (numba.config, "CACHE_LOCATOR_CLASSES", "UserProvidedCacheLocator"),
+        (numba.config, "CACHE_LOCATOR_CLASSES", f"{__name__}.{Locator.__name__}"),
         (caching.Cache, "save_overload", save_if_there_is_room),
     ]
     with contextlib.ExitStack() as undo:
@@ -70,7 +76,7 @@ def announce_compilation(cached: bool, /) -> None:
     root = cache_root()
     remedy = f"{root} is full or not writable; set PIPEFLOW_CACHE_DIR to keep them"
     fate = f"they are cached in {root}" if cached else remedy
-    print(f"pipeflow: compiling kernels for first use; {fate}", file=sys.stderr, flush=True)
+    log.log(logging.INFO if cached else logging.WARNING, "compiling kernels for first use; %s", fate)
 
 
 def _ingredients(value: object, seen: dict[int, int]) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""C functions, callable from kernels."""
+"""What kernels need to talk to C libraries and to the processor. A mistake here is a crash, not an exception."""
 
 import ctypes
 from collections.abc import Callable
@@ -6,6 +6,24 @@ from typing import Any, cast
 
 import llvmlite.binding
 from numba import types
+
+from pipeflow.native.intrinsics import address_of, big_endian, call, intrinsic, setjmp
+from pipeflow.native.jit import callback
+
+__all__ = [
+    "INT",
+    "LONG",
+    "POINTER",
+    "VOID",
+    "Library",
+    "address_of",
+    "big_endian",
+    "c_function",
+    "call",
+    "callback",
+    "intrinsic",
+    "setjmp",
+]
 
 INT, LONG, POINTER, VOID = types.int32, types.int64, types.int64, types.void
 

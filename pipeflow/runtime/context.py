@@ -1,21 +1,24 @@
 """What an operator can ask of the engine while it runs one batch."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from pipeflow.core.dtypes import Array
+from pipeflow.core.pool import Pool
+from pipeflow.core.ragged import Ragged, address, starts
 from pipeflow.graph.node import DataNode, Node
-from pipeflow.runtime import random, strided
+from pipeflow.native.tasks import Chain, Task
+from pipeflow.runtime import strided
 from pipeflow.runtime.counters import Counters
-from pipeflow.runtime.pool import Pool
-from pipeflow.runtime.ragged import Ragged, address, starts
-from pipeflow.runtime.sampler import Samples
-from pipeflow.runtime.tasks import Chain, Task
-from pipeflow.runtime.workers import Threads
-from pipeflow.types import Array
+from pipeflow.runtime.strided import Strided
+from pipeflow.runtime.workers import Threads, thread_resource
+from pipeflow.sampling import random
+from pipeflow.sampling.sampler import Samples
 
 if TYPE_CHECKING:
     from pipeflow.cuda.queue import Queue
@@ -161,7 +164,35 @@ class Context:
         """The batch without the gaps that dropped samples leave."""
         return strided.packed(self, batch)
 
+    def copy(self, *pairs: tuple[Strided, Strided]) -> None:
+        """Copy each (source, target) in one pass. Targets are on one device and apart; sources may be on the host."""
+        strided.copy(self, *pairs)
+
+    def gather(self, source: Strided | Ragged) -> Ragged:
+        """Boxes, or whole samples, as a new batch."""
+        return strided.copied(self, source) if isinstance(source, Ragged) else strided.gathered(self, source)
+
+    def merge(self, parts: Sequence[tuple[Array, Ragged]]) -> Ragged:
+        """One batch from several, each of which is given with the rows that it fills."""
+        if len(parts) == 1:
+            return parts[0][1]
+        shapes = np.empty((self.size, self.node.specs[0].ndim), np.int64)
+        for rows, batch in parts:
+            shapes[rows] = batch.shapes
+        output = self.allocate(shapes, self.node.specs[0].dtype)
+        strided.copy_samples(self, output, parts)
+        return output
+
     # Parallel work
+
+    @property
+    def cancelled(self) -> Array:
+        """One flag, which is set once nobody wants this batch. Long work should then raise `Cancelled`."""
+        return self.resources.cancelled
+
+    def per_thread(self, key: Hashable, create: Callable[[], AbstractContextManager[T]]) -> T:
+        """The calling thread's own instance of something. It is entered on first use, and left when the thread ends."""
+        return thread_resource(key, create)
 
     def map(self, function: Callable[[int], T], indices: Iterable[int] | None = None) -> list[T | None]:
         """`function(i)` for every sample, or for some, on the workers. An exception fails that sample."""
@@ -211,5 +242,6 @@ class Context:
             raise Cancelled
 
     def fail_all(self, causes: Mapping[int, BaseException]) -> None:
+        """`fail` for several samples, by index."""
         for index, cause in causes.items():
             self.fail(index, cause)

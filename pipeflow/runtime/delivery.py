@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 
+from pipeflow.core.dtypes import Array
+from pipeflow.core.ragged import Ragged
 from pipeflow.errors import SampleError
 from pipeflow.runtime.context import Context, Resources
 from pipeflow.runtime.evaluation import Result, evaluate
 from pipeflow.runtime.program import Program
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.sampler import Sampler, Samples, Step
-from pipeflow.types import Array
+from pipeflow.sampling.sampler import Sampler, Samples, Step
 
 if TYPE_CHECKING:
     from pipeflow.cuda.export import Export

@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from pipeflow.core.dtypes import Array
+from pipeflow.core.ragged import Ragged, address
 from pipeflow.errors import SampleError
 from pipeflow.graph.builtin import Merge, SourceNames, Split
 from pipeflow.graph.node import DataNode, Graph, Node, Slot
@@ -14,9 +16,7 @@ from pipeflow.graph.registry import entries
 from pipeflow.runtime import strided
 from pipeflow.runtime.context import Cancelled, Context, Rejected, Resources
 from pipeflow.runtime.program import Program
-from pipeflow.runtime.ragged import Ragged, address
-from pipeflow.runtime.sampler import Sampler, Samples
-from pipeflow.types import Array
+from pipeflow.sampling.sampler import Sampler, Samples
 
 _QUICKER_TO_COPY = 8  # values of a constant, for which broadcasting costs more
 _schedules: WeakKeyDictionary[Graph, Sequence[Node]] = WeakKeyDictionary()

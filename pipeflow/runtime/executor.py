@@ -16,20 +16,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pipeflow.core.dtypes import Array
+from pipeflow.core.pool import Pool, map_pages
 from pipeflow.cuda.queue import Queue
 from pipeflow.runtime.context import Cancelled, Observer, Resources
 from pipeflow.runtime.counters import Counters
 from pipeflow.runtime.delivery import Delivery, OnError, produce
 from pipeflow.runtime.lookahead import Lookahead
-from pipeflow.runtime.pool import Pool, map_pages
 from pipeflow.runtime.program import Program
-from pipeflow.runtime.sampler import Step
 from pipeflow.runtime.streams import Ended
 from pipeflow.runtime.workers import Threads, thread_resource
-from pipeflow.types import Array
+from pipeflow.sampling.sampler import Step
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.cuda.device import Gpu
 
 _CLOSE_SECONDS = 0.5  # a user's function that is still running after this is left to finish by itself
 
@@ -45,7 +45,7 @@ class _Request:
 class Executor:
     """Keeps `depth` batches in flight, guessing that the steps after the last one asked for come next."""
 
-    def __init__(self, program: Program, threads: int, depth: int, on_error: OnError, device: "Device | None") -> None:
+    def __init__(self, program: Program, threads: int, depth: int, on_error: OnError, device: "Gpu | None") -> None:
         self.pid = os.getpid()
         self.counters = Counters()
         self.observer: Observer | None = None

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeflow.errors import ErrorBudgetExceeded, SampleError, SampleWarning
 from pipeflow.runtime.delivery import Delivery, OnError
-from pipeflow.runtime.sampler import Step
+from pipeflow.sampling.sampler import Step
 
 SAMPLES_KEPT = 10_000  # or all that one epoch's budget allows, if that is more
 _OUR_MODULES = ("pipeflow.", "pipeflow_plugins.")

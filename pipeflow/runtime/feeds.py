@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from pipeflow.core.spec import Spec
 from pipeflow.errors import GraphError
-from pipeflow.graph.node import Spec
-from pipeflow.runtime.intake import Intake, spec_of
-from pipeflow.runtime.streams import Arrival, Ended, Stream
+from pipeflow.runtime.inputs import Converter, spec_of
+from pipeflow.runtime.streams import Ended, Stream, StreamBatch
 
 
 class Feed(Stream):
@@ -19,11 +19,11 @@ class Feed(Stream):
         self.dtype: np.dtype[Any] | None = None
         self.ndim: int | None = None
         self.layout = ""
-        self.intake = Intake(gpu=True)
+        self.intake = Converter(gpu=True)
         self.blocking = self.repeat_last = False
 
         self.seen: Spec | None = None  # of the first batch
-        self._last: Arrival | None = None
+        self._last: StreamBatch | None = None
 
     @property
     def is_guessed(self) -> bool:
@@ -59,7 +59,7 @@ class Feed(Stream):
                 raise ValueError(f"{self.label} takes samples of {expected}, not {spec_of(batch[0])}")
         self.seen = self.seen or seen
         # As a list it is copied whenever it is used, so the consumer cannot write to what is repeated.
-        self._last = Arrival([list(batch) if self.repeat_last else batch])
+        self._last = StreamBatch([list(batch) if self.repeat_last else batch])
         self.put(self._last)
 
     def wait_for_first(self) -> None:

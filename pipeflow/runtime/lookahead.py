@@ -3,7 +3,7 @@
 from collections import deque
 
 from pipeflow.runtime.program import Program
-from pipeflow.runtime.sampler import Step
+from pipeflow.sampling.sampler import Step
 
 
 class Lookahead:

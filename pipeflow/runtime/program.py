@@ -9,27 +9,29 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from pipeflow.core.dtypes import Array
+from pipeflow.core.ragged import Ragged
 from pipeflow.errors import DatasetError
-from pipeflow.families.source import Dataset, Source
-from pipeflow.families.streamed import Streamed
-from pipeflow.graph.node import Graph, Node
-from pipeflow.runtime import random
+from pipeflow.graph.builtin import Merge
+from pipeflow.graph.node import DataNode, Graph, Node
+from pipeflow.native.tasks import run_chain
+from pipeflow.runtime import strided
 from pipeflow.runtime.context import Context
-from pipeflow.runtime.dealing import LastBatch
-from pipeflow.runtime.order import Order
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.sampler import Sampler, Samples
+from pipeflow.runtime.source import Dataset, ReaderOptions, Source
+from pipeflow.runtime.streamed import Streamed
 from pipeflow.runtime.streams import Streams
-from pipeflow.runtime.tasks import run_chain
-from pipeflow.types import Array
+from pipeflow.sampling import random
+from pipeflow.sampling.order import Order
+from pipeflow.sampling.sampler import Sampler, Samples
+from pipeflow.sampling.sharding import LastBatch
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.cuda.device import Gpu
 
 _ENDLESS = 1 << 62  # the length of an epoch in a pipeline without readers
 
 
-class Opened:
+class OpenDatasets:
     """A pipeline's data sets. Its trial runs share them, so that each is listed only once."""
 
     def __init__(self) -> None:
@@ -49,20 +51,23 @@ class Opened:
 
 
 class Program:
-    def __init__(self, graph: Graph, device: "Device | None", opened: Opened, *, trial: bool = False) -> None:
+    def __init__(self, graph: Graph, device: "Gpu | None", opened: OpenDatasets, *, trial: bool = False) -> None:
         self.graph = graph
         self.device = device
         self._opened = opened
         self._trial = trial
         self.sources = {node: node.operator for node in graph.nodes if isinstance(node.operator, Source)}
+        self.options = {node: source.reader_options for node, source in self.sources.items()}
         self.datasets: dict[Node, Dataset] = {node: opened.open(node, source) for node, source in self.sources.items()}
         self.streams = Streams([node.operator.stream for node in graph.nodes if isinstance(node.operator, Streamed)])
-        self.orders = {node: _order(node, source, self.datasets[node]) for node, source in self.sources.items()}
+        self.orders = {node: _order(node, self.options[node], dataset) for node, dataset in self.datasets.items()}
         self._check_readers_agree()
         random.prepare()
         run_chain.load()
         for node in graph.nodes:
             node.operator.prepare(node, device)
+            if isinstance(node.operator, Merge):
+                strided.prepare(DataNode(node), device)
 
     def borrowed(self) -> "Program":
         """The same program, which closing leaves open."""
@@ -74,14 +79,18 @@ class Program:
         if not self._trial:
             self._opened.close()
 
+    @property
+    def fingerprints(self) -> list[str]:
+        return [dataset.fingerprint for dataset in self.datasets.values()]
+
     def sampler(self, batch_size: int, seed: int, last_batch: LastBatch) -> Sampler:
         if not self.sources:
             return Sampler(_ENDLESS, batch_size, 0, 1, last_batch, seed, ())
-        source = next(iter(self.sources.values()))
+        options = next(iter(self.options.values()))
         # Scripts often seed each rank differently, but all ranks must shuffle alike.
-        default = seed if source.num_shards == 1 else 0
+        default = seed if options.num_shards == 1 else 0
         orders = tuple(replace(order, seed=default if n.seed is None else n.seed) for n, order in self.orders.items())
-        rank, ranks = operator.index(source.shard_id), operator.index(source.num_shards)  # states must be plain JSON
+        rank, ranks = operator.index(options.shard_id), operator.index(options.num_shards)  # states must be plain JSON
         sampler = Sampler(orders[0].length, batch_size, rank, ranks, last_batch, seed, orders)
         if not sampler.steps:
             raise ValueError(f"dropping leaves nothing: a step takes {sampler.span} of {sampler.length} samples")
@@ -89,7 +98,7 @@ class Program:
 
     def endless_sampler(self, batch_size: int, seed: int) -> Sampler:
         """`Pipeline.run`'s. Its batches run on into the next epoch, unless epochs are to be kept apart."""
-        apart = self._steps_are_shaped or any(source.pad_last_batch for source in self.sources.values())
+        apart = self._steps_are_shaped or any(options.pad_last_batch for options in self.options.values())
         return self.sampler(batch_size, seed, "pad" if apart else "wrap")
 
     def indices(self, sampler: Sampler, samples: Samples, reader: int = 0) -> Array:
@@ -105,15 +114,15 @@ class Program:
 
     def reader_meta(self) -> dict[str, dict[str, Any]]:
         readers = {}
-        for node, source in self.sources.items():
+        for node, options in self.options.items():
             length = self.orders[node].length
             readers[node.name or node.key] = {
                 "epoch_size": length,
-                "epoch_size_padded": length + (-length % source.num_shards if source.pad_last_batch else 0),
-                "number_of_shards": source.num_shards,
-                "shard_id": source.shard_id,
-                "pad_last_batch": source.pad_last_batch,
-                "stick_to_shard": source.stick_to_shard,
+                "epoch_size_padded": length + (-length % options.num_shards if options.pad_last_batch else 0),
+                "number_of_shards": options.num_shards,
+                "shard_id": options.shard_id,
+                "pad_last_batch": options.pad_last_batch,
+                "stick_to_shard": options.stick_to_shard,
             }
         return readers
 
@@ -128,15 +137,15 @@ class Program:
 
     @property
     def _steps_are_shaped(self) -> bool:
-        return any(s.sampler and (s.sampler.deals or s.sampler.rounding) for s in self.sources.values())
+        return any(s.sampler and (s.sampler.deals or s.sampler.rounding) for s in self.options.values())
 
     def _check_readers_agree(self) -> None:
-        kinds = {n: (self.orders[n].length, s.shard_id, s.num_shards) for n, s in self.sources.items()}
+        kinds = {n: (self.orders[n].length, s.shard_id, s.num_shards) for n, s in self.options.items()}
         if len(set(kinds.values())) > 1:
             listed = "; ".join("{} has {} samples, shard {} of {}".format(n.origin, *kind) for n, kind in kinds.items())
             raise DatasetError(f"the readers of one pipeline share its epochs, so they must agree: {listed}")
         for pair in itertools.combinations(self.sources, 2):
-            first, second = (self.sources[node].sampler for node in pair)
+            first, second = (self.options[node].sampler for node in pair)
             alike = len({(self.orders[node].fingerprint, self.orders[node].size) for node in pair}) == 1
             if not alike and (self._steps_are_shaped or (first and first is second)):
                 raise DatasetError(
@@ -144,10 +153,10 @@ class Program:
                 )
 
 
-def _order(node: Node, source: Source, dataset: Dataset) -> Order:
+def _order(node: Node, options: ReaderOptions, dataset: Dataset) -> Order:
     with _blaming(node):
-        ordering = source.sampler and source.sampler.bound(dataset)
-    return Order(len(dataset), source.shuffle, 0, ordering, ordering.fingerprint() if ordering else "")
+        ordering = options.sampler and options.sampler.bound(dataset)
+    return Order(len(dataset), options.shuffle, 0, ordering, ordering.fingerprint() if ordering else "")
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from pipeflow.core.dtypes import Array
 from pipeflow.runtime.context import Cancelled
-from pipeflow.types import Array
 
 Iteration: TypeAlias = int | Fraction  # how many batches of an epoch have gone before
 
@@ -27,7 +27,7 @@ class Ended(Exception):
 
 
 @dataclass(frozen=True)
-class Arrival:
+class StreamBatch:
     """One batch of a stream."""
 
     outputs: list[Any]  # each an `[N, ...]` array, or a list of arrays with None for a failed sample
@@ -46,17 +46,21 @@ class Stream:
     """
 
     def __init__(
-        self, pull: Callable[[int, Iteration], Arrival] | None = None, *, rewinds: bool = False, batched: bool = True
+        self,
+        pull: Callable[[int, Iteration], StreamBatch] | None = None,
+        *,
+        rewinds: bool = False,
+        batched: bool = True,
     ) -> None:
         self.rewinds, self.batched = rewinds, batched
         self._pull = pull
-        self._queue: deque[Arrival | Exception] = deque()  # nothing is pulled past an exception
+        self._queue: deque[StreamBatch | Exception] = deque()  # nothing is pulled past an exception
         self._turn = self._epoch = 0  # of the head of the queue
         self._iteration: Iteration = 0
         self._changed = threading.Condition()
         self._pulling = self._closed = False
 
-    def at(self, turn: int, cancelled: Array = _NEVER) -> Arrival:
+    def at(self, turn: int, cancelled: Array = _NEVER) -> StreamBatch:
         """The batch that the consumer will take after `turn` others."""
         while True:
             with self._changed:
@@ -73,7 +77,7 @@ class Stream:
             raise Ended if isinstance(item, Ended) else item
         return item
 
-    def put(self, *items: Arrival | Exception) -> None:
+    def put(self, *items: StreamBatch | Exception) -> None:
         with self._changed:
             self._queue += items
             self._changed.notify_all()
@@ -114,14 +118,14 @@ class Stream:
         self._closed = True
         self.wake()
 
-    def _item(self, offset: int) -> Arrival | Exception | None:
+    def _item(self, offset: int) -> StreamBatch | Exception | None:
         for n, item in enumerate(self._queue):
             if n == offset or isinstance(item, Exception):
                 return item
         return None
 
-    def _pull_one(self, pull: Callable[[int, Iteration], Arrival], epoch: int, iteration: Iteration) -> None:
-        items: list[Arrival | Exception] = []
+    def _pull_one(self, pull: Callable[[int, Iteration], StreamBatch], epoch: int, iteration: Iteration) -> None:
+        items: list[StreamBatch | Exception] = []
         try:
             arrival = pull(epoch, iteration)
             items = [arrival] * bool(len(arrival)) + [Ended()] * arrival.last

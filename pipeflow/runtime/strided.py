@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeflow.core.dtypes import Array
+from pipeflow.core.ragged import Ragged, address, starts, strides_of
 from pipeflow.graph.extents import is_bulky
 from pipeflow.graph.node import DataNode
-from pipeflow.kernels import boxes
-from pipeflow.runtime.ragged import Ragged, address, starts
-from pipeflow.runtime.tasks import Task
-from pipeflow.types import Array
+from pipeflow.native.tasks import Task
+from pipeflow.runtime import copy_kernels
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.cuda.device import Gpu
     from pipeflow.runtime.context import Context
 
 _SMALL_BATCH = 1 << 14  # elements that NumPy moves, with nothing to compile
@@ -32,9 +32,7 @@ class Strided:
 
     @classmethod
     def of(cls, batch: Ragged) -> "Strided":
-        strides = np.ones_like(batch.shapes)
-        strides[:, :-1] = batch.shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
-        return cls(batch.data, batch.offsets, batch.shapes, strides)
+        return cls(batch.data, batch.offsets, batch.shapes, strides_of(batch.shapes))
 
     @classmethod
     def flat(cls, batch: Ragged) -> "Strided":
@@ -71,13 +69,13 @@ def constant_batch(value: Array, count: int) -> Ragged:
     return Ragged(value.ravel(), np.tile(np.array(value.shape, np.int64), (count, 1)), np.zeros(count, np.int64))
 
 
-def prepare(value: DataNode, device: "Device | None", dtype: np.dtype[Any] | None = None) -> None:
+def prepare(value: DataNode, device: "Gpu | None", dtype: np.dtype[Any] | None = None) -> None:
     """Compile what copying samples like `value`'s will probably need."""
     itemsize = (dtype or value.spec.dtype).itemsize
     if device and value.device == "gpu":
-        device.load(boxes.on_gpu(itemsize))
+        device.load(copy_kernels.on_gpu(itemsize))
     elif is_bulky(value):
-        boxes.on_cpu(itemsize).load()
+        copy_kernels.on_cpu(itemsize).load()
 
 
 def copy(ctx: "Context", *pairs: tuple[Strided, Strided]) -> None:
@@ -92,7 +90,7 @@ def copy(ctx: "Context", *pairs: tuple[Strided, Strided]) -> None:
         uploaded = {key: ctx.gpu.upload(data) for key, data in hosted.items()}
         pairs = tuple((replace(s, data=uploaded.get(id(s.data), s.data)), target) for s, target in pairs)
     tables = [_table(source, target, on_host) for source, target in pairs]
-    table = np.concatenate([part.view(np.int64) for part in tables]).view(boxes.ROW)  # joining records is slow
+    table = np.concatenate([part.view(np.int64) for part in tables]).view(copy_kernels.ROW)  # joining records is slow
     _run(ctx, table, itemsize, on_host=on_host)
 
 
@@ -101,7 +99,7 @@ def copy_samples(ctx: "Context", output: Ragged, parts: Sequence[tuple[Array, Ra
     on_host = isinstance(output.data, np.ndarray)
     if on_host and output.data.size <= _SMALL_BATCH:
         return copy(ctx, *((Strided.flat(batch), Strided.flat(output.take(rows))) for rows, batch in parts))
-    table = np.zeros(len(output), boxes.ROW)
+    table = np.zeros(len(output), copy_kernels.ROW)
     source, target = table["source"], table["target"]
     addresses, lengths, offsets = source["address"], source["length"], source["offset"]
     for rows, batch in parts:
@@ -113,9 +111,9 @@ def copy_samples(ctx: "Context", output: Ragged, parts: Sequence[tuple[Array, Ra
 
 def _run(ctx: "Context", table: Array, itemsize: int, *, on_host: bool) -> None:
     if on_host:
-        ctx.run(Task(boxes.on_cpu(itemsize), table))
+        ctx.run(Task(copy_kernels.on_cpu(itemsize), table))
         return
-    ctx.gpu.device.load(kernel := boxes.on_gpu(itemsize))
+    ctx.gpu.device.load(kernel := copy_kernels.on_gpu(itemsize))
     for first in range(0, len(table), _ROWS_PER_LAUNCH):
         rows = table[first : first + _ROWS_PER_LAUNCH]
         largest = int((rows["depth"] * rows["height"] * rows["width"]).max())
@@ -163,7 +161,7 @@ def _table(source: Strided, target: Strided, on_host: bool) -> Array:
     z, y, x = [np.ones((3, offsets.shape[1]), np.int64)] * (3 - len(axes)) + axes
     if on_host:  # a loop over three channels costs more than they do
         y, x = np.where((x[0] < 8) & (y[0] > x[0]), (x, y), (y, x))
-    table = np.empty(offsets.shape[1], boxes.ROW)
+    table = np.empty(offsets.shape[1], copy_kernels.ROW)
     table["depth"], table["height"], table["width"] = z[0], y[0], x[0]
     for n, (side, data) in enumerate(((table["source"], source.data), (table["target"], target.data)), 1):
         side["address"], side["length"], side["offset"] = address(data), data.size, offsets[n - 1]

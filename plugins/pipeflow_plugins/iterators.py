@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 from pipeflow import Batch, Loader, Pipeline, Tensor
-from pipeflow.runtime.sampler import Sampler, Step
+from pipeflow.pipeline import runner_of
+from pipeflow.sampling.sampler import Sampler, Step
 
 
 class LastBatchPolicy(enum.Enum):
@@ -172,7 +173,7 @@ class GenericIterator:
             return [self.convert(pipe, sample) for sample in batch][:kept]
 
         batches = outputs.values() if isinstance(outputs, dict) else outputs
-        return pipe.structured([convert(batch) for batch in batches])
+        return runner_of(pipe).definition.structure([convert(batch) for batch in batches])
 
     def _named(self, outputs: Any) -> dict[str, Any]:
         if isinstance(outputs, dict):

@@ -83,7 +83,7 @@ class DataModule(ClosingDataModule):
             placement, device = self._shard(), self.trainer and self.trainer.strategy.root_device
             pipe = define(**placement, **({"device_id": device.index} if device and device.type == "cuda" else {}))
             shards = placement.get("num_shards")
-            if shards and any(source.num_shards != shards for source in pipe.program.sources.values()):
+            if shards and any(options.num_shards != shards for options in pipe.program.options.values()):
                 raise GraphError(f"the {stage} pipeline must pass shard_id and num_shards on to its readers")
             last_batch = self._last_batch if stage == "train" else "partial"
             self.loaders[stage] = Loader(pipe, last_batch, pin_memory=self._pin_memory)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import pipeflow
-from pipeflow.copying import handle
+from pipeflow.cuda.copying import handle
 from pipeflow.errors import import_extra
 from pipeflow_plugins import iterators
 from pipeflow_plugins.handover import is_page_locked, require_gpu

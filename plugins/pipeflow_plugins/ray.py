@@ -17,13 +17,14 @@ from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from pipeflow import DatasetError, DeviceError, GraphError, Pipeline
+from pipeflow.core.ragged import Ragged
 from pipeflow.errors import import_extra
+from pipeflow.pipeline import runner_of
 from pipeflow.runtime.context import Cancelled
 from pipeflow.runtime.delivery import Delivery, OnError
 from pipeflow.runtime.executor import Executor
 from pipeflow.runtime.program import Program
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.sampler import Sampler, Step
+from pipeflow.sampling.sampler import Sampler, Step
 from pipeflow.types import Array
 
 ray = import_extra("ray", extra="ray")
@@ -62,7 +63,7 @@ def on_actors(
     worker = ray.remote(_Worker).options(num_cpus=num_cpus, max_concurrency=pipe.prefetch_queue_depth, **options)
     threads = max(1, int(num_cpus))
     start = functools.partial(worker.remote, ray.put(define), threads, os.getcwd(), _identity(pipe.program))
-    pipe.executor_type = functools.partial(_Dispatcher, _Team(start, actors, retries))
+    runner_of(pipe).executor_type = functools.partial(_Dispatcher, _Team(start, actors, retries))
     return pipe
 
 

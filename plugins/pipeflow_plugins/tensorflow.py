@@ -9,6 +9,7 @@ import numpy as np
 import pipeflow
 from pipeflow import types
 from pipeflow.errors import import_extra
+from pipeflow.pipeline import runner_of
 from pipeflow_plugins.handover import require_gpu
 
 tf = import_extra("tensorflow", extra="tensorflow")
@@ -50,7 +51,7 @@ class Loader(pipeflow.Loader):
         if output_signature is None:
             if not (batches := self.peek()):
                 raise ValueError("the next batch has no sample to take the shapes from; give an output_signature")
-            output_signature = self.pipe.structured([_spec(batch) for batch in batches])
+            output_signature = runner_of(self.pipe).definition.structure([_spec(batch) for batch in batches])
         dataset = tf.data.Dataset.from_generator(
             lambda: self._elements(output_signature), output_signature=output_signature
         )
@@ -64,7 +65,7 @@ class Loader(pipeflow.Loader):
     def _whole_epoch(self) -> int | None:
         """The steps of every pass, unless they are unknown or the first pass is the rest of a restored epoch."""
         try:
-            return None if self._restored is not None and self._step.position else len(self)
+            return None if self._restored is not None and self._position.step.position else len(self)
         except TypeError:
             return None
 

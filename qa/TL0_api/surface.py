@@ -9,11 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pipeflow import cli, fn  # noqa: F401  (fn registers the operators)
+from pipeflow import cli, fn, types  # noqa: F401  (fn registers the operators)
+from pipeflow.core import dtypes
 from pipeflow.graph import registry
 
 PINNED = Path(__file__).with_name("api.txt")
-MODULES = ["", ".custom", ".distributed", ".math", ".recipes", ".samplers", ".tfrecord", ".types"]
+MODULES = ["", ".custom", ".custom.kernels", ".distributed", ".math", ".recipes", ".samplers", ".tfrecord", ".types"]
 MODULES += [
     f".auto_aug.{name}" for name in ("augmentations", "auto_augment", "core", "rand_augment", "trivial_augment")
 ]
@@ -21,8 +22,10 @@ MODULES += [
 PLUGINS = [["base_iterator", "jax", "lightning", "pytorch", "ray"], ["paddle"], ["tensorflow"]]
 # What the engine's own parts call on each other. It may change.
 INTERNAL = re.compile(
-    r"pipeflow\.((Batch|BatchInfo|DataNode|Tensor)\.__init__|DataNode\.(check_visible|extents|index|node|slot|spec)"
-    r"|Pipeline\.(define|fetch|peek|program|seek|stream|structured|try_out)|Loader\.peek"
+    r"pipeflow\.((Batch|BatchInfo|Tensor)\.__init__|(custom\.)?DataNode\.(__init__|check_visible|index|slot)"
+    r"|Pipeline\.program|Loader\.peek"
+    r"|custom\.(Context\.(__init__|at|checked|failures|owners|repeated|resources|stage)|Fork\.guards|Gpu\.\w+"
+    r"|Node\.(__init__|extents|guard|key)|\w+\.(is_constant|reader_options|sampling))"
     r"|auto_aug\.\w+\.([A-Z0-9]+|check_options|draw_index|options_of|subseed|translations|unsigned|without)"
     r"|distributed\.share_of_cores|samplers\.(?!Ordering)\w+\.(bound|buckets|deals|fingerprint|keyed_by_reader|length"
     r"|order|rounding|scatters|shard_keys))\b"
@@ -67,7 +70,7 @@ def exported(path):
 
 def is_defined_in(module, name, value):
     if inspect.isfunction(value) or inspect.isclass(value):
-        return value.__module__ == module.__name__
+        return value.__module__ == module.__name__ or (module is types and value.__module__ == dtypes.__name__)
     return is_ours(value) or (name.isupper() and name != "TYPE_CHECKING")
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from pipeflow import fn, pipeline_def, types
+from pipeflow.core.dtypes import saturated
 from pipeflow.cuda.kernel import gpu_kernel
-from pipeflow.kernels.tables import saturated
 from qa.support import reference
 from qa.support.conformance import picture
 from qa.support.emulator.runners import run_body

@@ -11,11 +11,12 @@ from cuda import pathfinder
 
 import pipeflow.cuda
 from pipeflow import DeviceError, fn, pipeline_def
-from pipeflow.cuda.device import Device
-from pipeflow.kernels import gpu as kernels
+from pipeflow.cuda.device import Gpu
+from pipeflow.families.image import gpu as kernels
 from pipeflow.native.foreign import INT
-from pipeflow_operators.decoders import nvjpeg
-from pipeflow_operators.decoders import nvjpeg_abi as abi
+from pipeflow.pipeline import runner_of
+from pipeflow_operators.codecs.jpeg import nvjpeg
+from pipeflow_operators.codecs.jpeg import nvjpeg_abi as abi
 from qa.support.conformance import one_epoch
 from qa.support.emulator.nvjpeg import include_flags
 from qa.support.gpu_checks import assert_decoded_alike, jpegs  # noqa: F401
@@ -117,7 +118,7 @@ def test_close_destroys_every_object(gpu, jpegs):  # noqa: F811
     for _ in range(4):
         pipe.run()
     assert gpu.nvjpeg.objects > before and gpu.nvjpeg.batched_images
-    threads = [*pipe._executor._workers.threads, *pipe._executor._lanes.threads]
+    threads = [*runner_of(pipe).executor._workers.threads, *runner_of(pipe).executor._lanes.threads]
     pipe.close()
     for thread in threads:
         thread.join()
@@ -133,7 +134,7 @@ def test_without_nvjpeg_the_cpu_decodes_and_explain_says_so(gpu, jpegs, monkeypa
 
 @pytest.fixture
 def driverless():
-    device = Device.__new__(Device)
+    device = Gpu.__new__(Gpu)
     device.id, device.capability, device._functions = 0, (8, 0), {}
     return device
 
@@ -142,7 +143,7 @@ def driverless():
 @pytest.mark.parametrize(
     "use",
     [
-        lambda device: Device(0),
+        lambda device: Gpu(0),
         lambda device: device.selected().__enter__(),
         lambda device: device.new_stream().__enter__(),
         lambda device: device.record(1),
@@ -163,7 +164,7 @@ def test_cupy_takes_our_calls_as_far_as_the_missing_driver(driverless, use):
 def test_real_cupy_views_keep_their_owner_and_pack_correctly(driverless):
     import weakref
 
-    owner = Device.__new__(Device)
+    owner = Gpu.__new__(Gpu)
     alive, view = weakref.ref(owner), driverless.array(4096, 256, owner)[64:].view(np.float32).reshape(4, 12)[1]
     del owner
     assert alive() is not None

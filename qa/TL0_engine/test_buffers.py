@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 
 from pipeflow import Loader
+from pipeflow.core.pool import IDLE_BATCHES, Pool, map_pages
 from pipeflow.runtime import executor
-from pipeflow.runtime.pool import IDLE_BATCHES, Pool, map_pages
 from qa.support.engine import apply, batch_sizes, lengths, numbers, rank_counts, rank_loaders, thread_counts
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from pipeflow import DeviceError, GraphError, Loader, fn, pipeline_def, types
-from pipeflow.families.source import Dataset, Source, emit_reader
-from pipeflow.graph.node import Spec
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.core.ragged import Ragged
+from pipeflow.core.spec import Spec
+from pipeflow.runtime.source import Dataset, Source, emit_reader
 from qa.support.engine import flat
 
 

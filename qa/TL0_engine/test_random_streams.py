@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeflow import Loader, fn, pipeline_def
-from pipeflow.runtime import random
+from pipeflow.sampling import random
 from qa.support.engine import apply, batch_sizes, lengths, numbers, rank_counts, rank_loaders, thread_counts
 from qa.support.files import jpeg, write_tree
 

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pipeflow import GraphError, fn, pipeline_def
-from pipeflow.runtime.intake import Intake
+from pipeflow.runtime.inputs import Converter
 
 MEMORY = np.arange(4000, dtype=np.int32)
 MIDDLE = 2000
@@ -136,4 +136,4 @@ def test_real_tensors(framework, monkeypatch):
     assert through(make(array) > 3).as_array().dtype == bool
     if framework != "jax.numpy":
         tensor = make(array, **{"requires_grad": True} if framework == "torch" else {"stop_gradient": False})
-        assert Intake(copy=False).batch(tensor).ctypes.data == tensor.data_ptr()
+        assert Converter(copy=False).batch(tensor).ctypes.data == tensor.data_ptr()

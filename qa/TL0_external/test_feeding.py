@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pipeflow import GraphError, Loader, Pipeline, fn, ops, pipeline_def, types
+from pipeflow.pipeline import runner_of
 from qa.support.external import END, lists, runs, streaming
 from qa.support.files import jpeg
 
@@ -109,7 +110,7 @@ def test_blocking_waits_for_another_thread_or_for_close():
     pipe = streaming(None, name="x", blocking=True)
     threading.Timer(0.05, pipe.feed_input, ("x", [5])).start()
     assert runs(pipe, 1) == [[5]]
-    threads = pipe._executor._lanes.threads
+    threads = runner_of(pipe).executor._lanes.threads
     (closer := threading.Timer(0.05, pipe.close)).start()
     with pytest.raises(RuntimeError, match="closed"):
         pipe.run()

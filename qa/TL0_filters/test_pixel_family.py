@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pipeflow import GraphError, SampleError, fn, types  # noqa: F401
-from pipeflow.kernels import maths
+from pipeflow.native import maths
 from pipeflow.native.jit import array_of, compiled
 from qa.support.conformance import assert_same, picture, run_on
 

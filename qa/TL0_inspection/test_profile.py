@@ -9,6 +9,7 @@ import pytest
 
 from pipeflow import Loader, SampleWarning, fn, pipeline_def
 from pipeflow.inspection.profile import Profile, Stage
+from pipeflow.pipeline import runner_of
 from qa.support.conformance import make_folder
 from qa.support.engine import apply, numbers
 
@@ -36,7 +37,7 @@ def test_computing_and_waiting_are_told_apart():
 def test_a_training_loops_own_waiting_is_reported():
     with Loader(numbers(40)) as loader:
         for _ in loader:
-            while not all(request.future.done() for request in loader.pipe._executor._requests):
+            while not all(request.future.done() for request in runner_of(loader.pipe).executor._requests):
                 time.sleep(0.001)
         profile = loader.pipe.profile()
     assert (profile.batches, profile.samples, profile.queue_depth) == (9, 36, 2)

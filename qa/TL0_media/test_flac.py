@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from pipeflow import fn
-from pipeflow_operators.decoders import flac
+from pipeflow_operators.codecs.audio import flac
 from qa.support.imaging import survivors
 
 TIME, RNG = np.arange(9001), np.random.default_rng(0)

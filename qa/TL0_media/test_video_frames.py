@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from pipeflow import Loader, SampleError, SampleWarning, fn, pipeline_def
-from pipeflow_operators.video import cursor, dataset
+from pipeflow_operators.codecs.video import cursor
+from pipeflow_operators.readers.video import dataset
 from qa.support.conformance import assert_same, run_on
 from qa.support.datasets.media import moving_picture, write_video
 

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image, ImageFile
 
 from pipeflow import SampleError, fn, types
-from pipeflow_operators.decoders import libjpeg, libjpeg_abi, pillow
+from pipeflow_operators.codecs import pillow
+from pipeflow_operators.codecs.jpeg import libjpeg, libjpeg_abi
 from pipeflow_operators.decoders.image import MAX_PIXELS
 from qa.support import DATA, reference
 from qa.support.conformance import assert_same, picture

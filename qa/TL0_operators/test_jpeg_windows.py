@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from pipeflow import fn, types
-from pipeflow_operators.decoders import libjpeg
-from pipeflow_operators.decoders import libjpeg_abi as abi
+from pipeflow_operators.codecs.jpeg import libjpeg
+from pipeflow_operators.codecs.jpeg import libjpeg_abi as abi
 from qa.support import DATA
 from qa.support.conformance import assert_same, picture
 from qa.support.imaging import encode, exif, random_window, run_files, survivors, window_of, with_pillow

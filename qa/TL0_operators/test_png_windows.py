@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from pipeflow import SampleError, fn, types
-from pipeflow_operators.decoders import pillow
+from pipeflow_operators.codecs import pillow
 from qa.support.conformance import assert_same, run_on
 from qa.support.imaging import PNG_CHANNELS, png_file
 

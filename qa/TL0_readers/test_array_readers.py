@@ -13,7 +13,8 @@ import pytest
 
 from pipeflow import Loader, fn, pipeline_def, types
 from pipeflow.errors import DatasetError, GraphError
-from pipeflow_operators.readers.arrays import datasets, formats, npy, readers, region
+from pipeflow_operators.codecs import npy
+from pipeflow_operators.readers.arrays import datasets, formats, readers, region
 from qa.support.conformance import assert_same, run_on
 from qa.support.datasets.arrays import saved
 from qa.support.reading import as_lists, as_texts, counted, epoch, pipeline, read, read_skipping

@@ -14,7 +14,7 @@ import pytest
 import pipeflow
 from pipeflow import Loader, fn, samplers
 from pipeflow.cli.demo import generate
-from pipeflow.native.cache import cache_root
+from pipeflow.core.cache import cache_root
 from qa.support import ROOT
 from qa.support.engine import numbers
 from qa.support.files import run_python

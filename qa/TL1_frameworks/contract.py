@@ -8,6 +8,7 @@ import pytest
 
 import pipeflow
 from pipeflow.cli.demo import generate
+from pipeflow.pipeline import runner_of
 from qa.support import ROOT
 from qa.support.engine import numbers
 from qa.support.handover import DTYPES, WEIGHTS, descend, extremes, made, regression
@@ -17,7 +18,9 @@ def test_the_memory_is_shared_and_outlives_the_pipeline(framework, monkeypatch):
     pipe = numbers(100, lambda labels: {"x": made(lambda label: np.full((50, 1, 9), label, np.float32), labels)})
     addresses = []
 
-    def noting_fetch(step, fetch=pipe.fetch):
+    fetch = runner_of(pipe).fetch
+
+    def noting_fetch(step):
         batches, info = fetch(step)
         addresses.append(batches[0].data_ptr())
         return batches, info

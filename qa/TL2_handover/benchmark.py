@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from time import perf_counter
 
 import pipeflow
+from pipeflow.pipeline import runner_of
 from qa.support import DATA
 
 GOAL = 0.02
@@ -24,14 +25,14 @@ def measure(framework, root, threads, batch_size, rounds, seconds):
     """For each round: hand-over's share of the time, its seconds per batch, and images per second."""
     pipe = pipeflow.recipes.training(root, batch_size=batch_size, num_threads=threads, device="cpu")
     loader = importlib.import_module(f"pipeflow.plugin.{framework}").Loader(pipe, "drop")
-    fetch, fetched = pipe.fetch, [0.0]
+    fetch, fetched = runner_of(pipe).fetch, [0.0]
 
     def timed_fetch(step):
         result = fetch(step)
         fetched[0] = perf_counter()
         return result
 
-    pipe.fetch = timed_fetch
+    runner_of(pipe).fetch = timed_fetch
     batches, results = itertools.chain.from_iterable(itertools.repeat(loader)), []
     for _ in range(1 + rounds):
         start, handing, steps = perf_counter(), 0.0, 0

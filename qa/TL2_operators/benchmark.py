@@ -18,10 +18,10 @@ import nvidia.dali.math
 from PIL import Image
 
 import pipeflow
-from pipeflow.graph.node import Spec
+from pipeflow.core.ragged import Ragged
+from pipeflow.core.spec import Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
-from pipeflow.runtime.ragged import Ragged
 from qa.support import DATA
 
 BATCH, PREFETCHED = 32, 2

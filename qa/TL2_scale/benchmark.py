@@ -22,7 +22,7 @@ def in_new_process(function, *arguments):
 def serial_seconds(root, batch_size):
     """CPU time per image, in all threads, outside and inside the loop that gives up the GIL."""
     from pipeflow import Loader, recipes
-    from pipeflow.runtime import tasks
+    from pipeflow.native import tasks
 
     parallel, run_chain = [], tasks.run_chain
 

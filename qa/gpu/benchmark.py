@@ -13,7 +13,7 @@ from PIL import Image
 
 from pipeflow import fn, pipeline_def
 from pipeflow.cuda.queue import Queue
-from pipeflow.kernels import gpu as kernels
+from pipeflow.families.image import gpu as kernels
 from pipeflow.runtime.workers import usable_cores
 from qa.support import contenders
 from qa.support.conformance import picture

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from pipeflow import DeviceError, fn, pipeline_def, recipes, types
+from pipeflow.core.ragged import Ragged
 from pipeflow.cuda import compiler
+from pipeflow.families.image import gpu as kernels
+from pipeflow.families.image.tables import View
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
-from pipeflow.kernels import gpu as kernels
-from pipeflow.kernels.tables import View
 from pipeflow.plugin.pytorch import Loader
-from pipeflow.runtime.ragged import Ragged
 from qa.support.conformance import picture
 from qa.support.gpu_checks import encode
 

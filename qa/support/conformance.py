@@ -16,7 +16,7 @@ from PIL import Image
 
 import pipeflow
 from pipeflow import Loader, Pipeline, fn, pipeline_def, types
-from pipeflow.graph.node import Spec
+from pipeflow.core.spec import Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
 from qa.support import datasets

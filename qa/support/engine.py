@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import qa.support
 from pipeflow import Loader, Pipeline, fn
-from pipeflow.graph.node import Spec
+from pipeflow.core.spec import Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
 

@@ -9,10 +9,12 @@ import mmap
 import numpy as np
 
 from pipeflow import types
-from pipeflow.families.image import Window
-from pipeflow.runtime.ragged import address
-from pipeflow.runtime.tasks import Chain, Task
-from pipeflow_operators.decoders import decode, jpeg_header, libjpeg, png
+from pipeflow.core.ragged import address
+from pipeflow.families.image.base import Window
+from pipeflow.native.tasks import Chain, Task
+from pipeflow_operators.codecs import png
+from pipeflow_operators.codecs.jpeg import header, libjpeg
+from pipeflow_operators.decoders import decode
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -29,12 +31,12 @@ def fenced(size):
 def decode_fenced(rng, content, max_pixels):
     """Read a file's header and decode a random window. Returns whether a compiled decoder took the file."""
     (data := fenced(len(content)))[:] = np.frombuffer(content, np.uint8)
-    file = np.zeros(1, jpeg_header.FILE)
+    file = np.zeros(1, header.FILE)
     file["data"], file["size"] = address(data), len(data)
-    _run(Task(jpeg_header.read_header, file), 0)
+    _run(Task(header.read_header, file), 0)
     headers, files = file["header"], (file["data"], file["size"])
     (coding,), (channels,) = headers["coding"], headers["channels"]
-    if coding == jpeg_header.OTHER or headers["height"].item() * headers["width"].item() > max_pixels:
+    if coding == header.OTHER or headers["height"].item() * headers["width"].item() > max_pixels:
         return False
     reduction = np.array([rng.choice([1, 2, 4, 8]) if coding > 0 else 1])
     headers = decode._reduced(headers, reduction)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeflow import Pipeline, fn
-from pipeflow.graph.node import Spec
+from pipeflow.core.spec import Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
 from qa.support.engine import numbers

@@ -5,11 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeflow.families.grid import GridOperator, grid_kernel
-from pipeflow.graph.operator import between
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import emit
-from pipeflow.native.jit import record
+from pipeflow.custom import GridOperator, between, emit, grid_kernel, operator, record
 
 # One row per sample. The kernel runs for each y and x below `height` and `width`; here a sample is one long line.
 ROW = record(source=np.uint64, target=np.uint64, height=np.int32, width=np.int32, threshold=np.float32)

@@ -7,14 +7,25 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeflow.families.grid import GridKernel, GridOperator, grid_kernel
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument, between
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, PerSample, emit
-from pipeflow.native.jit import Row, record
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    GridKernel,
+    GridOperator,
+    Node,
+    PerSample,
+    Ragged,
+    Row,
+    Spec,
+    between,
+    emit,
+    grid_kernel,
+    operator,
+    record,
+    starts,
+)
 from pipeflow.types import Array
 from pipeflow_operators.audio.common import FLOAT, converted, table
 
@@ -118,7 +129,7 @@ def spec_augment(
     time_warp: PerSample[int] = 0,
     fill_value: PerSample[float] = 0.0,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """SpecAugment: warp time, then hide random runs of bands and of frames. Without a layout, "ft" is assumed.

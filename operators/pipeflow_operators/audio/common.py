@@ -1,22 +1,30 @@
 """What the audio operators share: checks, float32 input, and a sample's largest value."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from pipeflow.families.grid import GridOperator, grid_kernel
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.trace import require_nodes
-from pipeflow.native.jit import Kernel, Row, record
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
+from pipeflow.custom import (
+    Context,
+    DataNode,
+    GridOperator,
+    Node,
+    Ragged,
+    Row,
+    Spec,
+    grid_kernel,
+    record,
+    require_nodes,
+    starts,
+)
+from pipeflow.custom.kernels import Kernel
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.tensor.cast import cast
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.custom import Gpu
 
 FLOAT = np.dtype(np.float32)
 LINE = (1, 128)  # the GPU's block for kernels whose height is 1
@@ -31,7 +39,7 @@ class TwoForms(GridOperator):
 
     cpu_task: ClassVar[Kernel]
 
-    def prepare(self, node: Node, device: "Device | None") -> None:
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
         if node.device == "gpu":
             super().prepare(node, device)
         else:
@@ -46,24 +54,6 @@ def converted(data: DataNode, dtype: DataType = FLOAT) -> DataNode:
     """The same numbers in another type, so that kernels exist for float32 alone."""
     require_nodes(data)
     return data if data.spec.dtype == as_dtype(dtype) else cast(data, dtype=dtype)
-
-
-def whole(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, DataNode) or not hasattr(value, "__index__") or not least <= value < 2**31:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
-    return int(value)
-
-
-def number(name: str, value: Any, test: Callable[[float], bool] = lambda _: True, expected: str = "finite") -> float:
-    if not isinstance(value, int | float | np.number) or not (np.isfinite(value) and test(float(value))):
-        raise ValueError(f"{name} must be a constant that is {expected}, not {value!r}")
-    return float(value)
-
-
-def one_of(name: str, value: Any, choices: Iterable[Any]) -> Any:
-    if isinstance(value, DataNode) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-    return value
 
 
 def axis_of(spec: Spec, axis: int) -> int:

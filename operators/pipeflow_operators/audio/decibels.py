@@ -6,15 +6,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeflow.families.grid import GridKernel, GridOperator, grid_kernel
-from pipeflow.graph.node import DataNode, Node
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit
-from pipeflow.native.jit import Row, helper, record
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Context,
+    DataNode,
+    DeviceName,
+    GridKernel,
+    GridOperator,
+    Node,
+    Ragged,
+    Row,
+    emit,
+    grid_kernel,
+    helper,
+    operator,
+    record,
+)
 from pipeflow.types import Array
-from pipeflow_operators.audio.common import FLOAT, LINE, converted, largest, largest_of_piece, number, table
+from pipeflow_operators.arguments import number
+from pipeflow_operators.audio.common import FLOAT, LINE, converted, largest, largest_of_piece, table
 
 _ROW = record(
     **dict.fromkeys(("source", "target", "sample"), np.int64),
@@ -75,7 +84,7 @@ def to_decibels(
     multiplier: float = 10.0,
     reference: float | None = None,
     cutoff_db: float = -200.0,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Give `multiplier * log10(data / reference)`, but no less than `cutoff_db`.

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from pipeflow.native.intrinsics import array_at
-from pipeflow.native.jit import Row, helper, record
+from pipeflow.custom import Row, address, helper, record
+from pipeflow.custom.kernels import array_at
 from pipeflow.native.vector import LANES, load, square_root, store, zeros
-from pipeflow.runtime.ragged import address
 from pipeflow.types import Array
 
 ELEMENT = 2 * LANES

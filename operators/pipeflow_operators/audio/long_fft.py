@@ -4,12 +4,9 @@ import functools
 
 import numpy as np
 
-from pipeflow.native.intrinsics import array_at
-from pipeflow.native.jit import Row, record, task
+from pipeflow.custom import Context, Ragged, Row, address, record
+from pipeflow.custom.kernels import Task, array_at, task
 from pipeflow.native.vector import LANES, gather, load, store
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address
-from pipeflow.runtime.tasks import Task
 from pipeflow.types import Array
 from pipeflow_operators.audio import fft
 from pipeflow_operators.audio.common import FLOAT, table

@@ -5,11 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit
+from pipeflow.custom import DataNode, DeviceName, emit, operator
 from pipeflow.types import Array
-from pipeflow_operators.audio.common import axis_of, converted, number, one_of, whole
+from pipeflow_operators.arguments import number, one_of, whole
+from pipeflow_operators.audio.common import axis_of, converted
 from pipeflow_operators.audio.projection import Projection
 
 # Slaney's scale is linear up to 15 mels at 1 kHz. Above that, 27 mels are a factor of 6.4.
@@ -75,7 +74,7 @@ def mel_filter_bank(
     freq_high: float = 0.0,
     mel_formula: Literal["slaney", "htk"] = "slaney",
     normalize: bool = True,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Sum frequencies into triangular mel bands. The axis is "f" in the layout, or else the last but one.
@@ -113,7 +112,7 @@ def mfcc(
     dct_type: int = 2,
     normalize: bool = False,
     lifter: float = 0.0,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Give the first coefficients of a cosine transform along the bands of a log-mel spectrogram.

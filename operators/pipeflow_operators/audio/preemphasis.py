@@ -7,16 +7,26 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from pipeflow import types
-from pipeflow.families.grid import GridKernel, GridOperator, grid_kernel
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, PerSample, emit
-from pipeflow.native.jit import Row, record
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    GridKernel,
+    GridOperator,
+    Node,
+    PerSample,
+    Ragged,
+    Row,
+    Spec,
+    emit,
+    grid_kernel,
+    operator,
+    record,
+)
 from pipeflow.types import Array, DataType
-from pipeflow_operators.audio.common import FLOAT, LINE, converted, one_of, table, time_first
+from pipeflow_operators.arguments import one_of
+from pipeflow_operators.audio.common import FLOAT, LINE, converted, table, time_first
 
 _ROW = record(source=np.int64, before=np.int64, target=np.int64, weight=np.float32, height=np.int32, width=np.int32)
 
@@ -62,7 +72,7 @@ def preemphasis_filter(
     preemph_coeff: PerSample[float] = 0.97,
     border: Literal["zero", "clamp", "reflect"] = "clamp",
     dtype: DataType = types.FLOAT,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Give `signal[t] - preemph_coeff * signal[t - 1]`, for a signal of shape (time,) or (time, channels).

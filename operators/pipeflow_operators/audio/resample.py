@@ -6,16 +6,26 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeflow.families.grid import GridKernel
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument, between, positive
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, PerSample, emit, require_nodes
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    GridKernel,
+    Node,
+    PerSample,
+    Ragged,
+    Spec,
+    between,
+    emit,
+    operator,
+    positive,
+    require_nodes,
+)
 from pipeflow.types import Array, DataType, as_dtype
+from pipeflow_operators.arguments import number
 from pipeflow_operators.audio import sinc
-from pipeflow_operators.audio.common import FLOAT, GivesRate, TwoForms, converted, number, time_first
+from pipeflow_operators.audio.common import FLOAT, GivesRate, TwoForms, converted, time_first
 
 MAX_LENGTH = 2**31 - 1
 
@@ -78,7 +88,7 @@ def audio_resample(
     quality: float = 50.0,
     antialias: bool = False,
     dtype: DataType | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Resample a signal of shape (time,) or (time, channels). Give the two rates, or `scale`, or `out_length`.
@@ -112,7 +122,7 @@ def resample(
     in_rate: PerSample[float] | None = None,
     quality: float = 50.0,
     antialias: bool = False,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """`audio_resample` under rocAL's name, from the rate at which the signal was decoded.

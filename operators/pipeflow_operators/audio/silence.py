@@ -5,18 +5,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeflow.families.grid import GridKernel, grid_kernel
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit_all
-from pipeflow.native.intrinsics import array_at
-from pipeflow.native.jit import Row, helper, record, task
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.tasks import Task
+from pipeflow.custom import (
+    Context,
+    DataNode,
+    DeviceName,
+    GridKernel,
+    Node,
+    Ragged,
+    Row,
+    Spec,
+    emit_all,
+    grid_kernel,
+    helper,
+    operator,
+    record,
+)
+from pipeflow.custom.kernels import Task, array_at, task
 from pipeflow.types import Array
+from pipeflow_operators.arguments import number, whole
 from pipeflow_operators.audio import common
-from pipeflow_operators.audio.common import FLOAT, LINE, PIECES, TwoForms, converted, number, table, whole
+from pipeflow_operators.audio.common import FLOAT, LINE, PIECES, TwoForms, converted, table
 
 # A window's energy is the sum of its squares. It is loud from `ratio * reference` on; a reference of 0 is the largest.
 # `source`, `energies`, `begin` and `extent` are offsets for the GPU, and addresses for the CPU.
@@ -145,7 +153,7 @@ def nonsilent_region(
     cutoff_db: float = -60.0,
     window_length: int = 2048,
     reference_power: float | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> tuple[DataNode, DataNode]:
     """Give the begin and the length, as int32 scalars, of the span from a signal's first loud window to its last.

@@ -6,13 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.families.grid import grid_kernel
-from pipeflow.native.intrinsics import array_at, private_copy
-from pipeflow.native.jit import Row, helper, record, task
+from pipeflow.custom import Context, Ragged, Row, address, grid_kernel, helper, record
+from pipeflow.custom.kernels import Task, array_at, private_copy, task
 from pipeflow.native.vector import LANES, load, total, zeros
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address
-from pipeflow.runtime.tasks import Task
 from pipeflow.types import Array
 from pipeflow_operators.audio.common import FLOAT, LINE, joined, table
 

@@ -6,19 +6,14 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from pipeflow.families.grid import GridKernel
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import Context, DataNode, DeviceName, GridKernel, Node, Operator, Ragged, Spec, emit, operator
 from pipeflow.types import Array
+from pipeflow_operators.arguments import one_of, whole
 from pipeflow_operators.audio import long_fft, stft
-from pipeflow_operators.audio.common import FLOAT, TwoForms, axis_of, converted, mono_lengths, one_of, table, whole
+from pipeflow_operators.audio.common import FLOAT, TwoForms, axis_of, converted, mono_lengths, table
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device as Gpu
+    from pipeflow.custom import Gpu
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +109,7 @@ def spectrogram(
     center_windows: bool = True,
     reflect_padding: bool = True,
     layout: Literal["ft", "tf"] = "ft",
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Give the spectra of overlapping windows of a one-channel signal: `nfft // 2 + 1` frequencies for each.
@@ -158,7 +153,7 @@ def power_spectrum(
     nfft: int | None = None,
     axis: int = -1,
     power: int = 2,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Replace an axis by the `nfft // 2 + 1` frequencies of its Fourier transform.

@@ -7,20 +7,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeflow import types
-from pipeflow.families.image import image_layout
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.operator import Argument
-from pipeflow.graph.trace import as_node, constant, emit
-from pipeflow.runtime.context import Context
-from pipeflow.types import Array
+from pipeflow.custom import Argument, Context, DataNode, as_node, emit, image_layout
+from pipeflow.types import Array, Constant
 from pipeflow_operators.auto_aug.core import Augmentation, augmentation
-from pipeflow_operators.colour import brightness as gains
-from pipeflow_operators.colour import tables, twist
-from pipeflow_operators.colour.base import LUMA, Colour
-from pipeflow_operators.filters import histogram
-from pipeflow_operators.filters import sharpness as sharpening
+from pipeflow_operators.image.colour import brightness as gains
+from pipeflow_operators.image.colour import tables, twist
+from pipeflow_operators.image.colour.base import LUMA, Colour
+from pipeflow_operators.image.filters import histogram
+from pipeflow_operators.image.filters import sharpness as sharpening
+from pipeflow_operators.image.warps import projective
 from pipeflow_operators.tensor import reductions
-from pipeflow_operators.warps import projective
 
 _GREY = 128
 _IDENTITY = np.eye(2, 3, dtype=np.float32)
@@ -30,7 +26,7 @@ def _moved(data: DataNode, entry: tuple[int, int], amount: DataNode, fill_value:
     """Warp by the identity with one entry changed."""
     unit = np.zeros((2, 3), np.float32)
     unit[entry] = 1
-    matrix = constant(_IDENTITY) + constant(unit) * amount
+    matrix = Constant(_IDENTITY) + Constant(unit) * amount
     return projective.warp_affine(data, matrix=matrix, inverse_map=False, **_sampling(fill_value, interp_type))
 
 

@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.trace import calling, constant
+from pipeflow.custom import DataNode, calling
+from pipeflow.types import Constant
 from pipeflow_operators.auto_aug import augmentations as a
 from pipeflow_operators.auto_aug import learned
 from pipeflow_operators.auto_aug.core import (
@@ -55,10 +55,10 @@ def apply_auto_augment(policy: Policy, data: DataNode, seed: int | None = None, 
             members = list({id(member): member for member in (a.identity, *(step[0] for step in steps))}.values())
             numbers = [[id(member) for member in members].index(id(step[0])) for step in steps]
             chances, bins = [float(step[1]) for step in steps], [int(step[2] or 0) for step in steps]
-            applied = coin_flip(probability=constant(chances)[chosen], seed=subseed(seed, stage, "chance"))
-            strength = signed_bin(constant(bins)[chosen], seed=subseed(seed, stage, "sign"))
+            applied = coin_flip(probability=Constant(chances)[chosen], seed=subseed(seed, stage, "chance"))
+            strength = signed_bin(Constant(bins)[chosen], seed=subseed(seed, stage, "sign"))
             settings = {"magnitude_bin": strength, "num_magnitude_bins": policy.num_magnitude_bins, **options}
-            data = select(members, constant(numbers)[chosen] * applied, data, **settings)
+            data = select(members, Constant(numbers)[chosen] * applied, data, **settings)
         return data
 
 

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.trace import constant
-from pipeflow.runtime.random import derive_key
-from pipeflow.types import INT32
+from pipeflow.custom import DataNode, derive_key
+from pipeflow.types import INT32, Constant
 from pipeflow_operators.random.distributions import coin_flip, uniform
 from pipeflow_operators.tensor.choose import switch
 
@@ -69,7 +67,7 @@ class Augmentation:
             index = 2 * index + (chosen.negative if isinstance(chosen, SignedBin) else coin_flip())
             magnitudes = np.stack([magnitudes, -magnitudes], axis=1).ravel()
         parameters = np.array([self.mag_to_param(magnitude) for magnitude in magnitudes])
-        return constant(parameters)[index] if isinstance(index, DataNode) else constant(parameters[index])
+        return Constant(parameters)[index] if isinstance(index, DataNode) else Constant(parameters[index])
 
 
 @overload

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.trace import calling
+from pipeflow.custom import DataNode, calling
 from pipeflow_operators.auto_aug import augmentations as a
 from pipeflow_operators.auto_aug.core import Augmentation, check_options, draw_index, select, signed_bin, subseed
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.trace import calling
+from pipeflow.custom import DataNode, calling
 from pipeflow_operators.auto_aug import augmentations as a
 from pipeflow_operators.auto_aug.core import Augmentation, draw_index
 from pipeflow_operators.auto_aug.rand_augment import apply_rand_augment

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeflow.types import Array
-from pipeflow_operators.warps import matrices
+from pipeflow_operators.image.warps import matrices
 
 
 def about(linear: Array, center: Array | None = None) -> Array:

@@ -6,17 +6,29 @@ from typing import ClassVar
 import numpy as np
 
 from pipeflow import types
-from pipeflow.families.grid import GridKernel, GridOperator, grid_kernel
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, emit, require_nodes
-from pipeflow.native.jit import Row, record
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    GridKernel,
+    GridOperator,
+    Node,
+    Numbers,
+    PerSample,
+    Ragged,
+    Row,
+    Spec,
+    emit,
+    grid_kernel,
+    operator,
+    record,
+    require_nodes,
+    starts,
+)
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.coordinates import affine
-from pipeflow_operators.coordinates.frames import by_frame, flattened, frame_counts, is_per_frame
+from pipeflow_operators.coordinates.per_frame import by_frame, flattened, frame_counts, is_per_frame
 from pipeflow_operators.tensor.cast import cast
 
 _LIGHT = 1 << 14  # values in a sample; boxes and points should not queue behind another batch's images
@@ -130,7 +142,7 @@ def coord_transform(
     T: PerSample[Numbers] | None = None,
     MT: PerSample[Numbers] | None = None,
     dtype: DataType = types.FLOAT,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Turn each vector v along the last axis, a point or a colour, into `M @ v + T`. The arithmetic is in float32.
@@ -165,7 +177,7 @@ def coord_flip(
     center_y: PerSample[float] = 0.5,
     center_z: PerSample[float] = 0.5,
     layout: str = "",
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Mirror points, whose coordinates lie along the last axis. The output is float32.

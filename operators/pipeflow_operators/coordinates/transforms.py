@@ -7,15 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, emit
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import Context, DataNode, DeviceName, Numbers, Operator, PerSample, Ragged, Spec, emit, operator
 from pipeflow.types import Array
 from pipeflow_operators.coordinates import affine
-from pipeflow_operators.coordinates.frames import by_frame, flattened, frame_counts, is_per_frame
+from pipeflow_operators.coordinates.per_frame import by_frame, flattened, frame_counts, is_per_frame
 
 _CORNERS = ("from_start", "from_end", "to_start", "to_end")
 
@@ -65,7 +60,7 @@ class Transform(Operator):
 
 @operator(name="transforms.combine")
 def combine(
-    *matrices: DataNode, reverse_order: bool = False, device: Device | None = None, name: str | None = None
+    *matrices: DataNode, reverse_order: bool = False, device: DeviceName | None = None, name: str | None = None
 ) -> DataNode:
     """Make one affine matrix that does what several do in turn.
 
@@ -90,7 +85,7 @@ def translation(
     *,
     offset: PerSample[Numbers],
     reverse_order: bool = False,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Make the affine matrix of a shift. See `transforms.combine` for its form.
@@ -114,7 +109,7 @@ def scale(
     center: PerSample[Numbers] | None = None,
     ndim: int | None = None,
     reverse_order: bool = False,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Make the affine matrix of a scaling. See `transforms.translation` for the other arguments.
@@ -140,7 +135,7 @@ def rotation(
     axis: PerSample[Numbers] | None = None,
     center: PerSample[Numbers] | None = None,
     reverse_order: bool = False,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Make the affine matrix of a rotation. See `transforms.translation` for the other arguments.
@@ -164,7 +159,7 @@ def shear(
     angles: PerSample[Numbers] | None = None,
     center: PerSample[Numbers] | None = None,
     reverse_order: bool = False,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Make the affine matrix of a shear. See `transforms.translation` for the other arguments.
@@ -193,7 +188,7 @@ def crop(
     to_end: PerSample[Numbers] = 1.0,
     absolute: bool = False,
     reverse_order: bool = False,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Make the affine matrix that takes one box onto another. See `transforms.translation` for the other arguments.
@@ -220,7 +215,7 @@ def _emit(
     make: Callable[..., Array],
     matrix: DataNode | None,
     reverse: bool,
-    device: Device | None,
+    device: DeviceName | None,
     name: str | None,
     ndim: int | None = None,
     **arguments: Any,

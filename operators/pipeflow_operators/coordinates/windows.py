@@ -5,17 +5,26 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument, Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, emit_all, resolve_device, transfer
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    Node,
+    Numbers,
+    Operator,
+    PerSample,
+    Ragged,
+    Spec,
+    add_node,
+    emit_all,
+    operator,
+)
 from pipeflow.types import Array
-from pipeflow_operators.image.random_crop import RandomCrop
+from pipeflow_operators.image.geometry.random_crop import RandomCrop
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device as Gpu
+    from pipeflow.custom import Gpu
 
 _POSITION = Argument(None, lambda values: (abs(values) < 2**52) & (values == np.round(values)), "integers")
 _EXTENT = Argument(None, lambda values: _POSITION.test(values) & (values >= 0), "integers, none negative")
@@ -82,7 +91,7 @@ def random_crop_generator(
     random_aspect_ratio: Numbers = (3 / 4, 4 / 3),
     num_attempts: int = 10,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> tuple[DataNode, ...]:
     """Draw the window of `random_resized_crop`, whose arguments it takes. Gives int32 (y, x) and (height, width).
@@ -107,7 +116,7 @@ def roi_random_crop(
     roi_shape: PerSample[Numbers] | None = None,
     in_shape: PerSample[Numbers] | None = None,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Draw where a window of a fixed size starts, as int64, so that it covers as much of a region as it can.
@@ -132,7 +141,7 @@ def roi_random_crop(
     )
     lengths = {key: value.size for key, value in start.node.arguments.items() if not isinstance(value, DataNode)}
     _check_lengths(lengths | ({} if data is None else {"the input's shape": data.spec.ndim}))
-    return transfer(start, resolve_device(device or "cpu"))
+    return start.to(device or "cpu")
 
 
 def _check_lengths(lengths: dict[str, int]) -> None:

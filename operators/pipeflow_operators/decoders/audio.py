@@ -7,18 +7,26 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from pipeflow import types
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument, Operator, between
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, PerSample, emit_all
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    Node,
+    Operator,
+    PerSample,
+    Ragged,
+    Spec,
+    between,
+    emit_all,
+    operator,
+)
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.audio.common import GivesRate
-from pipeflow_operators.decoders.sound import MAX_SAMPLES, SoundDecoding
+from pipeflow_operators.codecs.audio.sound import MAX_SAMPLES, SoundDecoding
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device as Gpu
+    from pipeflow.custom import Gpu
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ def audio(
     quality: float = 50.0,
     antialias: bool = True,
     max_samples: int = MAX_SAMPLES,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> tuple[DataNode, DataNode]:
     """Decode WAV, FLAC, Ogg, MP3, M4A or a video's sound to (time, channels), and give its rate as a float32 scalar.

@@ -8,12 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pipeflow.native.intrinsics import array_at, big_endian
-from pipeflow.native.jit import Row, helper, record, task
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.pool import map_pages
-from pipeflow.runtime.ragged import Ragged, address
-from pipeflow.runtime.tasks import Task
+from pipeflow.custom import Context, Ragged, Row, address, helper, record
+from pipeflow.custom.kernels import Task, array_at, task
+from pipeflow.native.foreign import big_endian
 from pipeflow.types import Array
 
 u64 = np.uint64
@@ -38,7 +35,7 @@ class ImageCache:
     def prepare(self) -> None:
         _digest.load()
         if not self._memory.size:
-            self._memory = np.frombuffer(map_pages(self.budget), np.uint8)  # a page costs nothing until it is written
+            self._memory = np.empty(self.budget, np.uint8)  # a page costs nothing until it is written
 
     def addresses(
         self, ctx: Context, files: Ragged, variants: Array, sizes: Array, fill: Callable[[Array], None]

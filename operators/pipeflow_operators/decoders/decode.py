@@ -6,19 +6,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeflow import types
-from pipeflow.families.image import Decoder, HostPixels, Window
-from pipeflow.graph.node import Node, Spec
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address
+from pipeflow.custom import Context, Decoder, HostPixels, Node, Ragged, Spec, Window, address
 from pipeflow.types import Array, DALIImageType
-from pipeflow_operators.decoders import libjpeg, nvjpeg, pillow, png
+from pipeflow_operators.codecs import pillow, png
+from pipeflow_operators.codecs.jpeg import libjpeg, nvjpeg
+from pipeflow_operators.codecs.jpeg.header import OTHER
+from pipeflow_operators.codecs.jpeg.routing import Routing
 from pipeflow_operators.decoders.cache import ImageCache
-from pipeflow_operators.decoders.jpeg_header import OTHER
 from pipeflow_operators.decoders.peek import as_headers
-from pipeflow_operators.decoders.routing import Routing
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device
+    from pipeflow.custom import Gpu
 
 _CHROMA_MARGIN = 2  # pixels at a window's edge get other chroma than they would inside the whole image
 
@@ -38,7 +36,7 @@ class DecodeImage(Decoder):
             raise ValueError(f"images cannot be decoded to {self.dtype}")
         return Spec(self.dtype, 3, "HWC")
 
-    def prepare(self, node: Node, device: "Device | None") -> None:
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
         libjpeg.fast_huffman()
         if self.cache:
             self.cache.prepare()
@@ -48,7 +46,7 @@ class DecodeImage(Decoder):
             if self._plain and self.routing.uses_nvjpeg:
                 nvjpeg.prepare(device)
 
-    def describe(self, node: Node, device: "Device | None") -> str:
+    def describe(self, node: Node, device: "Gpu | None") -> str:
         on_gpu = node.device == "gpu"
         host = "on the CPU, then uploaded" if on_gpu else "on the CPU"
         if not self._plain:

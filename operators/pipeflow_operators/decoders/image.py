@@ -1,20 +1,18 @@
 """The image decoders. Those that crop are a decoder and a crop, which fusion turns into decoding only the crop."""
 
 from collections.abc import Sequence
-from typing import TypedDict, Unpack
+from typing import Any
 
 from pipeflow import types
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, emit, require_nodes, resolve_device
+from pipeflow.custom import DataNode, DeviceName, Numbers, PerSample, add_node, emit, operator, require_nodes
 from pipeflow.types import DALIImageType, DataType, as_dtype
+from pipeflow_operators.codecs.jpeg.routing import JpegBackend, Routing
 from pipeflow_operators.decoders.cache import ImageCache
 from pipeflow_operators.decoders.decode import DecodeImage
 from pipeflow_operators.decoders.peek import ReadHeaders
-from pipeflow_operators.decoders.routing import JpegBackend, Routing
-from pipeflow_operators.image.crop import crop as crop_operator
-from pipeflow_operators.image.random_crop import RandomCrop
-from pipeflow_operators.image.slice import slice_image
+from pipeflow_operators.image.geometry.crop import crop as crop_operator
+from pipeflow_operators.image.geometry.random_crop import RandomCrop
+from pipeflow_operators.image.geometry.slice import slice_image
 
 MAX_PIXELS = 250_000_000
 HUFFMAN_THRESHOLD = 1_000_000
@@ -25,23 +23,6 @@ _HINTS = (
     *("preallocate_height_hint", "preallocate_width_hint", "memory_stats", "split_stages", "use_chunk_allocator"),
     *("cache_threshold", "cache_type", "cache_debug", "cache_batch_copy"),
 )
-
-
-class DecoderOptions(TypedDict, total=False):
-    """The keywords of `image`, for operators that pass them on."""
-
-    output_type: DALIImageType
-    dtype: DataType
-    adjust_orientation: bool
-    palette_indices: bool
-    use_fast_idct: bool
-    max_pixels: int
-    reduced_scale: bool
-    cache_size: float
-    hw_decoder_load: float
-    hybrid_huffman_threshold: int
-    jpeg_backend: JpegBackend
-    device: Device | None
 
 
 @operator(name="decoders.image", gpu=True, hints=_HINTS)
@@ -60,7 +41,7 @@ def image(
     hw_decoder_load: float = 0.0,
     hybrid_huffman_threshold: int = HUFFMAN_THRESHOLD,
     jpeg_backend: JpegBackend = "auto",
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Decode JPEG, PNG, WebP, TIFF, BMP, PNM, GIF or JPEG 2000 to HWC. The content decides, not the file's name.
@@ -106,7 +87,7 @@ def image(
         DALIImageType(output_type), as_dtype(dtype), palette_indices, use_fast_idct, routing, reduced_scale, cache
     )
     headers = emit(ReadHeaders(adjust_orientation, max_pixels), encoded)
-    return add_node(decoder, (encoded, headers), resolve_device(device or "cpu"), name=name)[0]
+    return add_node(decoder, (encoded, headers), device or "cpu", name=name)[0]
 
 
 @operator(name="decoders.image_crop", gpu=True, hints=_HINTS, forwards=[image])
@@ -121,7 +102,7 @@ def image_crop(
     crop_pos_x: PerSample[float] = 0.5,
     rounding: str = "round",
     name: str | None = None,
-    **options: Unpack[DecoderOptions],
+    **options: Any,
 ) -> DataNode:
     """Decode a window of a fixed size. See `crop` for its place.
 
@@ -142,7 +123,7 @@ def image_random_crop(
     num_attempts: int = 10,
     seed: int | None = None,
     name: str | None = None,
-    **options: Unpack[DecoderOptions],
+    **options: Any,
 ) -> DataNode:
     """Decode a window of random size and place. See `random_resized_crop` for how it is drawn.
 
@@ -170,7 +151,7 @@ def image_slice(
     normalized_anchor: bool = True,
     normalized_shape: bool = True,
     name: str | None = None,
-    **options: Unpack[DecoderOptions],
+    **options: Any,
 ) -> DataNode:
     """Decode a window given by its corners, or by a corner and a size.
 

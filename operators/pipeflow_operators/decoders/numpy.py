@@ -6,22 +6,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pipeflow.custom import Context, DataNode, DeviceName, Node, Operator, Ragged, Spec, emit, operator, require_nodes
 from pipeflow.errors import SampleError
-from pipeflow.graph.builtin import Constant
-from pipeflow.graph.node import DataNode, Graph, Node, Spec
-from pipeflow.graph.operator import Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit, require_nodes
 from pipeflow.pipeline import Pipeline
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import DataType, as_dtype
-from pipeflow_operators.readers.arrays import npy
-from pipeflow_operators.readers.rows import records
+from pipeflow_operators.codecs import npy, packed_rows
 from pipeflow_operators.storage import StoredSource
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device as Gpu
+    from pipeflow.custom import Gpu
 
 _SAMPLES_TO_TRY = 8
 
@@ -37,7 +30,7 @@ class NumpyDecoder(Operator):
         return self.spec
 
     def prepare(self, node: Node, device: "Gpu | None") -> None:
-        records.prepare()
+        packed_rows.prepare()
 
     def run_cpu(self, ctx: Context, files: Ragged) -> Ragged:
         return npy.decode(ctx, files, self.spec, self.model, self.convert)
@@ -50,7 +43,7 @@ def numpy(
     *,
     dtype: DataType | None = None,
     ndim: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Decode the bytes of .npy files. Unless `dtype` and `ndim` are both given, a sample is read now to learn them.
@@ -73,8 +66,7 @@ def numpy(
 
 def _first_spec(data: DataNode) -> Spec:
     """Run what makes `data` once, in a pipeline of its own."""
-    origins = [node.operator for node in Graph((data,)).nodes if not node.dependencies]
-    if not all(isinstance(origin, StoredSource | Constant) for origin in origins):
+    if not all(isinstance(root.operator, StoredSource) for root in data.roots):
         raise ValueError(
             "the input does not come from files, so it cannot be looked at in advance: give dtype and ndim"
         )

@@ -6,20 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeflow import types
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit
-from pipeflow.kernels.tables import saturated
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.tasks import Task
+from pipeflow.custom import Context, DataNode, DeviceName, Node, Operator, Ragged, Spec, emit, operator, saturated
+from pipeflow.custom.kernels import Task
 from pipeflow.types import Array, DALIImageType, DataType, as_dtype
-from pipeflow_operators.decoders import pillow
-from pipeflow_operators.decoders.jpeg_header import FILE, HEADER, OTHER, read_header
+from pipeflow_operators.codecs import pillow
+from pipeflow_operators.codecs.jpeg.header import FILE, HEADER, OTHER, read_header
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device as Gpu
+    from pipeflow.custom import Gpu
 
 # Encoders write about ten. Each is a pass over the whole image, and can take as little as ten bytes of the file.
 _MOST_SCANS = 500
@@ -95,7 +89,7 @@ def peek_image_shape(
     adjust_orientation: bool = True,
     image_type: DALIImageType = types.RGB,
     dtype: DataType = types.INT64,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Give the (height, width, channels) that decoding would give, from the header alone.

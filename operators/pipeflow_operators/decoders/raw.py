@@ -5,12 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import Argument, Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, PerSample, emit
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import Argument, Context, DataNode, DeviceName, Operator, PerSample, Ragged, Spec, emit, operator
 from pipeflow.types import UINT8, Array, DataType, as_dtype
 
 _SIDE = Argument(1, lambda values: (values >= 1) & (values < 2**31) & (values % 1 == 0), "a positive integer")
@@ -54,7 +49,7 @@ def image_raw(
     width: PerSample[int],
     channels: PerSample[int] | None = None,
     dtype: DataType = UINT8,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Take bytes, such as a TFRecord feature, as the pixels of an HWC image.

@@ -8,16 +8,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import Argument, Operator
-from pipeflow.graph.registry import alias, operator
-from pipeflow.graph.trace import Device, PerSample, emit, resolve_device, transfer
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import Argument, Context, DataNode, DeviceName, Operator, PerSample, Ragged, Spec, emit, operator
 from pipeflow.types import Array
-from pipeflow_operators.video.clips import CLIP, MAX_FRAMES, MAX_PIXELS, ClipFormat
-from pipeflow_operators.video.cursor import Cursor
-from pipeflow_operators.video.index import Opener, VideoIndex, build_index
+from pipeflow_operators.codecs.video.clips import CLIP, MAX_FRAMES, MAX_PIXELS, ClipFormat
+from pipeflow_operators.codecs.video.cursor import Cursor
+from pipeflow_operators.codecs.video.index import Opener, VideoIndex, build_index
 
 
 def _integer_from(least: int) -> Argument:
@@ -104,7 +99,7 @@ def video(
     interpolate_chroma: bool = False,
     max_frames: int = MAX_FRAMES,
     max_pixels: int = MAX_PIXELS,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Decode a video, or some of its frames, to RGB in FHWC. For the GPU, it is decoded on the CPU and uploaded.
@@ -133,7 +128,4 @@ def video(
         raise ValueError("give end_frame or sequence_length, not both")
     decoder = VideoDecoder(ClipFormat(pad_mode, fill_value, max_frames, max_pixels, bool(interpolate_chroma)))
     clips = emit(decoder, encoded, frames=frames, device="cpu", name=name, **chosen)
-    return transfer(clips, resolve_device(device or "cpu"))
-
-
-alias(video, "experimental.decoders.video")
+    return clips.to(device or "cpu")

@@ -7,13 +7,22 @@ import numpy as np
 import numpy.typing as npt
 
 from pipeflow import types
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, emit, emit_all, require_nodes
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address
-from pipeflow.runtime.tasks import Task
+from pipeflow.custom import (
+    Context,
+    DataNode,
+    DeviceName,
+    Node,
+    Numbers,
+    Operator,
+    Ragged,
+    Spec,
+    address,
+    emit,
+    emit_all,
+    operator,
+    require_nodes,
+)
+from pipeflow.custom.kernels import Task
 from pipeflow.types import Array
 from pipeflow_operators.coordinates.points import as_float32
 from pipeflow_operators.detection import matching
@@ -21,7 +30,7 @@ from pipeflow_operators.detection.boxes import box_specs, check_counts, fraction
 from pipeflow_operators.tensor.cast import cast
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device as Gpu
+    from pipeflow.custom import Gpu
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +112,7 @@ def box_encoder(
     means: Numbers = (0.0, 0.0, 0.0, 0.0),
     stds: Numbers = (1.0, 1.0, 1.0, 1.0),
     scale: float = 1.0,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> tuple[DataNode, ...]:
     """Give each anchor a box, as float32 (centre x, centre y, width, height), and an int32 label, as SSD trains on.
@@ -147,7 +156,7 @@ def box_iou_matcher(
     high_threshold: float = 0.5,
     low_threshold: float = 0.4,
     allow_low_quality_matches: bool = True,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Give each anchor the int32 index of the box that it overlaps most, as RetinaNet trains on. The first wins a tie.

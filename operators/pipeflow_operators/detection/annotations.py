@@ -4,10 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pipeflow.graph.node import Spec
-from pipeflow.graph.operator import Operator
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
+from pipeflow.custom import Context, Operator, Ragged, Spec, starts
 from pipeflow.types import Array
 from pipeflow_operators.coordinates import affine
 from pipeflow_operators.detection.boxes import BoxLayout, box_specs, clipped, enclosing, kept, kept_indices, owners

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.trace import Device, resolve_device, transfer
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
+from pipeflow.custom import Context, DataNode, DeviceName, Ragged, Spec, starts
 from pipeflow.types import Array
 
 _LETTERS = {"xyXY": False, "xyWH": True, "xyzXYZ": False, "xyzWHD": True}  # and whether they give sizes
@@ -146,8 +143,8 @@ def fraction(name: str, value: float) -> float:
     return float(value)
 
 
-def on_device(images: DataNode, device: Device | None) -> DataNode:
+def on_device(images: DataNode, device: DeviceName | None) -> DataNode:
     """Images where a `device` argument puts them, for an operator whose other inputs stay on the host."""
     if device == "mixed" or (device == "cpu" and images.device == "gpu"):
         raise ValueError(f"device={device!r} does not fit images on the {images.device.upper()}")
-    return images if images.device == "gpu" else transfer(images, resolve_device(device or "cpu"))
+    return images if images.device == "gpu" else images.to(device or "cpu")

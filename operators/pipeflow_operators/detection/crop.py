@@ -6,13 +6,24 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Operator, between
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, emit_all, require_nodes
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address, starts
-from pipeflow.runtime.tasks import Task
+from pipeflow.custom import (
+    Context,
+    DataNode,
+    DeviceName,
+    Node,
+    Numbers,
+    Operator,
+    PerSample,
+    Ragged,
+    Spec,
+    address,
+    between,
+    emit_all,
+    operator,
+    require_nodes,
+    starts,
+)
+from pipeflow.custom.kernels import Task
 from pipeflow.types import Array
 from pipeflow_operators.detection.boxes import (
     BoxLayout,
@@ -25,10 +36,10 @@ from pipeflow_operators.detection.boxes import (
     require_each,
 )
 from pipeflow_operators.detection.window_search import SEARCH, search
-from pipeflow_operators.image.slice import slice_image
+from pipeflow_operators.image.geometry.slice import slice_image
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device as Gpu
+    from pipeflow.custom import Gpu
 
 MAX_ATTEMPTS = 100_000  # unless `total_num_attempts` says otherwise; constraints may be impossible to meet
 _NO_CROP = -1.0
@@ -112,7 +123,7 @@ def random_bbox_crop(
     output_bbox_indices: bool = False,
     quiet: bool = False,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> tuple[DataNode, ...]:
     """Draw a window that overlaps the boxes. Gives its start and size, the boxes in it, and their labels if any.
@@ -182,7 +193,7 @@ def ssd_random_crop(
     *,
     num_attempts: int = 1,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> tuple[DataNode, ...]:
     """Crop images as the SSD paper does. Gives the images, and the boxes (relative "xyXY") and labels that remain.

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.families.grid import grid_kernel
-from pipeflow.native.intrinsics import array_at
-from pipeflow.native.jit import Row, helper, record, task
+from pipeflow.custom import Row, grid_kernel, helper, record
+from pipeflow.custom.kernels import array_at, task
 from pipeflow.types import Array
 
 _FOUR = record(x=np.float32, y=np.float32, width=np.float32, height=np.float32)

@@ -5,18 +5,27 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import Argument, Operator, between
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, emit, emit_all
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    Numbers,
+    Operator,
+    PerSample,
+    Ragged,
+    Spec,
+    between,
+    emit,
+    emit_all,
+    operator,
+)
 from pipeflow.types import Array
 from pipeflow_operators.coordinates import affine
 from pipeflow_operators.coordinates.points import VectorMap, as_float32
 from pipeflow_operators.detection.boxes import BoxLayout, box_specs, clipped, enclosing, fraction, kept, owners
-from pipeflow_operators.warps import matrices
-from pipeflow_operators.warps.base import size_rule, whole_size
+from pipeflow_operators.image.warps import matrices
+from pipeflow_operators.image.warps.base import size_rule, whole_size
 
 _GROWTH = {"fixed": 0.0, "halfway": 0.5, "expand": 1.0}
 
@@ -101,7 +110,7 @@ def bb_flip(
     horizontal: PerSample[int] = 1,
     vertical: PerSample[int] = 0,
     ltrb: bool = False,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Mirror boxes, in fractions of their image, as `flip` with the same arguments mirrors the image.
@@ -124,7 +133,7 @@ def bbox_paste(
     paste_x: PerSample[float] = 0.5,
     paste_y: PerSample[float] = 0.5,
     ltrb: bool = False,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Move boxes, in fractions of their image, as `paste` with the same arguments moves the image.
@@ -155,7 +164,7 @@ def bbox_rotate(
     size: PerSample[Numbers] | None = None,
     mode: Literal["expand", "halfway", "fixed"] = "expand",
     remove_threshold: float = 0.1,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode | tuple[DataNode, ...]:
     """Move boxes as `rotate` with the same `angle`, `keep_size` and `size` moves the image. Gives labels too, if any.

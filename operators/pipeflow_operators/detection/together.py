@@ -7,20 +7,29 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from pipeflow import types
-from pipeflow.families.image import image_layout
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import Argument, Operator, positive
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, require_nodes, transfer
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    Numbers,
+    Operator,
+    PerSample,
+    Ragged,
+    Spec,
+    add_node,
+    image_layout,
+    operator,
+    positive,
+    require_nodes,
+)
 from pipeflow.types import Array, DALIInterpType
 from pipeflow_operators.coordinates import affine
 from pipeflow_operators.detection.annotations import MoveAnnotations
 from pipeflow_operators.detection.boxes import BoxLayout, fraction, on_device
+from pipeflow_operators.image.warps.base import size_rule, whole_size
+from pipeflow_operators.image.warps.projective import warp_affine
 from pipeflow_operators.tensor.cast import cast
-from pipeflow_operators.warps.base import size_rule, whole_size
-from pipeflow_operators.warps.projective import warp_affine
 
 _FITS = {"stretch": None, "not_larger": np.min, "not_smaller": np.max}
 
@@ -102,7 +111,7 @@ def warp_together(
     fill_value: Numbers | None = 0,
     mask_fill_value: float = 0,
     interp_type: DALIInterpType = types.INTERP_LINEAR,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> dict[str, DataNode]:
     """Move images with their boxes, masks and keypoints. Gives a dict: "images", and each of those under its own name.
@@ -167,7 +176,7 @@ def warp_together(
         primitive = MoveAnnotations(names, BoxLayout.of(bbox_layout), normalized, *limits, _pairs(flip_pairs))
         inputs = (maps, input_size, output_size, *(value.cpu() for value in marks.values()))
         for key, value in zip(names, add_node(primitive, inputs, "cpu"), strict=True):
-            value = transfer(value, marks.get(key, value).device)
+            value = value.to(marks.get(key, value).device)
             moved[key] = warped(value, 0) if key == "instance_masks" else value
     return moved if masks is None else moved | {"masks": warped(masks, mask_fill_value)}
 

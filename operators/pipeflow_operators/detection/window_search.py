@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from pipeflow.native.intrinsics import array_at
-from pipeflow.native.jit import Row, helper, record, task
-from pipeflow.runtime.random import draw
+from pipeflow.custom import Row, helper, record
+from pipeflow.custom.kernels import array_at, draw, task
 from pipeflow.types import Array
 
 _AXES = (np.float64, (3,))

@@ -1,1 +1,1 @@
-"""Operators on images."""
+"""Operators on images, by subject."""

@@ -2,20 +2,15 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow_operators.storage import FileSet, Storage, StorageOptions, absolute, is_url, local
+from pipeflow.custom import Context, DataNode, DeviceName, Node, Operator, Ragged, Spec, emit, operator
+from pipeflow_operators.storage import FileSet, Storage, absolute, is_url, local
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device as Gpu
+    from pipeflow.custom import Gpu
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +44,12 @@ class ReadFile(Operator):
 
 @operator(name="io.file.read", hints=("dont_use_mmap", "use_o_direct"), forwards=[Storage])
 def read(
-    filepaths: DataNode, /, *, device: Device | None = None, name: str | None = None, **options: Unpack[StorageOptions]
+    filepaths: DataNode,
+    /,
+    *,
+    device: DeviceName | None = None,
+    name: str | None = None,
+    **options: Any,
 ) -> DataNode:
     """Read the file or URL that each sample names, and give its bytes. A path is UTF-8, and may be padded with zeros.
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.families.grid import GridKernel, grid_kernel
-from pipeflow.kernels.tables import converters, storage_type
-from pipeflow.native.jit import Row, record
+from pipeflow.custom import GridKernel, Row, grid_kernel, record
+from pipeflow.custom.kernels import converters, storage_type
 from pipeflow.types import Array
 
 # Offsets, pitches and widths count elements.

@@ -5,12 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.families.grid import GridKernel, GridOperator
-from pipeflow.families.image import image_layout
-from pipeflow.graph.node import Node, Spec
-from pipeflow.kernels.tables import saturated
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
+from pipeflow.custom import Context, GridKernel, GridOperator, Node, Ragged, Spec, image_layout, saturated, starts
 from pipeflow.types import Array
 from pipeflow_operators.detection.boxes import BoxLayout, areas, box_specs, spans, survive, take_rows, visible_areas
 from pipeflow_operators.mixing.kernels import COPY, copier

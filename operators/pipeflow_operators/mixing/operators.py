@@ -5,14 +5,25 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeflow.families.grid import GridKernel
-from pipeflow.families.image import fits_float32, image_layout
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument, between, positive
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, require_nodes
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    GridKernel,
+    Node,
+    Numbers,
+    PerSample,
+    Ragged,
+    Spec,
+    add_node,
+    between,
+    fits_float32,
+    image_layout,
+    operator,
+    positive,
+    require_nodes,
+)
 from pipeflow.types import Array
 from pipeflow_operators.detection.boxes import BoxLayout, fraction, on_device
 from pipeflow_operators.mixing.kernels import BLEND, blender
@@ -105,7 +116,7 @@ def mixup(
     normalized: bool = True,
     output_weights: bool = False,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode | tuple[DataNode, ...]:
     """Blend each image or clip with another of its batch. All must have one shape. Gives them, and then the targets.
@@ -146,7 +157,7 @@ def cutmix(
     normalized: bool = True,
     min_visibility: float = 0.0,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode | tuple[DataNode, ...]:
     """Replace a rectangle of each image or clip by that of another of its batch. See `mixup` for the other arguments.
@@ -178,7 +189,7 @@ def mosaic(
     normalized: bool = True,
     min_visibility: float = 0.0,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode | tuple[DataNode, ...]:
     """Lay each image and three others of its batch corner to corner on a canvas. See `cutmix` for the other arguments.
@@ -205,7 +216,7 @@ def _emit(
     targets: tuple[DataNode, ...],
     num_classes: int | None,
     bbox_layout: str,
-    device: Device | None,
+    device: DeviceName | None,
     options: dict[str, Any],
 ) -> DataNode | tuple[DataNode, ...]:
     require_nodes(images, *targets)

@@ -6,14 +6,22 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 
-from pipeflow.graph.extents import known_shape
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument, Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, constant, emit
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
-from pipeflow.types import Array
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    Node,
+    Numbers,
+    Operator,
+    PerSample,
+    Ragged,
+    Spec,
+    emit,
+    operator,
+    starts,
+)
+from pipeflow.types import Array, Constant
 from pipeflow_operators.random.shaped import Drawn, Shape, emit_drawn
 
 _SUM_TOLERANCE = 1e-4
@@ -30,7 +38,7 @@ class Choice(Drawn):
         return Spec(items.dtype, self.ndim + max(items.ndim - 1, 0))
 
     def known_shape(self, node: Node, index: int) -> tuple[int, ...] | None:
-        outer, items = super().known_shape(node, index), known_shape(node.inputs[0])
+        outer, items = super().known_shape(node, index), node.inputs[0].known_shape
         inner = () if node.inputs[0].spec.ndim < 2 else items and items[1:]
         return None if outer is None or inner is None else outer + inner
 
@@ -102,7 +110,7 @@ def choice(
     shape: Shape | None = None,
     ndim: int | None = None,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Draw from a list, with replacement. See `random.coin_flip` for the other arguments.
@@ -114,7 +122,7 @@ def choice(
         items: What to choose from, along the first axis; the output has its type. An integer n stands for 0 to n - 1.
         p: Each item's probability. By default they are equal.
     """
-    source = items if isinstance(items, DataNode) else constant(items)
+    source = items if isinstance(items, DataNode) else Constant(items)
     if not isinstance(items, DataNode):
         _check_constant(np.asarray(items), p)
     device = device or (source.device if source.device == "gpu" else None)
@@ -137,7 +145,7 @@ def batch_permutation(
     allow_repetitions: bool = False,
     no_fixed_points: bool = False,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Give each sample the index of one in its batch, as int32, for `permute_batch`.

@@ -6,14 +6,22 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from pipeflow import types
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import NOT_NEGATIVE, Argument, between, positive
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample
-from pipeflow.kernels.tables import saturated
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    Numbers,
+    PerSample,
+    Ragged,
+    Spec,
+    between,
+    operator,
+    positive,
+    saturated,
+)
 from pipeflow.types import Array, DataType, as_dtype
+from pipeflow_operators.arguments import NOT_NEGATIVE
 from pipeflow_operators.random.gamma import BETA_DRAWS, beta_values
 from pipeflow_operators.random.shaped import Drawn, Shape, emit_drawn
 
@@ -94,7 +102,7 @@ def coin_flip(
     ndim: int | None = None,
     dtype: DataType | None = None,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Draw 1 with some probability, and otherwise 0.
@@ -125,7 +133,7 @@ def uniform(
     ndim: int | None = None,
     dtype: DataType | None = None,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Draw evenly from a range or from a list, by default as float32. See `random.coin_flip` for the other arguments.
@@ -158,7 +166,7 @@ def normal(
     ndim: int | None = None,
     dtype: DataType | None = None,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Draw from a normal distribution, by default as float32. See `random.coin_flip` for the other arguments.
@@ -179,7 +187,7 @@ def beta(
     ndim: int | None = None,
     dtype: DataType | None = None,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Draw from a beta distribution, by default as float32. See `random.coin_flip` for the other arguments.

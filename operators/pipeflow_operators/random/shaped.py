@@ -7,12 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pipeflow.graph.extents import known_shape
-from pipeflow.graph.node import DataNode, Node
-from pipeflow.graph.operator import Operator
-from pipeflow.graph.trace import Device, add_node, require_nodes, resolve_device, transfer
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import Context, DataNode, DeviceName, Node, Operator, Ragged, add_node, require_nodes
 from pipeflow.types import Array
 
 Shape: TypeAlias = int | Sequence[int] | Array | DataNode
@@ -29,7 +24,7 @@ class Drawn(Operator):
     def known_shape(self, node: Node, index: int) -> tuple[int, ...] | None:
         shape = node.arguments.get("shape")
         if shape is None:
-            return known_shape(node.inputs[-1])
+            return node.inputs[-1].known_shape
         return None if isinstance(shape, DataNode) else tuple(shape.tolist())
 
     def shapes(self, ctx: Context, like: Sequence[Ragged], shape: Array | None) -> Array:
@@ -47,7 +42,7 @@ def emit_drawn(
     like: DataNode | None,
     shape: Shape | None,
     ndim: int | None,
-    device: Device | None,
+    device: DeviceName | None,
     *inputs: DataNode,
     **options: Any,
 ) -> DataNode:
@@ -66,14 +61,14 @@ def emit_drawn(
         shape, rank = extents.astype(np.int64), extents.size
     if ndim not in (None, rank):
         raise ValueError(f"ndim is {ndim}, but the shape has {rank} axes")
-    place = resolve_device(device or ("cpu" if like is None else like.device))
-    return transfer(add_node(replace(primitive, ndim=rank), inputs, "cpu", shape=shape, **options)[0], place)
+    place = device or ("cpu" if like is None else like.device)
+    return add_node(replace(primitive, ndim=rank), inputs, "cpu", shape=shape, **options)[0].to(place)
 
 
 def _length(shape: DataNode, ndim: int | None) -> int:
     if shape.spec.dtype.kind not in "iu" or shape.spec.ndim > 1:
         raise ValueError(f"shape must be a list of integers, not {shape.spec}")
-    if (known := known_shape(shape)) is not None:
+    if (known := shape.known_shape) is not None:
         return math.prod(known)
     if not isinstance(ndim, int) or ndim < 0:
         raise ValueError("the length of shape is not known while tracing. Give it as ndim")

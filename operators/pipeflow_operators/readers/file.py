@@ -3,15 +3,11 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, Unpack
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from pipeflow.families.source import READER_HINTS
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.registry import alias, operator
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import Context, DataNode, Ragged, Spec, operator
 from pipeflow.types import Array
 from pipeflow_operators.readers import listing
 from pipeflow_operators.storage import (
@@ -21,7 +17,6 @@ from pipeflow_operators.storage import (
     Paths,
     Storage,
     StoredDataset,
-    StoredReaderOptions,
     StoredSource,
     absolute,
     display,
@@ -112,7 +107,7 @@ def _companion(rule: Companion, path: str) -> PathLike:
     return rule.format(folder=folder or ".", name=name, stem=os.path.splitext(name)[0]).removeprefix("./")
 
 
-@operator(name="readers.file", hints=READER_HINTS, forwards=STORED_READER)
+@operator(name="readers.file", forwards=STORED_READER)
 def file(
     *,
     file_root: PathLike | None = None,
@@ -123,7 +118,7 @@ def file(
     dir_filters: str | Sequence[str] | None = None,
     case_sensitive_filter: bool = False,
     companions: Companion | Sequence[Companion] = (),
-    **options: Unpack[StoredReaderOptions],
+    **options: Any,
 ) -> tuple[DataNode, ...]:
     """Read files, and give each one's bytes and its int32 label of shape (1,).
 
@@ -163,9 +158,6 @@ def file(
         companions=_rules(companions),
     )
     return emit_stored(reader, **options)
-
-
-alias(file, "file_reader")
 
 
 def _columns(files: Any) -> tuple[tuple[str, ...], ...]:

@@ -6,23 +6,20 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
 from pipeflow import types
+from pipeflow.custom import Context, Ragged, Spec, operator
 from pipeflow.errors import DatasetError
-from pipeflow.families.source import READER_HINTS
-from pipeflow.graph.node import Spec
-from pipeflow.graph.registry import operator
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators import storage
-from pipeflow_operators.audio.common import GivesRate, number
-from pipeflow_operators.decoders.sound import MAX_SAMPLES, SoundDecoding
+from pipeflow_operators.arguments import number
+from pipeflow_operators.audio.common import GivesRate
+from pipeflow_operators.codecs.audio.sound import MAX_SAMPLES, SoundDecoding
 from pipeflow_operators.readers import listing
-from pipeflow_operators.storage import FileSet, Index, Paths, StoredDataset, StoredReaderOptions, StoredSource, display
+from pipeflow_operators.storage import FileSet, Index, Paths, StoredDataset, StoredSource, display
 
 
 class Utterances(StoredDataset):
@@ -152,7 +149,7 @@ def _seconds(entry: dict[str, Any], key: str, default: float) -> float:
     return seconds
 
 
-@operator(name="readers.nemo_asr", hints=READER_HINTS, forwards=storage.STORED_READER)
+@operator(name="readers.nemo_asr", forwards=storage.STORED_READER)
 def nemo_asr(
     *,
     manifest_filepaths: Paths,
@@ -167,7 +164,7 @@ def nemo_asr(
     read_text: bool = True,
     read_idxs: bool = False,
     max_samples: int = MAX_SAMPLES,
-    **options: Unpack[StoredReaderOptions],
+    **options: Any,
 ) -> Any:
     """Read and decode utterances. Gives the audio, then whichever of the rate, the text and the index are asked for.
 

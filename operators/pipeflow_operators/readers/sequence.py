@@ -1,30 +1,24 @@
 """Clips from folders of frames."""
 
-import functools
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
 from pipeflow import types
+from pipeflow.custom import Context, DataNode, DeviceName, Ragged, Spec, operator, starts
 from pipeflow.errors import DatasetError
-from pipeflow.families.source import READER_HINTS
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.registry import alias, operator
-from pipeflow.graph.trace import resolve_device, transfer
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
 from pipeflow.types import Array, DALIImageType
 from pipeflow_operators import storage
-from pipeflow_operators.audio.common import whole
+from pipeflow_operators.arguments import whole
+from pipeflow_operators.codecs.video.clips import MAX_FRAMES
 from pipeflow_operators.decoders.image import MAX_PIXELS, image
-from pipeflow_operators.storage import FileSet, PathLike, StoredDataset, StoredReaderOptions, StoredSource
+from pipeflow_operators.readers.video.dataset import Sampling
+from pipeflow_operators.storage import FileSet, PathLike, StoredDataset, StoredSource
 from pipeflow_operators.storage.paths import matcher
 from pipeflow_operators.tensor.join import stack
-from pipeflow_operators.video.clips import MAX_FRAMES
-from pipeflow_operators.video.dataset import Sampling
 
 _ENDINGS = "jpg", "jpeg", "png", "bmp", "tif", "tiff", "pnm", "ppm", "pgm", "pbm", "jp2", "webp", "gif"
 
@@ -81,7 +75,7 @@ def _natural(name: str) -> list[int | str]:
     return [int(piece) if n % 2 else piece for n, piece in enumerate(re.split(r"([0-9]+)", name))]
 
 
-@operator(name="readers.sequence", hints=READER_HINTS, forwards=storage.STORED_READER)
+@operator(name="readers.sequence", forwards=storage.STORED_READER)
 def sequence(
     *,
     file_root: PathLike,
@@ -91,7 +85,7 @@ def sequence(
     image_type: DALIImageType = types.RGB,
     max_frames: int = MAX_FRAMES,
     max_pixels: int = MAX_PIXELS,
-    **options: Unpack[StoredReaderOptions],
+    **options: Any,
 ) -> DataNode:
     """Read and decode clips, as FHWC, from folders of images. A clip stays in one folder.
 
@@ -109,11 +103,7 @@ def sequence(
     sampling = Sampling(whole("sequence_length", sequence_length), whole("stride", stride), whole("step", step))
     if sampling.length > max_frames:
         raise ValueError(f"sequence_length is {sampling.length:,}; the limit, max_frames, is {max_frames:,}")
-    place = resolve_device(options.pop("device", None) or "cpu")
+    place: DeviceName = options.pop("device", None) or "cpu"
     files = storage.emit_stored(SequenceReader(storage.path_list("file_root", file_root)[0], sampling), **options)
     frames = [image(encoded, output_type=image_type, max_pixels=max_pixels) for encoded in files]
-    return transfer(stack(*frames, axis_name="F"), place)
-
-
-alias(sequence, "sequence_reader")
-alias(functools.partial(sequence, step=3), "readers.sequence_reader")  # rocAL's name, with its default
+    return stack(*frames, axis_name="F").to(place)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.native.jit import Kernel, array_of, compiled, helper
+from pipeflow.custom import helper
+from pipeflow.custom.kernels import Kernel, array_of, compiled
 from pipeflow.types import Array
 
 _INTEGERS, _FILLED = array_of(np.int64), array_of(np.int64, writable=True)

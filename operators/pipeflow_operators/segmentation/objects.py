@@ -5,17 +5,26 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument, Operator, between
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, emit_all
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    Node,
+    Numbers,
+    Operator,
+    PerSample,
+    Ragged,
+    Spec,
+    between,
+    emit_all,
+    operator,
+)
 from pipeflow.types import Array
 from pipeflow_operators.segmentation import blobs
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device as Gpu
+    from pipeflow.custom import Gpu
 
 
 @dataclass(frozen=True)
@@ -128,7 +137,7 @@ def random_object_bbox(
     k_largest: int | None = None,
     output_class: bool = False,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode | tuple[DataNode, ...]:
     """Draw a class and then one of its objects, and give its box as int32. With no object, the box is the whole mask.

@@ -6,21 +6,30 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Node, Spec
-from pipeflow.graph.operator import Argument, Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, PerSample, emit, require_nodes
-from pipeflow.kernels.tables import saturated
-from pipeflow.native.intrinsics import array_at
-from pipeflow.native.jit import Kernel, Row, helper, record, task
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.tasks import Task
+from pipeflow.custom import (
+    Argument,
+    Context,
+    DataNode,
+    DeviceName,
+    Node,
+    Operator,
+    PerSample,
+    Ragged,
+    Row,
+    Spec,
+    emit,
+    helper,
+    operator,
+    record,
+    require_nodes,
+    saturated,
+)
+from pipeflow.custom.kernels import Kernel, Task, array_at, task
 from pipeflow.types import Array
 from pipeflow_operators.coordinates.points import as_float32
 
 if TYPE_CHECKING:
-    from pipeflow.cuda.device import Device as Gpu
+    from pipeflow.custom import Gpu
 
 _BLOCK = 4096  # pixels that are counted together, in a loop that vectorises
 
@@ -109,7 +118,7 @@ def random_mask_pixel(
     threshold: PerSample[float] | None = None,
     value: PerSample[int] | None = None,
     seed: int | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Draw a pixel evenly, and give its index along each axis, as int64.

@@ -4,12 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.operator import Operator
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit_all
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
+from pipeflow.custom import Context, DataNode, DeviceName, Operator, Ragged, Spec, emit_all, operator, starts
 from pipeflow_operators.detection.boxes import owners, require_each, spans, take_rows
 
 
@@ -59,7 +54,7 @@ def select_masks(
     /,
     *,
     reindex_masks: bool = False,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> tuple[DataNode, ...]:
     """Keep the polygons of some masks, in the order of their ids. Gives the polygons and the vertices that remain.

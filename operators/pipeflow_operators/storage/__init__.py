@@ -2,8 +2,8 @@
 
 A reader is a `StoredSource`, added by `emit_stored`, which gives it a `Storage` made from the user's keywords:
 
-    @operator(name="readers.x", hints=READER_HINTS, forwards=STORED_READER)
-    def x(*, path: Paths, **options: Unpack[StoredReaderOptions]) -> DataNode:
+    @operator(name="readers.x", forwards=STORED_READER)
+    def x(*, path: Paths, **options: Any) -> DataNode:
         return emit_stored(XReader(path_list("path", path)), **options)[0]
 
 Its `open()` lists files with `self.storage.expand`, learns where the samples are with `file_indexes` or `cached_index`,
@@ -17,11 +17,10 @@ from pipeflow_operators.storage.paths import PathLike, Paths, absolute, display,
 from pipeflow_operators.storage.source import (
     STORED_READER,
     StoredDataset,
-    StoredReaderOptions,
     StoredSource,
     emit_stored,
 )
-from pipeflow_operators.storage.storage import Stamp, Storage, StorageOptions
+from pipeflow_operators.storage.storage import Stamp, Storage
 
 __all__ = [
     "STORED_READER",
@@ -31,9 +30,7 @@ __all__ = [
     "Paths",
     "Stamp",
     "Storage",
-    "StorageOptions",
     "StoredDataset",
-    "StoredReaderOptions",
     "StoredSource",
     "absolute",
     "cached_index",

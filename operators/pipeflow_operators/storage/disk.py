@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from pipeflow.native.cache import cache_root
-from pipeflow.text import printable
+from pipeflow.custom import cache_root
+from pipeflow.errors import printable
 
 
 def digest(*parts: object) -> str:

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address
-from pipeflow.runtime.tasks import Task
+from pipeflow.custom import Context, Ragged, address
+from pipeflow.custom.kernels import Task
 from pipeflow.types import Array
 from pipeflow_operators.storage import local
 from pipeflow_operators.storage.paths import display, is_url
@@ -115,7 +114,7 @@ class FileSet:
     def _download(self, ctx: Context, requests: list["Request"], then: Callable[[Ragged], Sequence[Task]]) -> Ragged:
         prefetcher = self._storage.prefetcher
         pieces: list[bytes | bytearray] = []
-        for row, data in enumerate(prefetcher.fetch(requests, ctx.resources.cancelled)):
+        for row, data in enumerate(prefetcher.fetch(requests, ctx.cancelled)):
             if isinstance(data, Exception):
                 ctx.fail(row, data)
                 data = b""

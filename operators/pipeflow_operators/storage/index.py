@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from pipeflow.text import printable
+from pipeflow.errors import printable
 from pipeflow.types import Array
 from pipeflow_operators.storage.disk import Progress, cache_folder, digest, making, replacing
 from pipeflow_operators.storage.paths import absolute, display

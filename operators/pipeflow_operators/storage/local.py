@@ -9,11 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pipeflow.custom import Context, Ragged, Row, record
+from pipeflow.custom.kernels import Task, task
 from pipeflow.native.foreign import INT, LONG, POINTER, c_function
-from pipeflow.native.jit import Row, record, task
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.tasks import Task
 from pipeflow.types import Array
 
 _RANGE = record(

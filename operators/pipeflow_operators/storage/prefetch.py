@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from concurrent.futures import wait
 from typing import NamedTuple
 
-from pipeflow.runtime.context import Cancelled
+from pipeflow.custom import Cancelled
 from pipeflow.types import Array
 from pipeflow_operators.storage.disk import cache_folder, digest
-from pipeflow_operators.storage.kept import KeptSamples
 from pipeflow_operators.storage.remote import Bytes
+from pipeflow_operators.storage.sample_cache import KeptSamples
 from pipeflow_operators.storage.storage import Storage
 
 _SLACK = 64  # batches; what was anticipated longer ago than the look-ahead and this was a wrong guess

@@ -61,7 +61,7 @@ class Remote:
             system, path = self._fsspec.core.url_to_fs(url, **options)
             return system, path
         except Exception as error:
-            told = self._told(url, error, 1)
+            told = self._as_os_error(url, error, 1)
         raise told
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -77,11 +77,11 @@ class Remote:
 
     async def _ask(self, method: str, url: str, **arguments: Any) -> Any:
         timeout = None if method in ("find", "glob") else self._timeout  # listing millions of files is many requests
-        return await self._persist(url, lambda: self._call(method, url, **arguments), timeout)
+        return await self._with_retries(url, lambda: self._call(method, url, **arguments), timeout)
 
     async def read(self, url: str, start: int, size: int | None) -> Bytes:
         """A range of a file, or with a size of None all of it."""
-        return b"" if size == 0 else await self._persist(url, lambda: self._read(url, start, size), self._timeout)
+        return b"" if size == 0 else await self._with_retries(url, lambda: self._read(url, start, size), self._timeout)
 
     def close_idle(self) -> None:
         """To be called on the event loop."""
@@ -112,7 +112,7 @@ class Remote:
             raise cut_short(start, size)
         return cast(Bytes, data)
 
-    async def _persist(self, url: str, attempt: Callable[[], Awaitable[T]], timeout: float | None) -> T:
+    async def _with_retries(self, url: str, attempt: Callable[[], Awaitable[T]], timeout: float | None) -> T:
         attempts = 0
         while True:
             try:
@@ -122,10 +122,10 @@ class Remote:
                 cause = _real_cause(error)
             attempts += 1
             if attempts > self._retries or _is_lasting(cause):
-                raise self._told(url, cause, attempts)  # outside `except`, so the original is not its context
+                raise self._as_os_error(url, cause, attempts)  # outside `except`, so the original is not its context
             await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(attempts, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
 
-    def _told(self, url: str, cause: BaseException, attempts: int) -> OSError:
+    def _as_os_error(self, url: str, cause: BaseException, attempts: int) -> OSError:
         status = getattr(cause, "status", None)
         if isinstance(cause, FileNotFoundError) or status == 404:
             return FileNotFoundError(2, "No such file", display(url))

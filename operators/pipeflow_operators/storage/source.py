@@ -3,17 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pipeflow.families.source import Dataset, ReaderOptions, Source, emit_reader
-from pipeflow.graph.node import DataNode
+from pipeflow.custom import DataNode, Dataset, Source, emit_reader, take_options
 from pipeflow.types import Array
 from pipeflow_operators.storage.files import FileSet
-from pipeflow_operators.storage.storage import Storage, StorageOptions
+from pipeflow_operators.storage.storage import Storage
 
 STORED_READER = (emit_reader, Storage)  # for `@operator(forwards=...)`
-
-
-class StoredReaderOptions(ReaderOptions, StorageOptions, total=False):
-    """The keywords of `emit_stored`, for a reader's `**options: Unpack[StoredReaderOptions]`."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,5 +36,5 @@ class StoredDataset(Dataset):
 
 def emit_stored(source: StoredSource, /, **options: Any) -> tuple[DataNode, ...]:
     """As `emit_reader`, which gets all keywords but those of `Storage`."""
-    storage = Storage(**{key: options.pop(key) for key in StorageOptions.__annotations__ if key in options})
+    storage = take_options(Storage, options)
     return emit_reader(replace(source, storage=storage), **options)

@@ -8,7 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypedDict, TypeVar, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar, cast
 
 from pipeflow.errors import DatasetError
 from pipeflow_operators.storage import paths as text
@@ -29,19 +29,6 @@ _COPY_CHUNK = 8 << 20
 class Stamp(NamedTuple):
     size: int
     version: str  # changes when the file does
-
-
-class StorageOptions(TypedDict, total=False):
-    """The keywords of `Storage`."""
-
-    storage_options: Mapping[str, Any] | None
-    cache_bytes: int
-    copy_bytes: int | None
-    prefetch_bytes: int
-    max_requests: int
-    retries: int
-    request_timeout: float
-    max_file_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

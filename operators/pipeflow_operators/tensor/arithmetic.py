@@ -5,14 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pipeflow.families.elementwise import Expression
-from pipeflow.families.functions import BOOL, FLOAT, call, cast
-from pipeflow.graph.builtin import Constant
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.registry import operator
+from pipeflow.custom import DataNode, DeviceName, Numbers, PerSample, as_node, calling, operator
+from pipeflow.families.expression import BOOL, FLOAT, Call, Operand, call, cast, expression
 from pipeflow.graph.syntax import implements
-from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, as_node, calling, place_for, transfer
-from pipeflow.native.lowering import Call, Operand
 
 Value: TypeAlias = PerSample[Numbers]
 
@@ -38,23 +33,6 @@ _SYMBOLS = {
     "equal": "==",
     "not_equal": "!=",
 }
-
-
-def expression(
-    build: Callable[..., Call], *values: Value, device: Device | None = None, name: str | None = None
-) -> DataNode:
-    """The node for `build(*terms)`, with one term for each value."""
-    nodes = [as_node(value) for value in values]
-    constants = tuple(n.node.operator.value if isinstance(n.node.operator, Constant) else None for n in nodes)
-    layout = max((node.spec.layout for node in nodes), key=len)
-    if not all(layout.endswith(node.spec.layout) for node in nodes):
-        raise ValueError(f"the layouts {' and '.join(repr(node.spec.layout) for node in nodes)} do not end alike")
-    term = build(*(Operand(n, node.spec.dtype) for n, node in enumerate(nodes)))
-    primitive = Expression(term, constants, layout if len(layout) == max(node.spec.ndim for node in nodes) else "")
-    place = place_for(primitive, nodes, device)
-    # Scalars travel in the kernel's table.
-    inputs = (transfer(n, place) if n.spec.ndim else n for n, c in zip(nodes, constants, strict=True) if c is None)
-    return add_node(primitive, tuple(inputs), place, name=name)[0]
 
 
 @implements("arithmetic")
@@ -136,7 +114,7 @@ def _in_float32(function: str, *values: Any, **options: Any) -> DataNode:
 
 @operator(gpu=True)
 def tensor_add_tensor_float(
-    first: DataNode, second: DataNode, /, *, device: Device | None = None, name: str | None = None
+    first: DataNode, second: DataNode, /, *, device: DeviceName | None = None, name: str | None = None
 ) -> DataNode:
     """`first + second`, computed in float32.
 
@@ -147,7 +125,7 @@ def tensor_add_tensor_float(
 
 @operator(gpu=True)
 def tensor_mul_scalar_float(
-    data: DataNode, /, *, scalar: PerSample[float] = 1.0, device: Device | None = None, name: str | None = None
+    data: DataNode, /, *, scalar: PerSample[float] = 1.0, device: DeviceName | None = None, name: str | None = None
 ) -> DataNode:
     """`data * scalar`, computed in float32.
 

@@ -6,9 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pipeflow.graph.extents import known_shape
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.runtime.context import Context
+from pipeflow.custom import Context, DataNode, Spec
 from pipeflow.types import Array
 
 Integers: TypeAlias = int | Sequence[int]
@@ -56,7 +54,7 @@ def length_of(name: str, shape: Any, layout: str | None) -> int:
     """How many values a shape has. The rank of every node is fixed while tracing."""
     if not isinstance(shape, DataNode):
         return int(np.size(shape))
-    if (known := known_shape(shape)) is not None:
+    if (known := shape.known_shape) is not None:
         return math.prod(known)
     if not layout:
         raise ValueError(f"the length of {name} is not known while tracing. Give a layout, or fn.reshape it to [ndim]")

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pipeflow.graph.branches import Fork
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.registry import operator
+from pipeflow.custom import DataNode, Fork, operator
 
 
 @operator(gpu=True)

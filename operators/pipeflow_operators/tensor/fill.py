@@ -6,16 +6,23 @@ from typing import Any
 import numpy as np
 
 from pipeflow import types
-from pipeflow.families.array import CopyOperator
-from pipeflow.graph import trace
-from pipeflow.graph.extents import broadcast_extents
-from pipeflow.graph.node import DataNode, Extents, Node, Spec
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, add_node, as_node, resolve_device, transfer
-from pipeflow.runtime import strided
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.strided import Strided
+from pipeflow.custom import (
+    Context,
+    CopyOperator,
+    DataNode,
+    DeviceName,
+    Extents,
+    Node,
+    Numbers,
+    PerSample,
+    Ragged,
+    Spec,
+    Strided,
+    add_node,
+    as_node,
+    operator,
+)
+from pipeflow.families.expression import broadcast_extents
 from pipeflow.types import Array, DataType
 from pipeflow_operators.tensor.axes import Integers, checked_layout, integers, length_of, require_sensible, whole_rows
 from pipeflow_operators.tensor.cast import cast
@@ -45,16 +52,18 @@ class Broadcast(CopyOperator):
         shapes = like[0].shapes if shape is None else whole_rows(ctx, "shape", shape, self.ndim)
         require_sensible(ctx, shapes)
         if not value.shapes.size:  # one long run is the cheapest to plan
-            filled = strided.gathered(ctx, Strided.of(value).broadcast(shapes.prod(axis=1, keepdims=True)))
+            filled = ctx.gather(Strided.of(value).broadcast(shapes.prod(axis=1, keepdims=True)))
             return Ragged(filled.data, shapes, filled.offsets)
         fits = (value.shapes == 1) | (value.shapes == shapes[:, self.ndim - value.shapes.shape[1] :])
         ctx.require(fits, lambda i: f"a fill value of shape {value.shapes[i]} does not fit {shapes[i]}")
-        return strided.gathered(ctx, Strided.of(value).broadcast(shapes))
+        return ctx.gather(Strided.of(value).broadcast(shapes))
 
 
-def _filled(primitive: Broadcast, value: DataNode, *like: DataNode, device: Device | None, **options: Any) -> DataNode:
-    place = resolve_device(device or ("gpu" if any(node.device == "gpu" for node in (value, *like)) else "cpu"))
-    return add_node(primitive, (transfer(value, place), *like), place, **options)[0]
+def _filled(
+    primitive: Broadcast, value: DataNode, *like: DataNode, device: DeviceName | None, **options: Any
+) -> DataNode:
+    place = device or ("gpu" if any(node.device == "gpu" for node in (value, *like)) else "cpu")
+    return add_node(primitive, (value.to(place), *like), place, **options)[0]
 
 
 @operator(gpu=True)
@@ -64,7 +73,7 @@ def full(
     *,
     shape: PerSample[Integers] | None = None,
     layout: str | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """An array in which a value, or a smaller array, is repeated. It has that value's type.
@@ -85,7 +94,7 @@ def full(
 
 @operator(gpu=True)
 def full_like(
-    like: DataNode, fill_value: PerSample[Numbers], /, *, device: Device | None = None, name: str | None = None
+    like: DataNode, fill_value: PerSample[Numbers], /, *, device: DeviceName | None = None, name: str | None = None
 ) -> DataNode:
     """An array with another's shape, type and layout, in which a value or a smaller array is repeated.
 
@@ -96,13 +105,13 @@ def full_like(
     if isinstance(fill_value, DataNode):
         value = fill_value if fill_value.spec.dtype == spec.dtype else cast(fill_value, dtype=spec.dtype)
     else:
-        value = trace.constant(fill_value, dtype=spec.dtype)
+        value = types.Constant(fill_value, dtype=spec.dtype)
     return _filled(Broadcast(spec.ndim, spec.layout), value, like, device=device, name=name)
 
 
 def _like(number: int, like: DataNode, dtype: DataType | None, **options: Any) -> DataNode:
     spec = as_node(like).spec
-    value = trace.constant(number, dtype=spec.dtype if dtype is None else dtype)
+    value = types.Constant(number, dtype=spec.dtype if dtype is None else dtype)
     return _filled(Broadcast(spec.ndim, spec.layout), value, as_node(like), **options)
 
 
@@ -112,14 +121,14 @@ def zeros(
     shape: PerSample[Integers] | None = None,
     dtype: DataType = types.INT32,
     layout: str | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """An array of zeros, by default a scalar.
 
     >>> fn.zeros(shape=(2, 3), dtype=types.FLOAT, device=device)
     """
-    return full(trace.constant(0, dtype=dtype), shape=shape, layout=layout, device=device, name=name)
+    return full(types.Constant(0, dtype=dtype), shape=shape, layout=layout, device=device, name=name)
 
 
 @operator(gpu=True, forwards=[zeros])
@@ -128,12 +137,12 @@ def ones(*, dtype: DataType = types.INT32, **options: Any) -> DataNode:
 
     >>> fn.ones(shape=4, device=device)
     """
-    return full(trace.constant(1, dtype=dtype), **options)
+    return full(types.Constant(1, dtype=dtype), **options)
 
 
 @operator(gpu=True)
 def zeros_like(
-    like: DataNode, /, *, dtype: DataType | None = None, device: Device | None = None, name: str | None = None
+    like: DataNode, /, *, dtype: DataType | None = None, device: DeviceName | None = None, name: str | None = None
 ) -> DataNode:
     """Zeros in another node's shape and layout, and by default its type.
 
@@ -144,7 +153,7 @@ def zeros_like(
 
 @operator(gpu=True)
 def ones_like(
-    like: DataNode, /, *, dtype: DataType | None = None, device: Device | None = None, name: str | None = None
+    like: DataNode, /, *, dtype: DataType | None = None, device: DeviceName | None = None, name: str | None = None
 ) -> DataNode:
     """Ones in another node's shape and layout, and by default its type.
 
@@ -161,7 +170,7 @@ def constant(
     shape: Integers | None = None,
     dtype: DataType | None = None,
     layout: str = "",
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """The same array for every sample. `types.Constant` takes any NumPy array.
@@ -176,4 +185,4 @@ def constant(
     if (fdata is None) == (idata is None):
         raise ValueError("give either fdata or idata")
     values = np.array(fdata, np.float64).ravel() if idata is None else np.array(integers("idata", idata), np.int64)
-    return trace.constant(values, dtype=dtype, shape=shape, layout=layout, device=device, name=name)
+    return types.Constant(values, dtype=dtype, shape=shape, layout=layout, device=device, name=name)

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.families.grid import GridKernel, grid_kernel
-from pipeflow.native.jit import Row, helper, record
+from pipeflow.custom import GridKernel, Row, grid_kernel, helper, record
 from pipeflow.types import Array
 
 # The source is blocks of `length` elements. Result j of a block combines its elements j, j + lanes, j + 2 * lanes...

@@ -4,14 +4,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pipeflow.families.array import CopyOperator
-from pipeflow.graph.node import DataNode, Extents, Node, Spec
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, as_node, emit
-from pipeflow.runtime import strided
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.strided import Strided
+from pipeflow.custom import (
+    Context,
+    CopyOperator,
+    DataNode,
+    DeviceName,
+    Extents,
+    Node,
+    Ragged,
+    Spec,
+    Strided,
+    as_node,
+    emit,
+    operator,
+)
 from pipeflow_operators.tensor.axes import chosen_axes, numbered
 
 
@@ -44,7 +50,7 @@ class Join(CopyOperator):
         output = ctx.allocate(np.where(along, parts.sum(axis=0), parts[0]), self.spec.dtype)
         whole, corners = Strided.of(output), (parts.cumsum(axis=0) - parts) * along
         sources = (Strided.of(replace(batch, shapes=shapes)) for batch, shapes in zip(batches, parts, strict=True))
-        strided.copy(ctx, *((s, whole.window(corner, s.shapes)) for s, corner in zip(sources, corners, strict=True)))
+        ctx.copy(*((s, whole.window(corner, s.shapes)) for s, corner in zip(sources, corners, strict=True)))
         return output
 
 
@@ -64,7 +70,7 @@ def cat(
     *others: DataNode,
     axis: int | None = None,
     axis_name: str | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Join the inputs along an axis that they have, by default the first. Their other extents must agree.
@@ -85,7 +91,7 @@ def stack(
     *others: DataNode,
     axis: int = 0,
     axis_name: str | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Join inputs of one shape along a new axis.

@@ -3,14 +3,10 @@
 from typing import Any
 
 from pipeflow import types
-from pipeflow.families import functions
-from pipeflow.families.functions import call
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, as_node, constant, resolve_device, transfer
-from pipeflow.native.lowering import Call, Operand
-from pipeflow.types import DataType, as_dtype
-from pipeflow_operators.tensor.arithmetic import expression
+from pipeflow.custom import DataNode, DeviceName, Numbers, PerSample, as_node, operator
+from pipeflow.families.expression import Call, Operand, call, expression
+from pipeflow.families.expression import cast as cast_term
+from pipeflow.types import Constant, DataType, as_dtype
 from pipeflow_operators.tensor.axes import Integers, chosen_axes
 from pipeflow_operators.tensor.reductions import converted, real_type, reduce
 
@@ -30,7 +26,7 @@ def normalize(
     scale: float = 1.0,
     shift: float = 0.0,
     dtype: DataType = types.FLOAT,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """`(data - mean) / stddev * scale + shift`. Where the deviation is 0, the result is `shift`.
@@ -48,7 +44,7 @@ def normalize(
         epsilon: Added to the variance.
     """
     data = as_node(data)
-    data = data if device in (None, "cpu") else transfer(data, resolve_device(device or "cpu"))
+    data = data if device in (None, "cpu") else data.to(device or "cpu")
     if not epsilon >= 0:
         raise ValueError(f"epsilon must be at least 0, not {epsilon}")
     real = real_type(data.spec.dtype, dtype)
@@ -57,7 +53,7 @@ def normalize(
         if value is None
         else converted(value, real)
         if isinstance(value, DataNode)
-        else constant(value, dtype=real)
+        else Constant(value, dtype=real)
         for value in (mean, stddev)
     )
     if axes is None and not axis_names and (centre is None) != (spread is None):
@@ -75,11 +71,9 @@ def normalize(
         return call("where", call("not_equal", deviation, zero), call("divide", factor, deviation), zero)
 
     def standardised(x: Operand, middle: Operand, factor: Operand, offset: Operand) -> Call:
-        return functions.cast(
-            call("add", call("multiply", call("subtract", x, middle), factor), offset), as_dtype(dtype)
-        )
+        return cast_term(call("add", call("multiply", call("subtract", x, middle), factor), offset), as_dtype(dtype))
 
-    added, factor, zero, offset = (constant(value, dtype=real) for value in (epsilon, scale, 0, shift))
+    added, factor, zero, offset = (Constant(value, dtype=real) for value in (epsilon, scale, 0, shift))
     gains = expression(gain, as_node(spread), added, factor, zero)
     return expression(standardised, data, centre, gains, offset, device=device, name=name)
 

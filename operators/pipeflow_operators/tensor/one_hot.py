@@ -6,13 +6,7 @@ from typing import Any
 import numpy as np
 
 from pipeflow import types
-from pipeflow.families.array import ArrayOperator
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, emit
-from pipeflow.kernels.tables import saturated
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import ArrayOperator, Context, DataNode, DeviceName, Ragged, Spec, emit, operator, saturated
 from pipeflow.types import DataType, as_dtype
 
 
@@ -75,7 +69,7 @@ def one_hot(
     dtype: DataType = types.FLOAT,
     on_value: float = 1.0,
     off_value: float = 0.0,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Add an axis that is `on_value` at each id and `off_value` elsewhere. An id out of range is off everywhere.

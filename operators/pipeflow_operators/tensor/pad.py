@@ -5,16 +5,22 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeflow.families.array import CopyOperator
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.operator import Argument, between
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, PerSample, as_node, emit
-from pipeflow.kernels.tables import saturated
-from pipeflow.runtime import strided
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
-from pipeflow.runtime.strided import Strided
+from pipeflow.custom import (
+    Argument,
+    Context,
+    CopyOperator,
+    DataNode,
+    DeviceName,
+    PerSample,
+    Ragged,
+    Strided,
+    as_node,
+    between,
+    emit,
+    operator,
+    saturated,
+    starts,
+)
 from pipeflow.types import Array
 from pipeflow_operators.tensor.axes import MAX_ELEMENTS, Integers, chosen_axes, require_sensible
 
@@ -31,7 +37,7 @@ def filled_window(ctx: Context, batch: Ragged, start: Array, shapes: Array, fill
             if (far > corner).all(axis=1).any():
                 pairs.append((fill.window(corner, far - corner), whole.window(corner, far - corner)))
         first, end = np.where(axis, low, first), np.where(axis, high, end)
-    strided.copy(ctx, *pairs)
+    ctx.copy(*pairs)
     return output
 
 
@@ -52,7 +58,7 @@ def extended(ctx: Context, batch: Ragged, axis: int, start: Array, length: Array
         at, step = np.where(repeat % 2, (extent - 1 - at, -step), (at, step))
     shapes = np.where(along, (end - first)[:, None], batch.shapes[owners])
     source = Strided.of(batch).take(owners).window(along * at[:, None], shapes, np.where(along, step[:, None], 1))
-    strided.copy(ctx, (source, Strided.of(output).take(owners).window(along * (first - start)[:, None], shapes)))
+    ctx.copy((source, Strided.of(output).take(owners).window(along * (first - start)[:, None], shapes)))
     return output
 
 
@@ -94,7 +100,7 @@ def pad(
     axis_names: str | None = None,
     shape: PerSample[Integers] | None = None,
     align: PerSample[Integers] | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Extend samples at their ends, by default to the largest extents in the batch.

@@ -6,17 +6,24 @@ from typing import Any
 import numpy as np
 
 from pipeflow import types
-from pipeflow.families.image import Decoder
-from pipeflow.graph.builtin import SourceNames
-from pipeflow.graph.node import DataNode, Extents, Node, Spec
-from pipeflow.graph.operator import Operator
-from pipeflow.graph.registry import operator
+from pipeflow.custom import (
+    Context,
+    DataNode,
+    Decoder,
+    DeviceName,
+    Extents,
+    Node,
+    Operator,
+    Ragged,
+    Spec,
+    add_node,
+    as_node,
+    operator,
+    saturated,
+    source_names,
+)
 from pipeflow.graph.syntax import implements
-from pipeflow.graph.trace import Device, add_node, as_node, constant, resolve_device, transfer
-from pipeflow.kernels.tables import saturated
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.types import DataType, as_dtype
+from pipeflow.types import Constant, DataType, as_dtype
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,12 @@ class DecodedShapes(Shapes):
 @implements("shape")
 @operator(gpu=True)
 def shapes(
-    data: DataNode, /, *, dtype: DataType | None = types.INT64, device: Device | None = None, name: str | None = None
+    data: DataNode,
+    /,
+    *,
+    dtype: DataType | None = types.INT64,
+    device: DeviceName | None = None,
+    name: str | None = None,
 ) -> DataNode:
     """Each sample's shape. `data.shape()` is the same, but stays on the host wherever the data is.
 
@@ -62,12 +74,12 @@ def shapes(
         (result,) = add_node(DecodedShapes(wanted, decoder), data.node.inputs, "cpu", name=name)
     else:
         (result,) = add_node(Shapes(wanted), (data,), "cpu", name=name)
-    return transfer(result, resolve_device(device or data.device))
+    return result.to(device or data.device)
 
 
 @implements("property")
 @operator(gpu=True)
-def get_property(data: DataNode, /, *, key: str, device: Device | None = None, name: str | None = None) -> DataNode:
+def get_property(data: DataNode, /, *, key: str, device: DeviceName | None = None, name: str | None = None) -> DataNode:
     """A text about each sample, as UTF-8 bytes.
 
     >>> fn.get_property(images, key="source_info")
@@ -76,11 +88,9 @@ def get_property(data: DataNode, /, *, key: str, device: Device | None = None, n
         key: "source_info" for the name that the sample has in `loader.info` and in errors, or "layout".
     """
     data = as_node(data)
-    place = resolve_device(device or data.device)
+    place = device or data.device
     if key == "layout":
-        return constant(np.frombuffer(data.spec.layout.encode(), np.uint8), device=place, name=name)
+        return Constant(np.frombuffer(data.spec.layout.encode(), np.uint8), device=place, name=name)
     if key != "source_info":
         raise ValueError(f'key must be "source_info" or "layout", not {key!r}')
-    while data.node.inputs and (origin := data.node.inputs[0]).node.guard is data.node.guard:
-        data = origin  # a second use of the data itself would keep its stages from fusing
-    return transfer(add_node(SourceNames(), (data,), "cpu", name=name)[0], place)
+    return source_names(data, name).to(place)

@@ -6,15 +6,24 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeflow.families.array import CopyOperator, ViewOperator
-from pipeflow.families.image import LAYOUTS, Arrangement, ImageOperator
-from pipeflow.graph.node import DataNode, Extents, Node, Spec
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, PerSample, as_node, emit
-from pipeflow.runtime import strided
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.strided import Strided
+from pipeflow.custom import (
+    Arrangement,
+    Context,
+    CopyOperator,
+    DataNode,
+    DeviceName,
+    Extents,
+    ImageOperator,
+    Node,
+    PerSample,
+    Ragged,
+    Spec,
+    Strided,
+    ViewOperator,
+    as_node,
+    emit,
+    operator,
+)
 from pipeflow.types import Array
 from pipeflow_operators.tensor.axes import Integers, checked_layout, numbered, whole_rows
 from pipeflow_operators.tensor.subscript import as_sequences
@@ -33,8 +42,8 @@ class Transpose(CopyOperator):
 
     def run_cpu(self, ctx: Context, batch: Ragged) -> Ragged:
         if self.order == tuple(sorted(self.order)):
-            return strided.copied(ctx, batch)
-        return strided.gathered(ctx, Strided.of(batch).axes(self.order))
+            return ctx.gather(batch)
+        return ctx.gather(Strided.of(batch).axes(self.order))
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class RearrangeFrames(CopyOperator):
         output = ctx.allocate(np.column_stack([counts, batch.shapes[:, 1:]]), batch.data.dtype)
         sizes = batch.shapes[owners, 1:].prod(axis=1, keepdims=True)
         source = Ragged(batch.data, sizes, batch.offsets[owners] + frames * sizes[:, 0])
-        strided.copy(ctx, (Strided.of(source), Strided.of(Ragged.packed(output.data, sizes))))
+        ctx.copy((Strided.of(source), Strided.of(Ragged.packed(output.data, sizes))))
         return output
 
 
@@ -86,7 +95,7 @@ def transpose(
     perm: Sequence[int] | None = None,
     transpose_layout: bool = True,
     output_layout: str | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Change the order of the axes.
@@ -105,12 +114,12 @@ def transpose(
         raise ValueError(f"perm must name each of the {spec.ndim} axes once, not {perm}")
     moved = "".join(spec.layout[axis : axis + 1] for axis in order)
     layout = output_layout or (moved if transpose_layout else spec.layout)
-    fuses = isinstance(data.node.operator, ImageOperator) and layout == moved and layout in LAYOUTS and "C" in layout
+    fuses = isinstance(data.node.operator, ImageOperator) and layout == moved and data.spec.is_image and "C" in layout
     return emit(Arrangement(layout) if fuses else Transpose(order, layout), data, device=device, name=name)
 
 
 @operator(gpu=True)
-def copy(data: DataNode, /, *, device: Device | None = None, name: str | None = None) -> DataNode:
+def copy(data: DataNode, /, *, device: DeviceName | None = None, name: str | None = None) -> DataNode:
     """The same values in memory of their own.
 
     >>> fn.copy(images)
@@ -121,7 +130,7 @@ def copy(data: DataNode, /, *, device: Device | None = None, name: str | None = 
 
 @operator(gpu=True)
 def sequence_rearrange(
-    sequences: DataNode, /, *, new_order: PerSample[Integers], device: Device | None = None, name: str | None = None
+    sequences: DataNode, /, *, new_order: PerSample[Integers], device: DeviceName | None = None, name: str | None = None
 ) -> DataNode:
     """Reorder, repeat or drop frames.
 
@@ -136,7 +145,7 @@ def sequence_rearrange(
 
 @operator(gpu=True, mixes=True)
 def permute_batch(
-    data: DataNode, /, *, indices: PerSample[Integers], device: Device | None = None, name: str | None = None
+    data: DataNode, /, *, indices: PerSample[Integers], device: DeviceName | None = None, name: str | None = None
 ) -> DataNode:
     """Give each sample the value of another in its batch, without a copy.
 

@@ -2,19 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import numpy as np
 
-from pipeflow.families.functions import FLOAT
-from pipeflow.families.grid import GridKernel, GridOperator
-from pipeflow.graph.node import DataNode, Extents, Node, Spec
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, as_node, emit
-from pipeflow.runtime import strided
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.strided import Strided
+from pipeflow.custom import (
+    Context,
+    DataNode,
+    DeviceName,
+    Extents,
+    GridKernel,
+    GridOperator,
+    Node,
+    Ragged,
+    Spec,
+    Strided,
+    as_node,
+    emit,
+    operator,
+)
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.tensor.arithmetic import apply
 from pipeflow_operators.tensor.axes import Integers, chosen_axes, without
@@ -54,7 +60,7 @@ class Reduce(GridOperator):
         shapes = batch.shapes.copy() if self.keep_dims else kept_shapes
         shapes[:, self.axes * self.keep_dims] = 1
         if (order := (*kept[:start], *sorted(self.axes), *kept[start:])) != tuple(sorted(order)):
-            batch = strided.gathered(ctx, Strided.of(batch).axes(order))  # brings the axes together
+            batch = ctx.gather(Strided.of(batch).axes(order))  # brings the axes together
         blocks, inner = kept_shapes[:, :start].prod(axis=1), kept_shapes[:, start:].prod(axis=1)
         parts = (np.sqrt(counts).astype(np.int64) + 31) // 32 * 32
         parts = np.where(counts < 64, 1, np.minimum(parts, _MOST_LANES // np.maximum(inner, 1)).clip(1))
@@ -62,7 +68,7 @@ class Reduce(GridOperator):
         if centre:
             source = self._centres(ctx, centre[0], kept_shapes)
             spread = np.insert(kept_shapes, start, parts, axis=1), np.insert(source.strides, start, 0, axis=1)
-            centres = strided.gathered(ctx, Strided(source.data, source.offsets, *spread)).data
+            centres = ctx.gather(Strided(source.data, source.offsets, *spread)).data
         divisor = 1 if self.ddof is None else np.maximum((counts.sum() if self.across_batch else counts) - self.ddof, 0)
         if (parts == 1).all():
             output = self._fold(ctx, first, batch, blocks, counts * inner, inner, divisor, centres)
@@ -102,17 +108,13 @@ class Reduce(GridOperator):
         return output
 
 
-class Options(TypedDict, total=False):
-    axes: Integers | None
-    axis_names: str | None
-    keep_dims: bool
-    device: Device | None
-    name: str | None
-
-
 def real_type(*dtypes: DataType | None) -> np.dtype[Any]:
     """What floats are computed in."""
-    return np.dtype(np.float64) if any(d is not None and as_dtype(d) == np.float64 for d in dtypes) else FLOAT
+    return (
+        np.dtype(np.float64)
+        if any(d is not None and as_dtype(d) == np.float64 for d in dtypes)
+        else np.dtype(np.float32)
+    )
 
 
 def reduce(
@@ -127,7 +129,7 @@ def reduce(
     axes: Integers | None = None,
     axis_names: str | None = None,
     keep_dims: bool = False,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Add a reduction's node.
@@ -139,7 +141,7 @@ def reduce(
     """
     if ddof is not None and (not isinstance(ddof, int | np.integer) or ddof < 0):
         raise ValueError(f"ddof must be an integer of at least 0, not {ddof!r}")
-    inputs = [converted(data, FLOAT) if data.spec.dtype == np.float16 else data]
+    inputs = [converted(data, np.dtype(np.float32)) if data.spec.dtype == np.float16 else data]
     inputs += [] if centre is None else [converted(as_node(centre), accumulator)]
     primitive = Reduce(kind, accumulator, chosen_axes(data.spec, axes, axis_names), bool(keep_dims), ddof, across_batch)
     return emit(primitive, *inputs, device=device, name=name)
@@ -150,7 +152,7 @@ def converted(data: DataNode, dtype: DataType | None) -> DataNode:
 
 
 @operator(name="reductions.sum", gpu=True, forwards=[reduce])
-def total(data: DataNode, /, *, dtype: DataType | None = None, **options: Unpack[Options]) -> DataNode:
+def total(data: DataNode, /, *, dtype: DataType | None = None, **options: Any) -> DataNode:
     """The sum along some axes. Integers give uint64 or int64.
 
     >>> fn.reductions.sum(images, axis_names="HW")
@@ -164,14 +166,14 @@ def total(data: DataNode, /, *, dtype: DataType | None = None, **options: Unpack
     return converted(reduce("sum", wide, data, **options), dtype)
 
 
-def _extreme(kind: str, data: DataNode, options: Options) -> DataNode:
+def _extreme(kind: str, data: DataNode, options: dict[str, Any]) -> DataNode:
     own = (data := as_node(data)).spec.dtype
     wide = real_type(own) if own.kind == "f" else np.dtype(np.uint8) if own.kind == "b" else own
     return converted(reduce(kind, wide, data, **options), own)
 
 
 @operator(name="reductions.min", gpu=True, forwards=[reduce])
-def smallest(data: DataNode, /, **options: Unpack[Options]) -> DataNode:
+def smallest(data: DataNode, /, **options: Any) -> DataNode:
     """The smallest value along some axes. NaNs are passed over.
 
     >>> fn.reductions.min(images, axes=-1)
@@ -180,7 +182,7 @@ def smallest(data: DataNode, /, **options: Unpack[Options]) -> DataNode:
 
 
 @operator(name="reductions.max", gpu=True, forwards=[reduce])
-def largest(data: DataNode, /, **options: Unpack[Options]) -> DataNode:
+def largest(data: DataNode, /, **options: Any) -> DataNode:
     """The largest value along some axes. NaNs are passed over.
 
     >>> fn.reductions.max(audio, keep_dims=True)
@@ -188,12 +190,12 @@ def largest(data: DataNode, /, **options: Unpack[Options]) -> DataNode:
     return _extreme("max", data, options)
 
 
-def _mean(kind: str, data: DataNode, dtype: DataType | None, options: Options) -> DataNode:
+def _mean(kind: str, data: DataNode, dtype: DataType | None, options: dict[str, Any]) -> DataNode:
     return reduce(kind, real_type(as_node(data).spec.dtype, dtype), as_node(data), None, 0, **options)
 
 
 @operator(name="reductions.mean", gpu=True, forwards=[reduce])
-def mean(data: DataNode, /, *, dtype: DataType | None = None, **options: Unpack[Options]) -> DataNode:
+def mean(data: DataNode, /, *, dtype: DataType | None = None, **options: Any) -> DataNode:
     """The mean along some axes, by default as float32.
 
     >>> fn.reductions.mean(images, axes=(0, 2))
@@ -202,7 +204,7 @@ def mean(data: DataNode, /, *, dtype: DataType | None = None, **options: Unpack[
 
 
 @operator(name="reductions.mean_square", gpu=True, forwards=[reduce])
-def mean_square(data: DataNode, /, *, dtype: DataType | None = None, **options: Unpack[Options]) -> DataNode:
+def mean_square(data: DataNode, /, *, dtype: DataType | None = None, **options: Any) -> DataNode:
     """The mean of the squares along some axes, by default as float32.
 
     >>> fn.reductions.mean_square(audio)
@@ -211,7 +213,7 @@ def mean_square(data: DataNode, /, *, dtype: DataType | None = None, **options: 
 
 
 @operator(name="reductions.rms", gpu=True, forwards=[reduce])
-def rms(data: DataNode, /, *, dtype: DataType | None = None, **options: Unpack[Options]) -> DataNode:
+def rms(data: DataNode, /, *, dtype: DataType | None = None, **options: Any) -> DataNode:
     """The root of the mean of the squares along some axes, by default as float32.
 
     >>> fn.reductions.rms(audio)
@@ -220,7 +222,7 @@ def rms(data: DataNode, /, *, dtype: DataType | None = None, **options: Unpack[O
 
 
 @operator(name="reductions.variance", gpu=True, forwards=[reduce])
-def variance(data: DataNode, mean: DataNode, /, *, ddof: int = 0, **options: Unpack[Options]) -> DataNode:
+def variance(data: DataNode, mean: DataNode, /, *, ddof: int = 0, **options: Any) -> DataNode:
     """The mean squared distance from a given mean, along some axes.
 
     >>> fn.reductions.variance(images, fn.reductions.mean(images), ddof=1)

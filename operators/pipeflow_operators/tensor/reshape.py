@@ -5,13 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.families.array import ViewOperator
-from pipeflow.graph.node import DataNode, Extents, Node, Spec
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, as_node, emit
-from pipeflow.runtime import strided
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import (
+    Context,
+    DataNode,
+    DeviceName,
+    Extents,
+    Node,
+    Numbers,
+    PerSample,
+    Ragged,
+    Spec,
+    ViewOperator,
+    as_node,
+    emit,
+    operator,
+)
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.tensor.axes import (
     Integers,
@@ -71,7 +79,7 @@ class Reshape(ViewOperator):
         )
         if old == new:
             return Ragged(batch.data.view(self.spec.dtype), shapes, batch.offsets)
-        return Ragged.packed(strided.packed(ctx, batch).data.view(self.spec.dtype), shapes)
+        return Ragged.packed(ctx.pack(batch).data.view(self.spec.dtype), shapes)
 
 
 def with_axes(data: DataNode, sources: tuple[int, ...], layout: str, **options: Any) -> DataNode:
@@ -90,7 +98,7 @@ def reinterpret(
     rel_shape: PerSample[Numbers] | None = None,
     src_dims: Integers | None = None,
     layout: str | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Read the same bytes as another type, without a copy. Unless a shape is given, the last extent adapts.
@@ -133,7 +141,7 @@ def reshape(
     rel_shape: PerSample[Numbers] | None = None,
     src_dims: Integers | None = None,
     layout: str | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Give the same values another shape or layout, without a copy. See `reinterpret` for the arguments.
@@ -153,7 +161,7 @@ def squeeze(
     *,
     axes: Integers | None = None,
     axis_names: str | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Drop the given axes, whose length must be 1.
@@ -175,7 +183,7 @@ def expand_dims(
     *,
     axes: Integers,
     new_axis_names: str = "",
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Add axes of length 1.
@@ -200,7 +208,7 @@ def expand_dims(
 
 @operator(gpu=True)
 def per_frame(
-    data: DataNode, /, *, replace: bool = False, device: Device | None = None, name: str | None = None
+    data: DataNode, /, *, replace: bool = False, device: DeviceName | None = None, name: str | None = None
 ) -> DataNode:
     """Mark the first axis as frames, so that as an argument the node gives each frame of a clip its own value.
 
@@ -218,7 +226,7 @@ def per_frame(
 
 
 @operator(gpu=True)
-def nop(data: DataNode, /, *, device: Device | None = None, name: str | None = None) -> DataNode:
+def nop(data: DataNode, /, *, device: DeviceName | None = None, name: str | None = None) -> DataNode:
     """The input as it is, at no cost.
 
     >>> fn.nop(images)

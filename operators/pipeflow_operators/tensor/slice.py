@@ -5,19 +5,23 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeflow.families.array import CopyOperator
-from pipeflow.families.image import LAYOUTS
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.operator import Argument
-from pipeflow.graph.registry import operator
-from pipeflow.graph.trace import Device, Numbers, PerSample, as_node, emit
-from pipeflow.kernels.tables import saturated
-from pipeflow.runtime import strided
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.strided import Strided
+from pipeflow.custom import (
+    Argument,
+    Context,
+    CopyOperator,
+    DataNode,
+    DeviceName,
+    Numbers,
+    PerSample,
+    Ragged,
+    Strided,
+    as_node,
+    emit,
+    operator,
+    saturated,
+)
 from pipeflow.types import Array, DataType
-from pipeflow_operators.image.slice import BOUND_RULES, Bounds, Slice, check_counts, parse_bounds
+from pipeflow_operators.image.geometry.slice import BOUND_RULES, Bounds, Slice, check_counts, parse_bounds
 from pipeflow_operators.tensor.axes import Integers, chosen_axes, require_sensible, whole_rows
 from pipeflow_operators.tensor.cast import cast
 from pipeflow_operators.tensor.pad import extended, filled_window
@@ -45,7 +49,7 @@ class SliceArray(CopyOperator):
                 lambda i: f"a window of {shapes[i]} at {start[i]} does not fit in the shape {batch.shapes[i]}",
             )
         if not outside.any():
-            return strided.gathered(ctx, Strided.of(batch).window(start, shapes))
+            return ctx.gather(Strided.of(batch).window(start, shapes))
         if policy == "pad":
             return filled_window(ctx, batch, start, shapes, self._fill(ctx, shapes))
         for axis in np.flatnonzero((outside | (shapes != batch.shapes)).any(axis=0)).tolist():
@@ -82,7 +86,7 @@ def slice_array(
     out_of_bounds_policy: str = "error",
     fill_values: Numbers = 0.0,
     dtype: DataType | None = None,
-    device: Device | None = None,
+    device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
     """Cut a window out of arrays of any rank. One along an image's height and width moves into its decoder.
@@ -121,7 +125,7 @@ def slice_array(
         axes = chosen_axes(spec, axes, axis_names) or tuple(range(spec.ndim))  # type: ignore[arg-type]
         letters = "".join(spec.layout[axis : axis + 1] for axis in axes)
         check_counts(given, len(axes))
-    if spec.layout in LAYOUTS and letters in ("H", "W", "HW", "WH") and bounds.policy not in _BORDERS:
+    if spec.is_image and letters in ("H", "W", "HW", "WH") and bounds.policy not in _BORDERS:
         window = Slice(tuple(map("HW".index, letters)), bounds)
         data = data if dtype is None else cast(data, dtype=dtype, device=device)  # first, since the fill has that type
         return emit(window, data, device=device, name=name, **given)

@@ -5,16 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.families.array import CopyOperator
-from pipeflow.families.image import LAYOUTS, Geometry, ImageOperator, Window
-from pipeflow.graph.node import DataNode, Extents, Node, Spec
-from pipeflow.graph.registry import operator
+from pipeflow.custom import (
+    Context,
+    CopyOperator,
+    DataNode,
+    DeviceName,
+    Extents,
+    Geometry,
+    ImageOperator,
+    Node,
+    Ragged,
+    Spec,
+    Strided,
+    Window,
+    as_node,
+    calling,
+    emit,
+    operator,
+)
 from pipeflow.graph.syntax import NewAxis, implements, newaxis
-from pipeflow.graph.trace import Device, as_node, calling, emit
-from pipeflow.runtime import strided
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.strided import Strided
 from pipeflow.types import Array
 from pipeflow_operators.tensor.axes import Integers, integers, whole_rows, without
 from pipeflow_operators.tensor.reshape import with_axes
@@ -46,7 +55,7 @@ class Subscript(CopyOperator):
     def run_cpu(self, ctx: Context, batch: Ragged, **parts: Array) -> Ragged:
         kept = without(range(batch.shapes.shape[1]), self.dropped)
         source = Strided.of(batch).window(*_ranges(ctx, batch.shapes, range(batch.shapes.shape[1]), parts))
-        return strided.gathered(ctx, source.axes(kept))
+        return ctx.gather(source.axes(kept))
 
 
 @dataclass(frozen=True)
@@ -145,7 +154,7 @@ def _checked(part: str, value: Any) -> Any:
 
 
 def _is_window(data: DataNode, items: list[Any]) -> bool:
-    if data.spec.layout not in LAYOUTS or not isinstance(data.node.operator, ImageOperator):
+    if not data.spec.is_image or not isinstance(data.node.operator, ImageOperator):
         return False
     return all(
         isinstance(item, slice)
@@ -158,7 +167,7 @@ def _is_window(data: DataNode, items: list[Any]) -> bool:
 
 @operator(gpu=True)
 def element_extract(
-    sequences: DataNode, /, *, element_map: Integers, device: Device | None = None, name: str | None = None
+    sequences: DataNode, /, *, element_map: Integers, device: DeviceName | None = None, name: str | None = None
 ) -> Any:
     """Take frames out of sequences. Gives a node for one frame, and a list for several.
 

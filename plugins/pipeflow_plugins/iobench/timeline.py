@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
 from pipeflow import Pipeline
+from pipeflow.pipeline import runner_of
 from pipeflow.runtime.delivery import Delivery
 from pipeflow.runtime.executor import Executor
-from pipeflow.runtime.sampler import Step
+from pipeflow.sampling.sampler import Step
 from pipeflow.types import Array
 
 
@@ -44,7 +45,7 @@ class Timeline:
     def watch(self, pipe: Pipeline, split: str) -> None:
         """Record each batch that a pipeline reads, on the thread that does so."""
         if self._tracing:
-            pipe.executor_type = functools.partial(_Watched, self, split)
+            runner_of(pipe).executor_type = functools.partial(_Watched, self, split)
 
     def _thread(self) -> int:
         """Numbered by name, so that each epoch's new threads share the rows of the last one's."""

@@ -13,11 +13,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeflow import Batch, BatchInfo, Pipeline, SampleError, StateError, state
-from pipeflow.runtime.order import Draws
+from pipeflow import Batch, BatchInfo, Pipeline, SampleError, StateError
+from pipeflow.external import processes
+from pipeflow.pipeline import runner_of
 from pipeflow.samplers import BlockShuffle
+from pipeflow.sampling import state
+from pipeflow.sampling.order import Draws
 from pipeflow.types import Array
-from pipeflow_operators.external import processes
 from pipeflow_plugins.parquet import chunks
 from pipeflow_plugins.parquet.chunks import Chunk, Row, RowError
 
@@ -63,7 +65,7 @@ class Stream:
         self.sampler = pipe.program.sampler(pipe.batch_size, pipe.seed, "wrap")
         if self.sampler.ordering.deals or self.sampler.ordering.rounding:
             raise ValueError(f"{type(self.sampler.ordering).__name__} shapes epochs, which an endless stream lacks")
-        self._fingerprints = [dataset.fingerprint for dataset in pipe.program.datasets.values()]
+        self._fingerprints = pipe.program.fingerprints
         reader: Any = next(iter(pipe.program.sources.values()))
         self._codecs = {c.name: c.codec for c in reader.columns if function or c.name not in removed}
         strings = {name: codec for name, codec in self._codecs.items() if codec in ("text", "bytes")}
@@ -129,8 +131,8 @@ class Stream:
     def _read(self, position: int) -> Iterator[tuple[Chunk, BatchInfo]]:
         step = self.sampler.step(0, position)
         while True:
-            outputs, info = self.pipe.fetch(step)
-            batches = self.pipe.structured(outputs)
+            outputs, info = runner_of(self.pipe).fetch(step)
+            batches = runner_of(self.pipe).definition.structure(outputs)
             chunk = {name: _column(batches[name], codec) for name, codec in self._codecs.items()}
             yield chunk, info
             if step.position == position:  # one batch, which shows the size of a row

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from pipeflow.cuda.device import Device
+from pipeflow.cuda.device import Gpu
 from qa.support.emulator.arrays import DeviceArray, Functions
 from qa.support.emulator.runners import bytes_at, run_body
 
@@ -40,7 +40,7 @@ class Event:
         device.drain(self.stream, self.count)
 
 
-class EmulatedDevice(Device):
+class EmulatedDevice(Gpu):
     def __init__(self, runner=run_body, patience=0.0, skipped_wait=None):
         self.id, self.name, self.capability, self.pid = 0, "emulated", (8, 0), os.getpid()
         self.xp = Functions(self)
@@ -84,7 +84,7 @@ class EmulatedDevice(Device):
         (array := np.frombuffer(memory, np.uint8))[:] = POISON
         return memory, array  # never freed, since freeing on a GPU waits for all work
 
-    # Device's methods
+    # Gpu's methods
 
     def selected(self):
         return contextlib.nullcontext()

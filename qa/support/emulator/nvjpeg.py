@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pipeflow.cuda
-from pipeflow_operators.decoders import nvjpeg, nvjpeg_abi
+from pipeflow_operators.codecs.jpeg import nvjpeg, nvjpeg_abi
 
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _ENQUEUE = ctypes.CFUNCTYPE(None, ctypes.c_int64, _WORK, ctypes.c_void_p)

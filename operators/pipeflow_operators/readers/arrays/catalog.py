@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeflow.graph.node import Spec
+from pipeflow.custom import Spec
 from pipeflow.types import Array
-from pipeflow_operators.readers.arrays import npy
+from pipeflow_operators.codecs import npy
 from pipeflow_operators.readers.arrays.formats import Format, Member, naming
 from pipeflow_operators.readers.rows.source import Found, is_damage
 from pipeflow_operators.storage import Index, cached_index, is_url

@@ -7,15 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeflow.graph.node import Spec
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import Context, Ragged, Spec
 from pipeflow.types import Array
-from pipeflow_operators.readers.arrays import catalog, npy
+from pipeflow_operators.codecs import npy, packed_rows
+from pipeflow_operators.readers.arrays import catalog
 from pipeflow_operators.readers.arrays.catalog import Catalog, Key
 from pipeflow_operators.readers.arrays.formats import Format
 from pipeflow_operators.readers.arrays.region import RULES, Cut, Region, Window, read_strided
-from pipeflow_operators.readers.rows import records
 from pipeflow_operators.readers.rows.blocks import Blocks, Decoded
 from pipeflow_operators.readers.rows.source import Rows, RowsSource, block_lookahead, locate
 
@@ -52,7 +50,7 @@ class SmallFiles(Rows):
     def __init__(self, source: ArrayReader) -> None:
         super().__init__(source.found, np.ones(len(source.found.paths), np.int64), whole_files=True)
         self._source = source
-        records.prepare()
+        packed_rows.prepare()
 
     def fetch(self, ctx: Context, indices: Array, /, *unnamed: None, **arguments: Array) -> Ragged:
         (spec,) = self._source.specs
@@ -123,7 +121,7 @@ class Arrays(Rows):
     def _each(self, ctx: Context, function: Callable[[int], None]) -> None:
         def guarded(n: int) -> None:
             try:
-                if not ctx.resources.cancelled[0]:
+                if not ctx.cancelled[0]:
                     function(n)
             except Exception as error:
                 ctx.fail(n, error)
@@ -155,7 +153,7 @@ class Arrays(Rows):
         if not entry.key.ragged:
             return [samples], {}
         cells = [np.frombuffer(cell, np.uint8) if isinstance(cell, bytes) else cell for cell in samples]
-        return [records.joined(cells, spec)], {}
+        return [packed_rows.joined(cells, spec)], {}
 
     def _read(self, entry: Catalog, file: int, first: int, window: Window, samples: Array) -> None:
         """Fill `samples` with that window of each sample from `first` on."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from pipeflow.errors import import_extra
 from pipeflow.types import Array
-from pipeflow_operators.readers.arrays import npy
+from pipeflow_operators.codecs import npy
 from pipeflow_operators.readers.arrays.region import Window
 from pipeflow_operators.storage import Storage, is_url
 

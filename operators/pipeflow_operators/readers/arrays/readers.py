@@ -1,30 +1,24 @@
 """The readers of .npy, .npz and HDF5 files."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, Unpack
+from typing import Any, TypeAlias
 
-from pipeflow.families.source import READER_HINTS, emit_reader
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.registry import operator
+from pipeflow.custom import DataNode, emit_reader, operator, take_options
 from pipeflow_operators.readers.arrays.catalog import Key, count_samples
 from pipeflow_operators.readers.arrays.datasets import LARGE_SAMPLE, ArrayReader
 from pipeflow_operators.readers.arrays.formats import Format, Hdf5, Member, Npy, Npz
-from pipeflow_operators.readers.arrays.region import Region, RegionOptions
-from pipeflow_operators.readers.rows.source import ROWS_READER, Found, RowsOptions, select, taken
+from pipeflow_operators.readers.arrays.region import Region
+from pipeflow_operators.readers.rows.source import ROWS_READER, Found, select
 
 Names: TypeAlias = str | Sequence[str]
 SampleAxis: TypeAlias = int | Mapping[str, int] | None
 
-_HINTS = (*READER_HINTS, "cache_header_information", "register_buffers", "use_o_direct")
+_HINTS = ("cache_header_information", "register_buffers", "use_o_direct")
 _FORWARDS = (Region, *ROWS_READER)
 
 
-class ArrayOptions(RowsOptions, RegionOptions, total=False):
-    """The keywords that the readers of arrays share."""
-
-
 @operator(name="readers.numpy", hints=_HINTS, forwards=_FORWARDS)
-def numpy(*, file_filter: Names = "*.npy", sample_axis: int | None = None, **options: Unpack[ArrayOptions]) -> DataNode:
+def numpy(*, file_filter: Names = "*.npy", sample_axis: int | None = None, **options: Any) -> DataNode:
     """Read arrays from .npy files. The first file sets the type and the rank.
 
     >>> fn.readers.numpy(file_root=f"{data}/npy")
@@ -44,7 +38,7 @@ def npz(
     keys: Names | None = None,
     sample_axis: SampleAxis = None,
     roi_keys: Names | None = None,
-    **options: Unpack[ArrayOptions],
+    **options: Any,
 ) -> dict[str, DataNode]:
     """Read .npz archives, compressed or not, and give their arrays by name. The first file sets the types and ranks.
 
@@ -67,7 +61,7 @@ def hdf5(
     keys: Names | None = None,
     sample_axis: SampleAxis = None,
     roi_keys: Names | None = None,
-    **options: Unpack[ArrayOptions],
+    **options: Any,
 ) -> dict[str, DataNode]:
     """Read HDF5 files, and give their data sets by path. The first file sets the types and ranks.
 
@@ -92,7 +86,7 @@ def _emit(
     roi_keys: Names | None,
     options: dict[str, Any],
 ) -> dict[str, DataNode]:
-    region, found = taken(Region, options), Found.by(options, file_filter)
+    region, found = take_options(Region, options), Found.by(options, file_filter)
     kind = make(found.storage)
 
     def look(path: str) -> dict[str, Member]:

@@ -2,16 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Literal, TypeAlias, TypedDict
+from typing import Any, BinaryIO, Literal, TypeAlias
 
 import numpy as np
 
-from pipeflow.graph.node import DataNode
-from pipeflow.graph.operator import Argument
-from pipeflow.graph.trace import Numbers, PerSample
-from pipeflow.kernels.tables import saturated
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import Argument, Context, DataNode, Numbers, PerSample, Ragged, saturated
 from pipeflow.types import Array
 
 Window: TypeAlias = tuple[slice, ...]
@@ -19,20 +14,6 @@ Policy: TypeAlias = Literal["error", "pad", "trim_to_shape"]
 
 _BOUNDS = ("roi_start", "rel_roi_start", "roi_end", "rel_roi_end", "roi_shape", "rel_roi_shape")
 RULES = dict.fromkeys(_BOUNDS, Argument(None, lambda values: abs(values) < 2**53, "finite"))
-
-
-class RegionOptions(TypedDict, total=False):
-    """The keywords of `Region`."""
-
-    roi_start: PerSample[Numbers] | None
-    rel_roi_start: PerSample[Numbers] | None
-    roi_end: PerSample[Numbers] | None
-    rel_roi_end: PerSample[Numbers] | None
-    roi_shape: PerSample[Numbers] | None
-    rel_roi_shape: PerSample[Numbers] | None
-    roi_axes: int | Sequence[int]
-    out_of_bounds_policy: Policy
-    fill_value: float
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeflow.custom import Row, record
+from pipeflow.custom.kernels import array_at, task
 from pipeflow.errors import import_extra
-from pipeflow.native.intrinsics import array_at
-from pipeflow.native.jit import Row, record, task
 from pipeflow.types import Array
 
 CANVAS = record(

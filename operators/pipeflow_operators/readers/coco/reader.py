@@ -3,22 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
+from pipeflow.custom import Context, DataNode, Ragged, Spec, address, emit_reader, operator, starts, take_options
+from pipeflow.custom.kernels import Task
 from pipeflow.errors import DatasetError
-from pipeflow.families.source import READER_HINTS, emit_reader
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.registry import operator
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address, starts
-from pipeflow.runtime.tasks import Task
 from pipeflow.types import Array
+from pipeflow_operators.codecs.packed_rows import spans
 from pipeflow_operators.readers.coco import annotations, masks
 from pipeflow_operators.readers.listing import as_on_disk
-from pipeflow_operators.readers.rows.records import spans
-from pipeflow_operators.readers.rows.source import taken
 from pipeflow_operators.storage import (
     STORED_READER,
     FileSet,
@@ -27,7 +22,6 @@ from pipeflow_operators.storage import (
     Paths,
     Storage,
     StoredDataset,
-    StoredReaderOptions,
     StoredSource,
     absolute,
     cached_index,
@@ -206,7 +200,7 @@ def _joined(texts: Array) -> Array:
     return np.frombuffer(bytearray().join(texts.tolist()), np.uint8)
 
 
-@operator(name="readers.coco", hints=READER_HINTS, forwards=STORED_READER)
+@operator(name="readers.coco", forwards=STORED_READER)
 def coco(
     *,
     annotations_file: PathLike,
@@ -224,7 +218,7 @@ def coco(
     image_ids: bool = False,
     keypoints: bool = False,
     crowd_flags: bool = False,
-    **options: Unpack[StoredReaderOptions],
+    **options: Any,
 ) -> tuple[DataNode, ...]:
     """Read a COCO data set: each image's bytes, its float32 boxes of shape (n, 4) and its int32 labels of shape (n,).
 
@@ -255,7 +249,7 @@ def coco(
         raise ValueError("give polygon_masks or pixelwise_masks, not both")
     path, settings = absolute(annotations_file), dict[str, Any](options)
     reader = CocoReader(
-        storage=taken(Storage, settings),
+        storage=take_options(Storage, settings),
         root=parent(path) if file_root is None else absolute(file_root),
         path=path,
         images=None if images is None else path_list("images", images),

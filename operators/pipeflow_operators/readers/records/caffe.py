@@ -2,16 +2,12 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
+from pipeflow.custom import Context, DataNode, Ragged, Spec, operator
 from pipeflow.errors import DatasetError
-from pipeflow.families.source import READER_HINTS
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.registry import alias, operator
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import UINT8, Array, DataType, as_dtype
 from pipeflow_operators.readers.records import lmdb
 from pipeflow_operators.readers.records.caffe_messages import parse, tensor
@@ -19,7 +15,6 @@ from pipeflow_operators.readers.records.shards import Shards
 from pipeflow_operators.storage import (
     STORED_READER,
     Paths,
-    StoredReaderOptions,
     StoredSource,
     display,
     emit_stored,
@@ -157,13 +152,13 @@ class Caffe2Reader(DatabaseReader):
         return dense
 
 
-def _emit(reader: DatabaseReader, options: StoredReaderOptions) -> DataNode | tuple[DataNode, ...]:
+def _emit(reader: DatabaseReader, options: dict[str, Any]) -> DataNode | tuple[DataNode, ...]:
     if not (outputs := emit_stored(reader, **options)):
         raise ValueError("the arguments leave no output")
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-@operator(name="readers.caffe", hints=READER_HINTS, forwards=STORED_READER)
+@operator(name="readers.caffe", forwards=STORED_READER)
 def caffe(
     *,
     path: Paths,
@@ -171,7 +166,7 @@ def caffe(
     label_available: bool = True,
     raw: bool = False,
     dtype: DataType = UINT8,
-    **options: Unpack[StoredReaderOptions],
+    **options: Any,
 ) -> DataNode | tuple[DataNode, ...]:
     """Read Caffe LMDB databases, and give each record's data and its int32 label of shape (1,).
 
@@ -191,7 +186,7 @@ def caffe(
     return _emit(CaffeReader(path_list("path", path), *flags, as_dtype(dtype)), options)
 
 
-@operator(name="readers.caffe2", hints=READER_HINTS, forwards=STORED_READER)
+@operator(name="readers.caffe2", forwards=STORED_READER)
 def caffe2(
     *,
     path: Paths,
@@ -200,7 +195,7 @@ def caffe2(
     num_labels: int = 1,
     additional_inputs: int = 0,
     bbox: bool = False,
-    **options: Unpack[StoredReaderOptions],
+    **options: Any,
 ) -> DataNode | tuple[DataNode, ...]:
     """Read Caffe2 LMDB databases, and give each record's image, label, further tensors and box, in that order.
 
@@ -223,7 +218,3 @@ def caffe2(
         raise ValueError("num_labels must be a positive integer, and additional_inputs an integer that is not negative")
     settings = bool(image_available), int(label_type), int(num_labels), int(additional_inputs), bool(bbox)
     return _emit(Caffe2Reader(path_list("path", path), *settings), options)
-
-
-alias(caffe, "caffe_reader")
-alias(caffe2, "caffe2_reader")

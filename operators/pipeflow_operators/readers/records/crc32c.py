@@ -7,8 +7,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from pipeflow.native.intrinsics import address_of, array_at, intrinsic
-from pipeflow.native.jit import helper
+from pipeflow.custom import helper
+from pipeflow.custom.kernels import array_at
+from pipeflow.native.foreign import address_of, intrinsic
 from pipeflow.types import Array
 
 _ONES = 0xFFFFFFFF

@@ -9,13 +9,10 @@ import math
 
 import numpy as np
 
-from pipeflow.native.intrinsics import array_at
-from pipeflow.native.jit import Row, helper, record, task
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address
-from pipeflow.runtime.tasks import Task
-from pipeflow.tfrecord import Feature, FeatureType, string
+from pipeflow.custom import Context, Ragged, Row, address, helper, record
+from pipeflow.custom.kernels import Task, array_at, task
 from pipeflow.types import Array
+from pipeflow_operators.readers.records.features import Feature, FeatureType, string
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _FIRST, _SECOND = 1 << 3 | _BYTES, 2 << 3 | _BYTES

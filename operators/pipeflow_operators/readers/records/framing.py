@@ -6,8 +6,9 @@ from typing import BinaryIO
 import numpy as np
 from numba import types
 
+from pipeflow.custom import helper
+from pipeflow.custom.kernels import array_of, compiled
 from pipeflow.errors import DatasetError
-from pipeflow.native.jit import array_of, compiled, helper
 from pipeflow.types import Array
 from pipeflow_operators.readers.records.compressed import plain
 from pipeflow_operators.readers.records.shards import cut_short, shard_index

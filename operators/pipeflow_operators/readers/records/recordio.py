@@ -5,19 +5,14 @@ the magic number is split there into several parts. Joined, it is a header, perh
 """
 
 from dataclasses import dataclass, field
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
+from pipeflow.custom import Context, DataNode, Ragged, Row, Spec, helper, operator, record, starts
+from pipeflow.custom.kernels import Task, array_at, task
 from pipeflow.errors import DatasetError
-from pipeflow.families.source import READER_HINTS
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.registry import alias, operator
-from pipeflow.native.intrinsics import address_of, array_at
-from pipeflow.native.jit import Row, helper, record, task
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, starts
-from pipeflow.runtime.tasks import Task
+from pipeflow.native.foreign import address_of
 from pipeflow.types import Array
 from pipeflow_operators.readers.records.compressed import Plain, plain
 from pipeflow_operators.readers.records.framing import Framing, little_endian
@@ -33,7 +28,6 @@ from pipeflow_operators.storage import (
     STORED_READER,
     Index,
     Paths,
-    StoredReaderOptions,
     StoredSource,
     display,
     emit_stored,
@@ -166,10 +160,8 @@ def _given_index(offsets: Array, source: Plain) -> Index:
     return shard_index(offsets, sizes, beyond_the_file(offsets, sizes, source.size), source.packed)
 
 
-@operator(name="readers.mxnet", hints=READER_HINTS, forwards=STORED_READER)
-def mxnet(
-    *, path: Paths, index_path: Paths | None = None, **options: Unpack[StoredReaderOptions]
-) -> tuple[DataNode, DataNode]:
+@operator(name="readers.mxnet", forwards=STORED_READER)
+def mxnet(*, path: Paths, index_path: Paths | None = None, **options: Any) -> tuple[DataNode, DataNode]:
     """Read MXNet RecordIO files, and give each record's image bytes and its one or more float32 labels.
 
     >>> fn.readers.mxnet(path=f"{data}/train-{{0..1}}.rec")
@@ -182,6 +174,3 @@ def mxnet(
     index_paths = None if index_path is None else path_list("index_path", index_path)
     images, labels = emit_stored(RecordIOReader(path_list("path", path), index_paths), **options)
     return images, labels
-
-
-alias(mxnet, "mxnet_reader")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from pipeflow.custom import Context
 from pipeflow.errors import DatasetError
-from pipeflow.runtime.context import Context
 from pipeflow.types import Array
 from pipeflow_operators.readers.listing import text_lines
 from pipeflow_operators.readers.records.compressed import unpacked

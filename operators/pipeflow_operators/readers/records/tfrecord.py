@@ -2,23 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
-from pipeflow.families.source import READER_HINTS
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.registry import alias, operator
-from pipeflow.native.intrinsics import array_at
-from pipeflow.native.jit import Row, helper, record, task
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
-from pipeflow.runtime.tasks import Task
-from pipeflow.tfrecord import Feature
+from pipeflow.custom import Context, DataNode, Ragged, Row, Spec, helper, operator, record
+from pipeflow.custom.kernels import Task, array_at, task
 from pipeflow.types import Array
 from pipeflow_operators.readers.records import example
 from pipeflow_operators.readers.records.compressed import plain
 from pipeflow_operators.readers.records.crc32c import crc32c
+from pipeflow_operators.readers.records.features import Feature
 from pipeflow_operators.readers.records.framing import Framing, little_endian
 from pipeflow_operators.readers.records.shards import (
     Shards,
@@ -32,7 +26,6 @@ from pipeflow_operators.storage import (
     STORED_READER,
     Index,
     Paths,
-    StoredReaderOptions,
     StoredSource,
     emit_stored,
     file_indexes,
@@ -123,14 +116,14 @@ def _complaint(row: Row) -> ValueError:
     return ValueError("the record's length is not what the index says: the file is damaged, or the index is another's")
 
 
-@operator(name="readers.tfrecord", hints=(*READER_HINTS, "use_o_direct"), forwards=STORED_READER)
+@operator(name="readers.tfrecord", hints=["use_o_direct"], forwards=STORED_READER)
 def tfrecord(
     *,
     path: Paths,
     features: Mapping[str, Feature],
     index_path: Paths | None = None,
     verify_checksums: bool = True,
-    **options: Unpack[StoredReaderOptions],
+    **options: Any,
 ) -> dict[str, DataNode]:
     """Read TFRecord files of `tf.train.Example`, plain or compressed, and give a dict of the features.
 
@@ -151,6 +144,3 @@ def tfrecord(
     index_paths = None if index_path is None else path_list("index_path", index_path)
     reader = TFRecordReader(path_list("path", path), index_paths, dict(features), bool(verify_checksums))
     return dict(zip(features, emit_stored(reader, **options), strict=True))
-
-
-alias(tfrecord, "tfrecord_reader")

@@ -4,16 +4,12 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Unpack, cast
+from typing import Any, cast
 
 import numpy as np
 
+from pipeflow.custom import Context, DataNode, Ragged, Spec, operator
 from pipeflow.errors import DatasetError
-from pipeflow.families.source import READER_HINTS
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.registry import operator
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.readers.records.shards import Shards, find_index_files, find_shards
 from pipeflow_operators.readers.records.tar_index import Components, Missing
@@ -22,7 +18,6 @@ from pipeflow_operators.storage import (
     Index,
     Paths,
     Storage,
-    StoredReaderOptions,
     StoredSource,
     display,
     emit_stored,
@@ -114,7 +109,7 @@ class WebDatasetReader(StoredSource):
         return Archives(storage, paths, indexes, self.dtypes)
 
 
-@operator(name="readers.webdataset", hints=READER_HINTS, forwards=STORED_READER)
+@operator(name="readers.webdataset", forwards=STORED_READER)
 def webdataset(
     *,
     paths: Paths,
@@ -123,7 +118,7 @@ def webdataset(
     dtypes: DataType | Sequence[DataType] | None = None,
     missing_component_behavior: str = "",
     case_sensitive_extensions: bool = True,
-    **options: Unpack[StoredReaderOptions],
+    **options: Any,
 ) -> DataNode | tuple[DataNode, ...]:
     """Read WebDataset tar files, plain or compressed, and give the bytes of some of each sample's components.
 

@@ -13,15 +13,13 @@ from typing import TypeAlias
 
 import numpy as np
 
+from pipeflow.custom import Context, Ragged, Spec, address
 from pipeflow.errors import DatasetError
-from pipeflow.graph.node import Spec
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged, address
 from pipeflow.types import Array
-from pipeflow_operators.readers.rows import records
+from pipeflow_operators.codecs import packed_rows
 from pipeflow_operators.storage.disk import cache_folder
 
-Decoded: TypeAlias = tuple[Sequence[records.Column], Mapping[int, str]]  # and what is wrong with each bad row
+Decoded: TypeAlias = tuple[Sequence[packed_rows.Column], Mapping[int, str]]  # and what is wrong with each bad row
 
 _DISK_RESERVE = 1 << 30
 
@@ -75,7 +73,7 @@ class Blocks:
         self._announced: deque[Array] = deque(maxlen=1024)
         self._bytes = 0
         self._spill = _SpillFile(budget.spill_bytes)
-        records.prepare()
+        packed_rows.prepare()
 
     def __len__(self) -> int:
         """How many are at hand."""
@@ -105,13 +103,13 @@ class Blocks:
                         ctx.fail(sample, ValueError(problem))
         ctx.stop_at_failures()
         bases, bounds, on_disk = np.array([b.place for b in blocks if isinstance(b, _Block)]).T.take(which, axis=1)
-        firsts, ends = records.fetched(bounds + 8 * rows, 2).T
+        firsts, ends = packed_rows.fetched(bounds + 8 * rows, 2).T
         places = bases + firsts
         if len(spilled := np.flatnonzero(on_disk)):
             copies = ctx.allocate((ends - firsts)[spilled, None], np.uint8, on_gpu=False)
             spill.read(places[spilled], copies)
             places[spilled] = copies.addresses
-        return records.unpack(ctx, places, specs)
+        return packed_rows.unpack(ctx, places, specs)
 
     def _obtain(self, ctx: Context, numbers: list[int]) -> list[_Block | Exception]:
         with self._lock:
@@ -121,7 +119,7 @@ class Blocks:
 
         def work() -> None:
             for number in unclaimed:
-                if not ctx.resources.cancelled[0]:
+                if not ctx.cancelled[0]:
                     found[number] = self._load(number, epoch)
 
         if missing:
@@ -158,7 +156,7 @@ class Blocks:
                     self._decoded_in[number] = epoch
                 try:
                     columns, problems = self._decode(number)
-                    data, bounds = records.pack(columns)
+                    data, bounds = packed_rows.pack(columns)
                 except Exception as error:
                     self._failed[number] = error.with_traceback(None)
                     return error
@@ -226,5 +224,5 @@ class _SpillFile:
         return position
 
     def read(self, positions: Array, target: Ragged) -> None:
-        if not records.read_pieces(target.addresses, positions, target.sizes, self._descriptor):
+        if not packed_rows.read_pieces(target.addresses, positions, target.sizes, self._descriptor):
             raise OSError("cannot read decoded rows back from the cache directory's disk")

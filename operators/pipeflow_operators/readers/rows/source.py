@@ -3,14 +3,13 @@
 import errno
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeflow.errors import DatasetError
-from pipeflow.graph.node import Spec
-from pipeflow.graph.registry import suggestion
+from pipeflow.custom import Spec, take_options
+from pipeflow.errors import DatasetError, suggestion
 from pipeflow.types import Array
 from pipeflow_operators.readers import listing
 from pipeflow_operators.readers.rows.blocks import Budget
@@ -21,7 +20,6 @@ from pipeflow_operators.storage import (
     Paths,
     Storage,
     StoredDataset,
-    StoredReaderOptions,
     StoredSource,
     absolute,
     display,
@@ -31,10 +29,11 @@ from pipeflow_operators.storage import (
     path_list,
 )
 
-T = TypeVar("T")
-
 _FILES_TO_TRY = 16
 _LONGEST_LOOKAHEAD = 1 << 14
+
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,22 +65,7 @@ class Selection:
         return sorted(storage.expand([root], patterns), key=lambda path: path.rpartition("/"))
 
 
-class RowsOptions(StoredReaderOptions, total=False):
-    """The keywords of `ROWS_READER`."""
-
-    file_root: PathLike | None
-    files: Paths | None
-    file_list: PathLike | None
-    memory_bytes: int
-    spill_bytes: int | None
-
-
 ROWS_READER = (Selection, Budget, *STORED_READER)  # for `@operator(forwards=...)`
-
-
-def taken(kind: Callable[..., T], options: dict[str, Any]) -> T:
-    """A dataclass made from its keywords in `options`, which lose them."""
-    return kind(**{f.name: options.pop(f.name) for f in fields(kind) if f.name in options})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -94,9 +78,11 @@ class Found:
 
     @classmethod
     def by(cls, options: dict[str, Any], file_filter: str | Sequence[str]) -> "Found":
-        storage, patterns = taken(Storage, options), path_list("file_filter", file_filter)
+        storage, patterns = take_options(Storage, options), path_list("file_filter", file_filter)
         try:
-            return cls(storage, taken(Budget, options), taken(Selection, options).paths(storage, patterns))
+            return cls(
+                storage, take_options(Budget, options), take_options(Selection, options).paths(storage, patterns)
+            )
         except OSError as error:
             raise DatasetError(str(error)) from error
 
@@ -164,7 +150,9 @@ def locate(bounds: Array, indices: Array) -> tuple[Array, Array]:
 
 def block_lookahead(source: RowsSource, samples: int, blocks: int) -> int:
     """How far to look to have about one block decoded ahead of need."""
-    return 0 if source.scattered else int(min(samples // blocks // source.num_shards, _LONGEST_LOOKAHEAD))
+    return (
+        0 if source.scattered else int(min(samples // blocks // source.reader_options.num_shards, _LONGEST_LOOKAHEAD))
+    )
 
 
 def select(available: Collection[str], wanted: str | Sequence[str] | None, noun: str) -> list[str]:

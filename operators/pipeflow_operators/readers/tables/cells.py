@@ -9,13 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pipeflow.custom import Ragged, Spec, saturated, starts
 from pipeflow.errors import import_extra
-from pipeflow.graph.node import Spec
-from pipeflow.kernels.tables import saturated
-from pipeflow.runtime.ragged import Ragged, starts
 from pipeflow.types import Array
-from pipeflow_operators.readers.arrays import npy
-from pipeflow_operators.readers.rows import records
+from pipeflow_operators.codecs import npy, packed_rows
 
 ZIP_MAGIC = b"PK\x03\x04"
 
@@ -127,7 +124,7 @@ class Cells:
             self._blame(owners[nulls], "has a null; fill_value= would stand in for it")
         return nulls
 
-    def values(self, column: Any) -> records.Column:
+    def values(self, column: Any) -> packed_rows.Column:
         """Each level of lists is an axis, and so are the bytes of a string."""
         array, count = _plain(column), len(column)
         owners, extents = np.arange(count), []  # the row of each element at this depth
@@ -176,7 +173,7 @@ class Cells:
         flat[~nulls] = present
         return flat, padding
 
-    def arrays(self, files: records.Column, spec: Spec) -> records.Column:
+    def arrays(self, files: packed_rows.Column, spec: Spec) -> packed_rows.Column:
         """From cells that are each a whole .npy file, or a .npz with one array: Petastorm's."""
         assert isinstance(files, Ragged)
         with contextlib.suppress(ValueError):  # usually all have one header
@@ -195,7 +192,7 @@ class Cells:
                     cells[-1] = array
             except Exception as error:
                 self._blame(np.array([row]), f"has a bad cell: {error}")
-        return records.joined(cells, spec)
+        return packed_rows.joined(cells, spec)
 
 
 def unpacked(cell: Any, limit: int) -> Array:
@@ -215,7 +212,7 @@ def _padded(flat: Array, levels: list[Array], shapes: Array, padding: Array) -> 
     for depth, lengths in enumerate(levels):
         owners = np.repeat(owners, lengths)
         strides = shapes[:, depth + 1 :].prod(axis=1)
-        places = np.repeat(places, lengths) + records.spans(0 * lengths, lengths) * strides[owners]
+        places = np.repeat(places, lengths) + packed_rows.spans(0 * lengths, lengths) * strides[owners]
     boxes = np.full(sizes.sum(), padding)
     boxes[places] = flat
     return boxes

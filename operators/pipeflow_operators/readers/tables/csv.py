@@ -4,17 +4,15 @@ import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, Unpack
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from pipeflow.families.source import READER_HINTS, emit_reader
-from pipeflow.graph.node import Spec
-from pipeflow.graph.registry import operator
+from pipeflow.custom import Spec, emit_reader, operator, take_options
 from pipeflow.types import Array, DataType, as_dtype
-from pipeflow_operators.readers.rows import records
+from pipeflow_operators.codecs import packed_rows
 from pipeflow_operators.readers.rows.blocks import Decoded
-from pipeflow_operators.readers.rows.source import ROWS_READER, Found, RowsOptions, RowsSource, select, taken
+from pipeflow_operators.readers.rows.source import ROWS_READER, Found, RowsSource, select
 from pipeflow_operators.readers.tables import cells, text
 from pipeflow_operators.readers.tables.dialect import MISSING, Dialect, Settings, is_number, sniff
 from pipeflow_operators.readers.tables.fields import Fields, data_lines
@@ -27,16 +25,6 @@ BLOCK_BYTES = 1 << 22
 
 _HEAD_BYTES, _HEAD_LINES = 1 << 18, 8
 _FILTERS = tuple(f"*.{kind}{packing}" for kind in ("csv", "tsv") for packing in ("", ".gz", ".bz2", ".xz", ".zip"))
-
-
-class CsvOptions(RowsOptions, total=False):
-    """With the keywords of `Settings`."""
-
-    delimiter: str | None
-    decimal: str | None
-    header: bool | None
-    index_column: bool | None
-    skip_lines: int | None
 
 
 @dataclass(frozen=True)
@@ -85,7 +73,7 @@ class CsvReader(RowsSource):
             raise ValueError(f"it has {len(places)} columns, but the first file has {expected}; see ragged=True")
         return [self._column(output, fields, places) for output in self.outputs], fields.problems
 
-    def _column(self, output: Output, fields: Fields, places: Mapping[str, int]) -> records.Column:
+    def _column(self, output: Output, fields: Fields, places: Mapping[str, int]) -> packed_rows.Column:
         if absent := [name for name in output.columns if name not in places]:
             raise ValueError(f"it has no column {absent[0]!r}, as the first file has")
         positions = [places[name] for name in output.columns]
@@ -100,7 +88,7 @@ def _head(storage: Storage, path: str, settings: Settings) -> str:
         return text.decoded(next(text.pieces(file, _HEAD_BYTES, _HEAD_LINES + (settings.skip_lines or 0)), b""))
 
 
-@operator(name="readers.csv", hints=READER_HINTS, forwards=(Settings, *ROWS_READER))
+@operator(name="readers.csv", forwards=(Settings, *ROWS_READER))
 def csv(
     *,
     file_filter: Names = _FILTERS,
@@ -108,7 +96,7 @@ def csv(
     ragged: bool = False,
     dtype: DataType | Mapping[str, DataType] | None = None,
     fill_value: float | Mapping[str, float] | None = None,
-    **options: Unpack[CsvOptions],
+    **options: Any,
 ) -> Any:
     """Read the rows of CSV files, which may be compressed: each as one vector, or as a dict of `columns`.
 
@@ -128,7 +116,7 @@ def csv(
     if ragged and columns is not None:
         raise ValueError("give columns or ragged=True, not both")
     rest = dict[str, Any](options)
-    settings, found = taken(Settings, rest), Found.by(rest, file_filter)
+    settings, found = take_options(Settings, rest), Found.by(rest, file_filter)
 
     def look(path: str) -> Fields:
         head = _head(found.storage, path, settings)

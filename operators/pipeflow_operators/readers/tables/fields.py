@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.kernels.tables import saturated
+from pipeflow.custom import saturated
 from pipeflow.types import Array
 from pipeflow_operators.readers.tables import dialect
 from pipeflow_operators.readers.tables.cells import arrow

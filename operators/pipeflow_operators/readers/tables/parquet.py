@@ -3,23 +3,19 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 import numpy as np
 
 from pipeflow import types
+from pipeflow.custom import DataNode, Ragged, Spec, emit_reader, operator
 from pipeflow.errors import import_extra
-from pipeflow.families.source import READER_HINTS, emit_reader
-from pipeflow.graph.node import DataNode, Spec
-from pipeflow.graph.registry import operator
-from pipeflow.runtime.ragged import Ragged
 from pipeflow.types import Array
+from pipeflow_operators.codecs import npy, packed_rows
+from pipeflow_operators.codecs.pillow import open_image
 from pipeflow_operators.decoders.image import image
-from pipeflow_operators.decoders.pillow import open_image
-from pipeflow_operators.readers.arrays import npy
-from pipeflow_operators.readers.rows import records
 from pipeflow_operators.readers.rows.blocks import Decoded
-from pipeflow_operators.readers.rows.source import ROWS_READER, Found, RowsOptions, RowsSource, select
+from pipeflow_operators.readers.rows.source import ROWS_READER, Found, RowsSource, select
 from pipeflow_operators.readers.tables import cells, hive
 from pipeflow_operators.readers.tables.table import Table, per_column
 from pipeflow_operators.storage import Storage, is_url
@@ -63,7 +59,7 @@ class ParquetReader(RowsSource):
         problems: dict[int, str] = {}
         return [self._convert(column, arrays, problems) for column in self.columns], problems
 
-    def _convert(self, column: Column, arrays: Mapping[str, Any], problems: dict[int, str]) -> records.Column:
+    def _convert(self, column: Column, arrays: Mapping[str, Any], problems: dict[int, str]) -> packed_rows.Column:
         if column.name not in arrays:
             raise ValueError(f"the file has no column {column.name!r}")
         array = arrays[column.name]
@@ -88,7 +84,7 @@ def _leaves(table: Any) -> dict[str, Any]:
     return arrays
 
 
-def _spec(values: records.Column) -> Spec:
+def _spec(values: packed_rows.Column) -> Spec:
     if isinstance(values, Ragged):
         return Spec(values.data.dtype, values.shapes.shape[1])
     return Spec(values.dtype, values.ndim - 1)
@@ -113,7 +109,7 @@ def _recognised(column: Column, file: Any, limit: int) -> Column:
         return column
 
 
-@operator(name="readers.parquet", hints=READER_HINTS, forwards=ROWS_READER)
+@operator(name="readers.parquet", forwards=ROWS_READER)
 def parquet(
     *,
     file_filter: str | Sequence[str] = ("*.parquet", "*.parq", "*.pq"),
@@ -121,7 +117,7 @@ def parquet(
     fill_value: float | Mapping[str, float] | None = None,
     raw_columns: str | Sequence[str] = (),
     decode_images: bool = False,
-    **options: Unpack[RowsOptions],
+    **options: Any,
 ) -> dict[str, DataNode]:
     """Read the rows of Parquet files, and give their columns by name. The first file sets the types.
 

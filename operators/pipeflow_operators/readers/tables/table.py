@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.runtime.context import Context
-from pipeflow.runtime.ragged import Ragged
+from pipeflow.custom import Context, Ragged
 from pipeflow.types import Array
 from pipeflow_operators.readers.rows.blocks import Blocks, Decoded
 from pipeflow_operators.readers.rows.source import Rows, RowsSource, block_lookahead, is_damage, locate

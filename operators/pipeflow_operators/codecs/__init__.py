@@ -1,0 +1,1 @@
+"""From bytes to arrays. There are no operators here."""

@@ -1,0 +1,1 @@
+"""JPEG, on the host and on the GPU."""

@@ -1,0 +1,1 @@
+"""Crops, flips and resizes, along the axes."""

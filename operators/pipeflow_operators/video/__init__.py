@@ -1,1 +1,0 @@
-"""Exact frames from video files, through PyAV. The video readers and the decoder share this."""

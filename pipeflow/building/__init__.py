@@ -1,0 +1,1 @@
+"""From a user's settings and function to the graph that runs."""

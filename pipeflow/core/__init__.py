@@ -1,0 +1,1 @@
+"""What every layer shares: data types, batches, buffers and the cache directory."""

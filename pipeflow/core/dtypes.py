@@ -1,0 +1,96 @@
+"""Data types and enumerations. Users find them in `pipeflow.types`."""
+
+import contextlib
+from enum import IntEnum
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+class DALIDataType(IntEnum):
+    UINT8 = 0
+    UINT16 = 1
+    UINT32 = 2
+    UINT64 = 3
+    INT8 = 4
+    INT16 = 5
+    INT32 = 6
+    INT64 = 7
+    FLOAT16 = 8
+    FLOAT = 9
+    FLOAT64 = 10
+    BOOL = 11
+
+
+class DALIInterpType(IntEnum):
+    INTERP_NN = 0
+    INTERP_LINEAR = 1
+    INTERP_CUBIC = 2
+    INTERP_LANCZOS3 = 3
+    INTERP_TRIANGULAR = 4
+    INTERP_GAUSSIAN = 5
+
+
+class DALIImageType(IntEnum):
+    RGB = 0
+    BGR = 1
+    GRAY = 2
+    YCbCr = 3
+    ANY_DATA = 4
+
+
+CPU_ONLY_DEVICE_ID = -99999
+
+DataType: TypeAlias = DALIDataType | npt.DTypeLike
+
+_NUMPY_TYPES = [np.dtype(code) for code in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "?")]
+
+
+def as_dtype(dtype: DataType) -> np.dtype[Any]:
+    """The NumPy dtype for one of the constants above, or for anything that NumPy accepts as a dtype."""
+    with contextlib.suppress(TypeError):
+        result = _NUMPY_TYPES[dtype] if isinstance(dtype, DALIDataType) else np.dtype(dtype)
+        if dtype is not None and result in _NUMPY_TYPES:
+            return result
+    raise TypeError(f"{dtype!r} is not a supported data type; use one such as types.FLOAT16 or numpy.float16")
+
+
+def to_numpy_type(dtype: DALIDataType) -> type[Any]:
+    """The NumPy scalar type for a data type."""
+    scalar_type: type[Any] = as_dtype(dtype).type
+    return scalar_type
+
+
+def to_dali_type(dtype: DataType) -> DALIDataType:
+    """The data type for a NumPy dtype."""
+    return DALIDataType(_NUMPY_TYPES.index(as_dtype(dtype)))
+
+
+def fits_float32(dtype: np.dtype[Any]) -> bool:
+    """Whether the kernels, which compute in float32, hold every value of a type exactly."""
+    return dtype.kind != "b" and np.can_cast(dtype, np.float32)
+
+
+def saturated(xp: Any, values: Any, dtype: np.dtype[Any]) -> Any:
+    """An array in another type, clamped, and with halves rounded away from zero. `xp` is NumPy or CuPy."""
+    if dtype.kind == "f" or values.dtype.kind == "b":
+        with np.errstate(over="ignore"):
+            return values.astype(dtype)
+    if values.dtype.kind != "f":
+        if dtype.kind == "b":
+            return values != 0
+        have, want = np.iinfo(values.dtype), np.iinfo(dtype)
+        low, high = max(have.min, want.min), min(have.max, want.max)
+        return xp.clip(values, values.dtype.type(low), values.dtype.type(high)).astype(dtype)
+    values = values.astype(np.float64)
+    values = xp.trunc(values + xp.copysign(np.nextafter(0.5, 0), values))
+    if dtype.kind == "b":
+        return values != 0
+    limits = np.iinfo(dtype)
+    # The largest 64-bit integers are no float64, so they are put in afterwards.
+    over = values >= float(limits.max)
+    result = xp.where(over, 0.0, xp.fmax(values, float(limits.min))).astype(dtype)
+    return xp.where(over, dtype.type(limits.max), result)

@@ -1,0 +1,104 @@
+"""A batch as operators see it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeflow.core.dtypes import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Samples of any shapes in one flat array. Shapes and offsets are on the host even when the data is not."""
+
+    data: Any  # 1-d, NumPy or CuPy
+    shapes: Array  # [N, ndim], int64
+    offsets: Array  # [N], int64, in elements
+
+    @classmethod
+    def packed(cls, data: Any, shapes: Array) -> "Ragged":
+        """Samples that follow each other without gaps."""
+        return cls(data, shapes, starts(shapes.prod(axis=1)))
+
+    @classmethod
+    def dense(cls, array: Any) -> "Ragged":
+        """The rows of an `[N, ...]` array."""
+        shapes = np.empty((len(array), array.ndim - 1), np.int64)
+        shapes[:] = array.shape[1:]
+        return cls(array.ravel(), shapes, np.arange(len(array)) * math.prod(array.shape[1:]))
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def __getitem__(self, index: int) -> Any:
+        shape, start = self.shapes[index].tolist(), int(self.offsets[index])
+        return self.data[start : start + math.prod(shape)].reshape(shape)
+
+    @property
+    def sizes(self) -> Array:
+        return np.asarray(self.shapes.prod(axis=1))
+
+    @property
+    def addresses(self) -> Array:
+        """Where each sample starts, for kernels."""
+        return np.asarray(address(self.data) + self.offsets * self.data.itemsize)
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.shapes.tobytes() == self.shapes[:1].tobytes() * len(self)
+
+    @property
+    def is_packed(self) -> bool:
+        if not self.shapes.shape[1]:  # a short cut for scalars, of which a table has many
+            return bool(self.data.size == len(self) and self.offsets.tobytes() == np.arange(len(self)).tobytes())
+        sizes = self.sizes
+        return bool(self.data.size == sizes.sum() and (self.offsets == starts(sizes)).all())
+
+    def as_dense(self) -> Any:
+        """The `[N, ...]` array of a uniform, packed batch, without a copy."""
+        return self.data.reshape(len(self), *self.shapes[0].tolist())
+
+    def padded(self) -> Array:
+        """Small host values as one float64 array, with zeros after each sample's end along every axis."""
+        result = np.zeros((len(self), *self.shapes.max(axis=0, initial=0).tolist()))
+        sample, number = unrolled(self.sizes)
+        position = number[:, None] // strides_of(self.shapes)[sample] % self.shapes[sample]
+        result[sample, *position.T] = self.data[self.offsets[sample] + number]
+        return result
+
+    def take(self, rows: Array) -> "Ragged":
+        """Some of the samples, without a copy."""
+        return Ragged(self.data, self.shapes[rows], self.offsets[rows])
+
+    def with_data(self, data: Any) -> "Ragged":
+        return Ragged(data, self.shapes, self.offsets)
+
+
+def starts(sizes: Array) -> Array:
+    """Where each piece begins when pieces of these sizes are laid end to end."""
+    return np.asarray(sizes.cumsum() - sizes)
+
+
+def columns(*values: Array) -> Array:
+    """`np.stack(values, axis=1)`, in a fraction of its time."""
+    return np.array(values).T.copy()
+
+
+def address(array: Any) -> int:
+    """The address of a NumPy or CuPy array's first element."""
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+def unrolled(counts: Array) -> tuple[Array, Array]:
+    """For groups of these sizes laid end to end: each member's group, and its number within that."""
+    groups = np.repeat(np.arange(len(counts)), counts)
+    return groups, np.arange(len(groups)) - starts(counts)[groups]
+
+
+def strides_of(shapes: Array) -> Array:
+    """The strides, in elements, of contiguous arrays of these shapes."""
+    strides = np.ones_like(shapes)
+    strides[:, :-1] = shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
+    return strides

@@ -1,0 +1,32 @@
+"""For the bodies of kernels, and for CPU kernels that take a whole sample at a time."""
+
+from pipeflow.families.pixels import colour_at
+from pipeflow.native.intrinsics import array_at, private_copy
+from pipeflow.native.jit import Kernel, array_of, compiled, task
+from pipeflow.native.maths import divided, exp, log, nearest, shifted
+from pipeflow.native.tasks import Chain, Task
+from pipeflow.native.values import converters, storage_type
+from pipeflow.sampling.random import draw, normal
+
+__all__ = [  # noqa: RUF022
+    # Values
+    "converters",
+    "storage_type",
+    "colour_at",
+    "divided",
+    "exp",
+    "log",
+    "nearest",
+    "shifted",
+    "draw",
+    "normal",
+    # CPU kernels
+    "task",
+    "compiled",
+    "array_of",
+    "Kernel",
+    "Task",
+    "Chain",
+    "array_at",
+    "private_copy",
+]

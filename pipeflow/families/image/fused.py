@@ -1,0 +1,157 @@
+"""One pass over each image that does the work of a chain of image operators."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeflow.core.dtypes import Array, fits_float32
+from pipeflow.core.ragged import Ragged, address
+from pipeflow.families.image import cpu, gpu, warp, warp_cpu
+from pipeflow.families.image.base import Arrangement, Decoder, Geometry, Pointwise, Warp
+from pipeflow.families.image.plan import plan_stage, source_dtype
+from pipeflow.families.image.tables import dense_view
+from pipeflow.graph.node import DataNode, Node
+from pipeflow.graph.operator import Operator
+from pipeflow.runtime.context import Context
+
+if TYPE_CHECKING:
+    from pipeflow.cuda.device import Gpu
+
+
+@dataclass(frozen=True)
+class Fused(Operator):
+    """Perhaps a decoder, then at most one resampling or warp with windows around it, then pointwise steps."""
+
+    members: tuple[Node, ...]
+
+    def absorbs(self, following: "Fused") -> bool:
+        """Whether one pass gives what two would."""
+        (member,) = following.members
+        operator, dtype = member.operator, self.members[-1].specs[0].dtype
+        padded = any(_pads(node.operator) for node in self.members)
+        if member.device != self.members[-1].device or isinstance(operator, Decoder) or len(member.inputs) > 1:
+            return False
+        if isinstance(operator, Pointwise):  # the kernels round to integers between steps, but not to float16
+            return not padded and not (self.computes and (dtype == np.float16 or not fits_float32(dtype)))
+        if isinstance(operator, Geometry) and operator.resamples:
+            return not padded and not self.computes
+        return not (padded and isinstance(operator, Geometry) and _pads(operator))
+
+    @cached_property
+    def computes(self) -> bool:
+        """If not, the stage only moves values, and does so exactly whatever their type."""
+        operators = [node.operator for node in self.members]
+        return any(isinstance(op, Pointwise) or (isinstance(op, Geometry) and op.resamples) for op in operators)
+
+    @cached_property
+    def decoder(self) -> Decoder | None:
+        first = self.members[0].operator
+        return first if isinstance(first, Decoder) else None
+
+    @cached_property
+    def warp(self) -> Warp | None:
+        return next((node.operator for node in self.members if isinstance(node.operator, Warp)), None)
+
+    @cached_property
+    def affine(self) -> bool:
+        return all(node.operator.affine for node in self.members if isinstance(node.operator, Pointwise))
+
+    @cached_property
+    def ragged_arguments(self) -> tuple[str, ...]:  # type: ignore[override]
+        """Those with a value for each frame of a clip."""
+        return tuple(
+            f"{n}.{name}"
+            for n, member in enumerate(self.members)
+            for name, value in member.arguments.items()
+            if isinstance(value, DataNode) and value.spec.layout[:1] == "F" and "F" in member.inputs[0].spec.layout
+        )
+
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
+        for member in self.members:
+            member.operator.prepare(member, device)
+        source, target = source_dtype(self.members), node.specs[0].dtype
+        copies = not self.computes or any(_pads(member.operator) for member in self.members)
+        renders = self.computes and not self.warp
+        if device and node.device == "gpu":
+            warping = [warp.gpu_warper(self.warp.map, source, target)] if self.warp else []
+            for kernel in warping + gpu.kernels(source, target, renders=renders, copies=copies, affine=self.affine):
+                device.load(kernel)
+        else:
+            tasks = warp_cpu.kernels(self.warp.map, source, target) if self.warp else []
+            for task in tasks + cpu.kernels(source, target, renders=renders, copies=copies):
+                task.load()
+
+    def describe(self, node: Node, device: "Gpu | None") -> str:
+        remarks = [member.operator.describe(member, device) for member in self.members]
+        if self.decoder and any(isinstance(member.operator, Geometry) for member in self.members):
+            remarks.append("the decoder is asked for only the region that the stage reads")
+        return "\n".join(filter(None, remarks))
+
+    def run_cpu(self, ctx: Context, *inputs: Ragged, **arguments: Array) -> Ragged:
+        plan = plan_stage(ctx, self.members, inputs, arguments)
+        if self.decoder:
+            pixels = self.decoder.decode_cpu(ctx.at(self.members[0]), plan.region, *inputs, **plan.decoder_arguments)
+            view = dense_view(plan.region.size, plan.source_channels, pixels.pitches)
+            source = cpu.Memory(pixels.addresses, pixels.in_scratch, plan.source_dtype)
+            tasks, scratch = [*pixels.tasks], pixels.scratch
+        else:
+            view = plan.view_of(inputs[0], self.members[0].inputs[0].spec, plan.region.start)
+            source = cpu.Memory(address(inputs[0].data), False, plan.source_dtype)
+            tasks, scratch = [], 0
+        output = ctx.allocate(plan.shapes, plan.dtype)
+        target = cpu.Memory(address(output.data), False, plan.dtype)
+        if plan.fill is not None:
+            tasks.append(cpu.copy(plan.fill_table(output), cpu.Memory(address(plan.fill), False, plan.dtype), target))
+        if plan.warp:
+            table = plan.warp_table(view, output)
+            task, scratch = warp_cpu.warping(plan.warp, table, plan.steps, source, target, scratch)
+        elif self.computes:
+            task, scratch = cpu.render(plan.render_table(view, output), plan.steps, source, target, scratch)
+        else:
+            task = cpu.copy(plan.copy_table(view, output), source, target)
+        ctx.at(self.members[0]).run(*tasks, task._replace(phase="process"), scratch=scratch)
+        return output
+
+    def run_gpu(self, ctx: Context, *inputs: Ragged, **arguments: Array) -> Ragged:
+        plan = plan_stage(ctx, self.members, inputs, arguments)
+        first = self.members[0]
+        if self.decoder:
+            source, start = self.decoder.decode_gpu(ctx.at(first), plan.region, *inputs, **plan.decoder_arguments)
+            view = plan.view_of(source, first.specs[0], start)
+        else:
+            source = inputs[0]
+            view = plan.view_of(source, first.inputs[0].spec, plan.region.start)
+        output = ctx.allocate(plan.shapes, plan.dtype)
+        if plan.fill is not None:
+            gpu.copy(ctx.gpu, plan.fill_table(output), ctx.gpu.upload(plan.fill.ravel()), output.data)
+        if plan.warp:
+            warp.launch(ctx.gpu, plan.warp, plan.warp_table(view, output), plan.steps, source.data, output.data)
+        elif self.computes:
+            table = plan.render_table(view, output)
+            gpu.render(ctx.gpu, table, plan.steps, source.data, output.data, affine=self.affine)
+        else:
+            gpu.copy(ctx.gpu, plan.copy_table(view, output), source.data, output.data)
+        return output
+
+
+def fuse_nodes(*nodes: Node) -> Node:
+    """One node for a chain of stages or image operators. Member n's argument `name` becomes `n.name`."""
+    members: list[Node] = []
+    arguments: dict[str, Any] = {}
+    for node in nodes:
+        if isinstance(node.operator, Fused):
+            numbered = (key.split(".", 1) for key in node.arguments)
+            arguments |= {f"{len(members) + int(n)}.{name}": node.arguments[f"{n}.{name}"] for n, name in numbered}
+            members += node.operator.members
+        else:
+            arguments |= {f"{len(members)}.{name}": value for name, value in node.arguments.items()}
+            members.append(node)
+    return replace(nodes[-1], operator=Fused(tuple(members)), inputs=nodes[0].inputs, arguments=arguments)
+
+
+def _pads(operator: Operator) -> bool:
+    if isinstance(operator, Arrangement):
+        return operator.pad_channels
+    return isinstance(operator, Geometry) and operator.fill is not None

@@ -1,0 +1,37 @@
+"""The node of a stream."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeflow.core.ragged import Ragged
+from pipeflow.core.spec import Spec
+from pipeflow.graph.operator import Operator
+from pipeflow.runtime.context import Context
+from pipeflow.runtime.inputs import gather, placed
+from pipeflow.runtime.streams import Stream
+
+
+@dataclass(frozen=True)
+class Streamed(Operator):
+    stream: Stream
+    specs: tuple[Spec, ...]
+    phase = "read"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return self.specs
+
+    def run_cpu(self, ctx: Context) -> tuple[Ragged, ...]:
+        arrival, rows = self.stream.at(ctx.samples.turn, ctx.resources.cancelled), ctx.samples.rows
+        ctx.fail_all({n: arrival.failures[row] for n, row in enumerate(rows.tolist()) if row in arrival.failures})
+        outputs = []
+        for output, (batch, spec) in enumerate(zip(arrival.outputs, self.specs, strict=True)):
+            if isinstance(batch, np.ndarray) and (batch.dtype, batch.ndim - 1) == (spec.dtype, spec.ndim):
+                outputs.append(placed(ctx, Ragged.dense(batch).take(rows)))
+                continue
+            if ctx.node.device == "gpu":
+                ctx.gpu.hold(batch)
+            outputs.append(gather(ctx, [batch[row] for row in rows.tolist()], output))
+        return tuple(outputs)
+
+    run_gpu = run_cpu

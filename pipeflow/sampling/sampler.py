@@ -1,0 +1,189 @@
+"""The one place that does epoch arithmetic: order, shards, the last batch and the position."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from pipeflow.core.dtypes import Array
+from pipeflow.sampling import random
+from pipeflow.sampling.order import Order, Ordering, Recent
+from pipeflow.sampling.sharding import Assignment, LastBatch, Segment, assign_epoch
+
+_USUAL = Ordering()
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The rows of a batch."""
+
+    epochs: Array
+    positions: Array  # in the global order; they key the random draws
+    picks: Array  # the positions whose data is read, which differ for a replacement
+    valid: Array  # False for padding
+    rows: Array  # the rows of the streams' batches that are read, which differ for padding and replacements
+    turn: int  # which of the streams' batches those are
+
+    def __len__(self) -> int:
+        return len(self.epochs)
+
+    def take(self, rows: Array) -> "Samples":
+        return Samples(
+            self.epochs[rows], self.positions[rows], self.picks[rows], self.valid[rows], self.rows[rows], self.turn
+        )
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Everything that decides what a rank's batches hold."""
+
+    length: int
+    batch_size: int
+    rank: int
+    ranks: int
+    last_batch: LastBatch
+    seed: int
+    orders: tuple[Order, ...]  # one per reader
+    _deals: Recent = field(default_factory=Recent, init=False, compare=False, repr=False)
+
+    @property
+    def span(self) -> int:
+        """The positions that one full step covers, over all ranks."""
+        return self.batch_size * self.ranks
+
+    @property
+    def ordering(self) -> Ordering:
+        """The one that shapes the steps. If it does that at all, every reader has it."""
+        return (self.orders[0].ordering if self.orders else None) or _USUAL
+
+    @cached_property
+    def steps(self) -> int:
+        """The steps of a whole epoch."""
+        return self.step_at(0, 0).steps_left
+
+    def step(self, epoch: int, position: int = 0, earlier: tuple[Segment, ...] = ()) -> "Step":
+        """The step that starts at `position`, or the next epoch's first if nothing is left there."""
+        step = self.step_at(epoch, position, earlier)
+        return step if not position or self.last_batch == "wrap" or step.steps_left > 0 else self.step_at(epoch + 1, 0)
+
+    def step_at(self, epoch: int, position: int, earlier: tuple[Segment, ...] = ()) -> "Step":
+        """`earlier` are the stretches in which a dealt epoch was consumed up to `position`."""
+        if not self.ordering.deals:
+            return Step(self, epoch, position)
+        own = Segment(position, self.batch_size, self.ranks, self.last_batch)
+        unchanged = earlier and replace(earlier[-1], start=position) == own
+        return Step(self, epoch, position, earlier if unchanged else (*earlier, own))
+
+    def deal(self, epoch: int, stretches: tuple[Segment, ...]) -> Assignment:
+        return self._deals.get_or_make(
+            (epoch, stretches), lambda: assign_epoch(self.ordering, self.orders[0].table(epoch), stretches)
+        )
+
+    def stand_ins(self, samples: Samples, attempt: int) -> Samples:
+        """The same rows with other data. Successive attempts go through a permutation, so none is tried twice."""
+        key = random.derive_key("replace", self.seed)
+        streams, attempts = samples.epochs * self.length + samples.positions, np.full(len(samples), attempt)
+        buckets = self.ordering.buckets(self.orders[0].table(int(samples.epochs[0]))) if self.ordering.deals else None
+        if buckets is not None and attempt < len(alike := np.flatnonzero(buckets == buckets[samples.picks[0]])):
+            return replace(samples, picks=alike[random.permute(key, streams, attempts, len(alike))])
+        return replace(samples, picks=random.permute(key, streams, attempts, self.length))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch on every rank. `position` samples of the epoch are consumed, so it means the same to any rank count."""
+
+    sampler: Sampler
+    epoch: int
+    position: int
+    stretches: tuple[Segment, ...] = ()  # if the epoch is dealt; the last is this step's
+    turn: int = field(default=0, compare=False)  # the executor sets it, for streams
+
+    @property
+    def steps_left(self) -> int:
+        """In the epoch, with this one."""
+        if self.stretches:
+            return self._deal.steps_from(self.position)
+        left, span = max(self._stop - self.position, 0), self.sampler.span
+        return left // span if self.sampler.last_batch == "drop" else -(-left // span)
+
+    @property
+    def iteration(self) -> int:
+        """How many steps of the epoch come before it."""
+        return self.sampler.steps - self.steps_left
+
+    @property
+    def samples_before(self) -> int:
+        """How many samples of the epoch this rank has had, if the epoch is not dealt."""
+        return self._first // self.sampler.ranks
+
+    @property
+    def end(self) -> int:
+        if self.stretches:
+            return int(self._deal.ends[-self.steps_left])
+        sampler, stop = self.sampler, self._stop
+        end = self.position + sampler.span
+        if sampler.last_batch != "partial":
+            return end
+        if 0 < stop - end < sampler.ranks and sampler.batch_size > 1:
+            return end - sampler.ranks  # give some up, so that the last step has a sample for every rank
+        # If there are still too few, run past the end: those positions are padding.
+        return max(min(end, stop), self.position + sampler.ranks)
+
+    @property
+    def next(self) -> "Step":
+        return self.sampler.step(self.epoch, self.end, self.stretches)
+
+    def samples(self) -> Samples:
+        if self.stretches:
+            return self._dealt_samples()
+        sampler = self.sampler
+        positions = np.arange(self._first, self.end, sampler.ranks)
+        epochs = np.full(len(positions), self.epoch)
+        if sampler.last_batch == "wrap":
+            epochs, positions = epochs + positions // sampler.length, positions % sampler.length
+        return self._rows(epochs, positions, positions < min(self._stop, sampler.length))
+
+    def samples_left(self) -> int:
+        """How many this rank has yet to take in the epoch, without padding."""
+        sampler = self.sampler
+        if self.stretches:
+            deal = self._deal
+            return int((deal.owners[self.position - deal.start : deal.ends[-1] - deal.start] == sampler.rank).sum())
+        stop = min(self._stop, sampler.length, self.position + self.steps_left * sampler.span)
+        return len(range(self._first, stop, sampler.ranks))
+
+    @property
+    def _first(self) -> int:
+        return self.position + (self.sampler.rank - self.position) % self.sampler.ranks
+
+    @property
+    def _stop(self) -> int:
+        """Where the epoch ends."""
+        sampler = self.sampler
+        left, rounding = sampler.length - self.position, sampler.ordering.rounding
+        if rounding == "up":
+            return sampler.length + -left % sampler.ranks
+        return sampler.length - left % sampler.ranks if rounding else sampler.length
+
+    @property
+    def _deal(self) -> Assignment:
+        return self.sampler.deal(self.epoch, self.stretches)
+
+    def _dealt_samples(self) -> Samples:
+        sampler, deal = self.sampler, self._deal
+        step = slice(self.position - deal.start, self.end - deal.start)
+        own = deal.positions[step][deal.owners[step] == sampler.rank]
+        count = sampler.batch_size if sampler.last_batch == "pad" else max(len(own), 1)
+        positions = np.resize(own if len(own) else self._padding(step), count)
+        return self._rows(np.full(count, self.epoch), positions, np.arange(count) < len(own))
+
+    def _padding(self, step: slice) -> Array:
+        """For a rank that a step leaves out: samples of the same bucket, or else the last of its own shard."""
+        deal = self._deal
+        shard = deal.positions[deal.owners == self.sampler.rank]
+        has_buckets = self.sampler.ordering.buckets(shard[:0]) is not None
+        return np.asarray(deal.positions[step] if has_buckets or not len(shard) else shard[-1:])
+
+    def _rows(self, epochs: Array, positions: Array, valid: Array) -> Samples:
+        return Samples(epochs, positions, positions % self.sampler.length, valid, np.arange(len(valid)), self.turn)
