@@ -59,6 +59,7 @@ from pipeflow_operators.image.geometry.resize_presets import (
     resize_crop_mirror,
     resize_mirror_normalize,
 )
+from pipeflow_operators.image.geometry.slice_array import slice_array as slice
 from pipeflow_operators.image.warps.fields import remap, water
 from pipeflow_operators.image.warps.lenses import fish_eye, lens_correction, sphere
 from pipeflow_operators.image.warps.projective import rotate, warp_affine, warp_perspective
@@ -75,7 +76,6 @@ from pipeflow_operators.tensor.pad import pad
 from pipeflow_operators.tensor.properties import get_property, shapes
 from pipeflow_operators.tensor.rearrange import copy, permute_batch, sequence_rearrange, transpose
 from pipeflow_operators.tensor.reshape import expand_dims, nop, per_frame, reinterpret, reshape, squeeze
-from pipeflow_operators.tensor.slice import slice_array as slice
 from pipeflow_operators.tensor.subscript import element_extract
 
 __all__ = [
