@@ -6,13 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeflow.custom import Spec
+from pipeflow.custom import Spec, progress
 from pipeflow.types import Array
 from pipeflow_operators.codecs import npy
 from pipeflow_operators.readers.arrays.formats import Format, Member, naming
 from pipeflow_operators.readers.rows.source import Found, is_damage
 from pipeflow_operators.storage import Index, cached_index, is_url
-from pipeflow_operators.storage.disk import Progress
 
 MODEL = "the first file's"
 
@@ -61,7 +60,6 @@ def survey(found: Found, kind: Format, keys: Sequence[Key]) -> Index:
     def build() -> Index:
         tables = [np.zeros((len(found.paths), _FIELDS + key.stored.ndim), np.int64) for key in keys]
         counts, problems = np.ones(len(found.paths), np.int64), {}
-        progress = Progress("reading the headers of arrays", len(found.paths))
 
         def look(file: int) -> None:
             try:
@@ -73,9 +71,10 @@ def survey(found: Found, kind: Format, keys: Sequence[Key]) -> Index:
                 if not is_damage(error, found.paths[file]):
                     raise
                 problems[file] = str(error) or repr(error)  # if its samples cannot be counted, it stands for one
-            progress.advance()
+            bar.update()
 
-        found.storage.each(look, range(len(found.paths)), found.paths)
+        with progress("reading the headers of arrays", len(found.paths)) as bar:
+            found.storage.each(look, range(len(found.paths)), found.paths)
         bad = {"bad": np.array(list(problems), np.int64), "problems": np.array(list(problems.values()), str)}
         return {"counts": counts} | bad | {str(n): table for n, table in enumerate(tables)}
 
