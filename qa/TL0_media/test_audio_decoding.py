@@ -192,7 +192,7 @@ def test_names_may_be_relative_to_the_working_directory(read, tmp_path, monkeypa
         ('{"path": "b.flac"}', "line 1: audio_filepath .*'path'"),
         ('{"audio_filepath": "b.flac", "duration": "1,5"}', "line 1: duration must be a number"),
         ('{"audio_filepath": "b.flac", "offset": -1}', "line 1: offset"),
-        ('{"audio_filepath": "b.flac", "text": "é"}'.encode("cp1252"), "line 1: .*UTF-8"),
+        (r'{"audio_filepath": "b.flac", "text": "\ud800"}', "line 1: .*not valid Unicode"),
         ("\n", "lists no utterance"),
     ],
 )
@@ -213,3 +213,10 @@ def test_a_bad_utterance_costs_one_sample(read, entry, message):
         read(f"{json.dumps(entry)}\n{LINES}")
     with pytest.warns(SampleWarning):
         assert_same([sample[0] for sample in read(f"{json.dumps(entry)}\n{LINES}", {"on_error": "skip"})], SPANS)
+
+
+def test_a_manifest_in_a_code_page(read):
+    line = json.dumps({"audio_filepath": "b.flac", "text": "кошка"}, ensure_ascii=False).encode("cp1251")
+    with pytest.warns(UserWarning, match="encoding="):
+        read(line)
+    assert bytes(read(line, encoding="cp1251")[0][2]).decode() == "кошка"

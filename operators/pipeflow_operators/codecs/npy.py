@@ -1,7 +1,7 @@
 """The .npy format."""
 
-import ast
 import functools
+import io
 import math
 from typing import Any, BinaryIO, NamedTuple
 
@@ -125,21 +125,20 @@ def _parse(header: bytes) -> Layout:
     if len(header) < _header_size(header):
         raise ValueError("it is cut short within its header")
     try:
-        text = header[10 if header[6] == 1 else 12 :].decode("latin-1")
-        entries = _literal(text.replace("L,", ",").replace("L)", ")").strip())  # Python 2's long integers
-        dtype, shape = np.lib.format.descr_to_dtype(entries["descr"]), entries["shape"]
-        if type(shape) is not tuple or len(shape) > _MOST_AXES or entries["fortran_order"] not in (True, False):
-            raise ValueError(entries)
-        if not all(type(side) is int and side >= 0 for side in shape) or math.prod(filter(None, shape)) >= 2**60:
+        shape, fortran, dtype = _entries(header)
+        are_counts = all(type(side) is int and side >= 0 for side in shape)
+        if not are_counts or len(shape) > _MOST_AXES or math.prod(filter(None, shape)) >= 2**60:
             raise ValueError(shape)
-        fortran = bool(entries["fortran_order"]) and sum(side > 1 for side in shape) > 1
-    except (SyntaxError, ValueError, TypeError, LookupError, OverflowError, RecursionError, MemoryError):
+        fortran = fortran and sum(side > 1 for side in shape) > 1
+    except Exception:  # NumPy lets through whatever Python's tokeniser and parser raise
         raise ValueError(f"its header is damaged: {header[10:]!r:.120}") from None
     return Layout(checked_dtype(dtype), shape, fortran, len(header))
 
 
-def _literal(text: str) -> Any:
+def _entries(header: bytes) -> Any:
+    # Version 3 differs from 2 only in the names of a record's fields, and records are refused.
+    read = np.lib.format.read_array_header_1_0 if header[6] == 1 else np.lib.format.read_array_header_2_0
     try:
-        return ast.literal_eval(text)
+        return read(io.BytesIO(header[8:]))
     except SystemError:  # Python 3.11's parser fails if a finaliser lets another thread parse meanwhile
-        return ast.literal_eval(text)
+        return read(io.BytesIO(header[8:]))

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeflow.custom import Context, DataNode, Ragged, Spec, operator
 from pipeflow.types import Array
-from pipeflow_operators.readers import listing
+from pipeflow_operators.readers import encodings, listing
 from pipeflow_operators.storage import (
     STORED_READER,
     FileSet,
@@ -74,6 +74,7 @@ class FileReader(StoredSource):
     dir_filters: tuple[str, ...]
     case_sensitive: bool
     companions: tuple[Companion, ...]
+    encoding: str | None
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         count = (len(self.files) if self.files else 1) + len(self.companions)
@@ -87,7 +88,7 @@ class FileReader(StoredSource):
         classes: list[str] = []
         if self.file_list is not None:
             root = parent(self.file_list) if self.root is None else root
-            names, labels = listing.read_list(self.file_list, root, storage)
+            names, labels = listing.read_list(self.file_list, root, storage, self.encoding)
         else:
             names, labels, classes = listing.scan_folders(
                 root, self.file_filters, self.dir_filters, self.case_sensitive, storage
@@ -118,6 +119,7 @@ def file(
     dir_filters: str | Sequence[str] | None = None,
     case_sensitive_filter: bool = False,
     companions: Companion | Sequence[Companion] = (),
+    encoding: str | None = None,
     **options: Any,
 ) -> tuple[DataNode, ...]:
     """Read files, and give each one's bytes and its int32 label of shape (1,).
@@ -139,6 +141,7 @@ def file(
         case_sensitive_filter: Whether the patterns mind case.
         companions: Further files of each sample, named after its first: a pattern such as "masks/{stem}.png", which
             may also use {folder} and {name}, or a function of that file's name. Both are relative to `file_root`.
+        encoding: That of `file_list`, such as "cp1251". By default UTF-8, UTF-16, or cp1252 with a warning.
     """
     if file_list is not None and files is not None:
         raise ValueError("give file_list or files, not both")
@@ -156,6 +159,7 @@ def file(
         dir_filters=path_list("dir_filters", dir_filters or "*"),
         case_sensitive=case_sensitive_filter,
         companions=_rules(companions),
+        encoding=encodings.checked(encoding),
     )
     return emit_stored(reader, **options)
 

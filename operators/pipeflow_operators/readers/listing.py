@@ -1,6 +1,6 @@
 """Finding files and their labels: in class folders, or in a list."""
 
-import codecs
+import contextlib
 import itertools
 import os
 import re
@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pipeflow.errors import DatasetError
+from pipeflow_operators.readers import encodings
 from pipeflow_operators.storage import Storage, display, is_url, join
 from pipeflow_operators.storage.paths import entries, files_under, matcher
 
@@ -56,11 +57,13 @@ def _classes(
     return [e.name for e in top if e.is_file()], {e.name: files_under(e.path, f"{e.name}/", above) for e in classes}
 
 
-def read_list(path: str, root: str, storage: Storage | None = None) -> tuple[list[str], list[int]]:
+def read_list(
+    path: str, root: str, storage: Storage | None = None, encoding: str | None = None
+) -> tuple[list[str], list[int]]:
     """The `name label` lines of a text file, whose names are relative to `root`."""
     names: list[str] = []
     labels = []
-    for number, line in list_lines(storage or Storage(), path):
+    for number, line in list_lines(storage or Storage(), path, encoding):
         if not (match := _LINE.fullmatch(line)) or not is_label(label := float(match["label"])):
             raise bad_line(path, number, line, "a file name and an integer label of 32 bits", is_first=not names)
         names.append(name := as_on_disk(_unquoted(match["name"]), root))
@@ -77,16 +80,20 @@ def read_list(path: str, root: str, storage: Storage | None = None) -> tuple[lis
     return names, labels
 
 
-def read_names(path: str, root: str, storage: Storage) -> list[str]:
+def read_names(path: str, root: str, storage: Storage, encoding: str | None) -> list[str]:
     """The paths in a text file that has a name on each line, relative to `root`."""
-    if not (paths := [join(root, as_on_disk(_unquoted(line), root)) for _, line in list_lines(storage, path)]):
+    lines = list_lines(storage, path, encoding)
+    if not (paths := [join(root, as_on_disk(_unquoted(line), root)) for _, line in lines]):
         raise DatasetError(f"{display(path)} lists no files")
     return paths
 
 
-def list_lines(storage: Storage, path: str) -> Iterator[tuple[int, str]]:
+def list_lines(storage: Storage, path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
     """The numbered lines of a list of files, without a spreadsheet's empty cells and its note of the separator."""
-    for number, line in text_lines(storage.read_bytes(path)):
+    text, guessed = read_text(storage, path, encoding)
+    if guessed:
+        encodings.warn(path)
+    for number, line in numbered_lines(text):
         while (shorter := line.rstrip(",;\t ").removesuffix('""')) != line:
             line = shorter
         if line and not (number == 1 and re.fullmatch(r'"?sep=.?"?', line)):
@@ -112,23 +119,32 @@ def _unquoted(name: str) -> str:
 
 
 def as_on_disk(name: str, root: str) -> str:
-    """The spelling that exists, for a list made on Windows (backslashes, its code page) or macOS (split accents)."""
+    """The spelling that exists, despite Windows' backslashes, macOS's split accents, or a name that is not text."""
     if (name.isascii() and "\\" not in name) or os.path.lexists(os.path.join(root, name)):
         return name
-    slashed = name.replace("\\", "/")
-    decodings = slashed, slashed.encode(errors="surrogateescape").decode("cp1252", "replace")
+    decodings = [name.replace("\\", "/")]
+    with contextlib.suppress(UnicodeError):  # the very bytes, from a list that was taken for cp1252
+        decodings += [os.fsdecode(each.encode("cp1252", "surrogateescape")) for each in (name, *decodings)]
     spellings = (s for d in decodings for s in (d, unicodedata.normalize("NFC", d), unicodedata.normalize("NFD", d)))
     return next((spelling for spelling in spellings if os.path.lexists(os.path.join(root, spelling))), name)
 
 
-def text_lines(data: bytes) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a text file that are not blank, however it was saved."""
-    numbered = enumerate(map(str.strip, re.split(r"\r\n|\r|\n", _text(data))), 1)
+def read_text(storage: Storage, path: str, encoding: str | None) -> tuple[str, bool]:
+    """As `encodings.decode`. Bytes that are not text pass through, since file names on disk may be the same bytes."""
+    data = storage.read_bytes(path)
+    try:
+        return encodings.decode(data, encoding, "surrogateescape")
+    except ValueError as error:
+        raise DatasetError(f"{display(path)}: {error}") from None
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, whatever ends them."""
+    numbered = enumerate(map(str.strip, re.split(r"\r\n|\r|\n", text)), 1)
     return ((number, line) for number, line in numbered if line)
 
 
-def _text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    # Bytes that are not UTF-8 pass through unchanged, since file names on disk may be the same bytes.
-    return data.decode("utf-8-sig", "surrogateescape")
+def text_lines(data: bytes) -> Iterator[tuple[int, str]]:
+    """Of an index file, which a program wrote: its names are the bytes in an archive, and so are never cp1252."""
+    encoding = encodings.detected(data).replace("cp1252", "utf_8")
+    return numbered_lines(encodings.decode(data, encoding, "surrogateescape")[0])

@@ -18,7 +18,7 @@ from pipeflow_operators import storage
 from pipeflow_operators.arguments import number
 from pipeflow_operators.audio.common import GivesRate
 from pipeflow_operators.codecs.audio.sound import MAX_SAMPLES, SoundDecoding
-from pipeflow_operators.readers import listing
+from pipeflow_operators.readers import encodings, listing
 from pipeflow_operators.storage import FileSet, Index, Paths, StoredDataset, StoredSource, display
 
 
@@ -62,13 +62,17 @@ class NemoReader(StoredSource, GivesRate):
     sample_rate: float
     shortest: float
     longest: float
+    encoding: str | None
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return *self.decoding.specs, Spec(np.dtype(np.uint8), 1), Spec(np.dtype(np.int64), 1)
 
     def open(self) -> Utterances:
         manifests = self.storage.expand(self.manifests, ("*.json", "*.jsonl"))
-        indexes = storage.file_indexes(self.storage, ("nemo", 1), manifests, self._index)
+        indexes = storage.file_indexes(self.storage, ("nemo", 2, self.encoding), manifests, self._index)
+        for manifest, index in zip(manifests, indexes, strict=True):
+            if index["guessed"]:
+                encodings.warn(manifest)
         paths = [path for pair in zip(manifests, indexes, strict=True) for path in self._paths(*pair)]
         seconds, texts, sizes = (np.concatenate([i[key] for i in indexes]) for key in ("seconds", "texts", "sizes"))
         durations = seconds[:, 1]
@@ -81,18 +85,22 @@ class NemoReader(StoredSource, GivesRate):
 
     def _index(self, manifest: str) -> Index:
         names, seconds, texts = [], [], []
-        for place, entry in _entries(self.storage.read_bytes(manifest), display(manifest)):
+        content, guessed = listing.read_text(self.storage, manifest, self.encoding)
+        for place, entry in _entries(content, display(manifest)):
             try:
                 name, text = _string(entry, "audio_filepath", None), _string(entry, "text", "")
                 names.append(os.fsencode(name) + b"\0")
                 texts.append(text.encode())
                 seconds.append((_seconds(entry, "offset", 0), _seconds(entry, "duration", math.inf)))
             except UnicodeError:
-                raise DatasetError(f"{place}: the text is not UTF-8. Save the manifest as UTF-8") from None
+                raise DatasetError(
+                    f"{place}: the text is not valid {self.encoding or 'Unicode'}; is encoding= right?"
+                ) from None
             except ValueError as error:
                 raise DatasetError(f"{place}: {error}") from None
         blocks = {key: np.frombuffer(b"".join(parts), np.uint8) for key, parts in (("names", names), ("texts", texts))}
-        return blocks | {"seconds": np.reshape(seconds, (-1, 2)), "sizes": np.array(list(map(len, texts)), np.int64)}
+        sizes = np.array(list(map(len, texts)), np.int64)
+        return blocks | {"guessed": np.array(guessed), "seconds": np.reshape(seconds, (-1, 2)), "sizes": sizes}
 
     def _paths(self, manifest: str, index: Index) -> list[str]:
         """NeMo takes relative names from the manifest's folder, and DALI from the working directory."""
@@ -107,9 +115,9 @@ class NemoReader(StoredSource, GivesRate):
         return [storage.join(folder, listing.as_on_disk(name, folder)) for name in names]
 
 
-def _entries(data: bytes, manifest: str) -> Iterator[tuple[str, Any]]:
+def _entries(text: str, manifest: str) -> Iterator[tuple[str, Any]]:
     """The objects of JSON lines, or of one indented document or list, and where each stands."""
-    lines = list(listing.text_lines(data))
+    lines = list(listing.numbered_lines(text))
     if lines and (lines[0][1] == "{" or lines[0][1].startswith("[")):
         try:
             document = json.loads("\n".join(line for _, line in lines))
@@ -164,6 +172,7 @@ def nemo_asr(
     read_text: bool = True,
     read_idxs: bool = False,
     max_samples: int = MAX_SAMPLES,
+    encoding: str | None = None,
     **options: Any,
 ) -> Any:
     """Read and decode utterances. Gives the audio, then whichever of the rate, the text and the index are asked for.
@@ -181,6 +190,7 @@ def nemo_asr(
         read_sample_rate: Give the audio's rate, as a float32 scalar.
         read_text: Give the transcript, as UTF-8 bytes.
         read_idxs: Give the utterance's place among those that are kept, as int64 of shape (1,).
+        encoding: That of the manifests, such as "cp1251". By default UTF-8, UTF-16, or cp1252 with a warning.
     """
     rate = max(number("sample_rate", sample_rate), 0)
     reader = NemoReader(
@@ -189,6 +199,7 @@ def nemo_asr(
         rate,
         number("min_duration", min_duration),
         number("max_duration", max_duration, lambda seconds: seconds >= 0, "at least 0") or math.inf,
+        encodings.checked(encoding),
     )
     wanted = True, read_sample_rate, read_text, read_idxs
     outputs = tuple(node for node, given in zip(storage.emit_stored(reader, **options), wanted, strict=True) if given)

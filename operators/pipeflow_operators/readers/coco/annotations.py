@@ -10,19 +10,20 @@ import numpy as np
 
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array
+from pipeflow_operators.readers import encodings
 from pipeflow_operators.readers.coco import masks
 
 Masks: TypeAlias = Literal["polygons", "pixels"] | None
 Entry: TypeAlias = dict[str, Any]
 
 
-def parse(data: bytes, path: str, wanted_masks: Masks, keypoints: bool) -> dict[str, Array]:
+def parse(data: bytes, path: str, wanted_masks: Masks, keypoints: bool, encoding: str | None) -> dict[str, Array]:
     """The images in the order of their ids, and the objects in the order of their images.
 
     `objects[i]` is where image i's objects start. In the same way `polygons` and `runs` say where each object's start
     in `corners` and `rle`, and `corners` where each polygon's start in `vertices`.
     """
-    document = _load(data, path)
+    document, guessed = _load(data, path, encoding)
     images, ids = _sorted_images(_entries(document, "images", path), path)
     names, sizes = [], []
     for image in images:
@@ -47,6 +48,7 @@ def parse(data: bytes, path: str, wanted_masks: Masks, keypoints: bool) -> dict[
                 points.append(_keypoints(entry.get("keypoints") or []))
 
     index = {
+        "guessed": np.array(guessed),
         "names": np.frombuffer("\0".join(names).encode(errors="surrogateescape"), np.uint8),
         "ids": _id_array(ids),
         "sizes": np.array(sizes, np.int64),
@@ -69,17 +71,16 @@ def parse(data: bytes, path: str, wanted_masks: Masks, keypoints: bool) -> dict[
     return index
 
 
-def _load(data: bytes, path: str) -> Entry:
+def _load(data: bytes, path: str, encoding: str | None) -> tuple[Entry, bool]:
     try:
-        try:
-            document = json.loads(data)
-        except UnicodeDecodeError:
-            document = json.loads(data.decode("cp1252", "replace"))
+        is_wide = not encoding and b"\0" in data[:4]  # JSON's own rule tells UTF-16 from UTF-32, without a mark too
+        text, guessed = (data, False) if is_wide else encodings.decode(data, encoding)
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise DatasetError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(document, dict) or not document.get("images"):
         raise DatasetError(f'{path} lists no images: a COCO file is a JSON object with an "images" list')
-    return document
+    return document, guessed
 
 
 def _entries(document: Entry, key: str, path: str) -> list[Entry]:

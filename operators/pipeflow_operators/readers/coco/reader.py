@@ -12,6 +12,7 @@ from pipeflow.custom.kernels import Task
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array
 from pipeflow_operators.codecs.packed_rows import spans
+from pipeflow_operators.readers import encodings
 from pipeflow_operators.readers.coco import annotations, masks
 from pipeflow_operators.readers.listing import as_on_disk
 from pipeflow_operators.storage import (
@@ -51,13 +52,16 @@ class CocoReader(StoredSource):
     image_ids: bool
     keypoints: bool
     crowd_flags: bool
+    encoding: str | None
 
     def index(self) -> Index:
+        settings = self.masks, self.keypoints, self.encoding
+
         def build() -> Index:
-            return annotations.parse(self.storage.read_bytes(self.path), display(self.path), self.masks, self.keypoints)
+            return annotations.parse(self.storage.read_bytes(self.path), display(self.path), *settings)
 
         try:
-            return cached_index(self.storage, ("coco", 1, self.masks, self.keypoints), [self.path], build)
+            return cached_index(self.storage, ("coco", 2, *settings), [self.path], build)
         except OSError as error:
             raise DatasetError(f"cannot read the annotations: {error}") from error
 
@@ -72,7 +76,9 @@ class CocoReader(StoredSource):
         return (*specs, *[Spec(np.dtype(bool), 1)] * self.crowd_flags)
 
     def open(self) -> "Coco":
-        return Coco(self, self.index())
+        if (index := self.index())["guessed"]:
+            encodings.warn(self.path)
+        return Coco(self, index)
 
 
 class Coco(StoredDataset):
@@ -218,6 +224,7 @@ def coco(
     image_ids: bool = False,
     keypoints: bool = False,
     crowd_flags: bool = False,
+    encoding: str | None = None,
     **options: Any,
 ) -> tuple[DataNode, ...]:
     """Read a COCO data set: each image's bytes, its float32 boxes of shape (n, 4) and its int32 labels of shape (n,).
@@ -244,6 +251,7 @@ def coco(
         image_ids: The image's id, of shape (1,). It is int32 if all ids fit, or else int64, or else UTF-8 bytes.
         keypoints: (x, y, visibility) as float32 of shape (n, K, 3). Objects with fewer than K are filled with zeros.
         crowd_flags: Whether each object is a crowd, as bool of shape (n,).
+        encoding: That of the JSON file, such as "cp1251". By default UTF-8, UTF-16, or cp1252 with a warning.
     """
     if polygon_masks and pixelwise_masks:
         raise ValueError("give polygon_masks or pixelwise_masks, not both")
@@ -264,5 +272,6 @@ def coco(
         image_ids=image_ids,
         keypoints=bool(keypoints),
         crowd_flags=bool(crowd_flags),
+        encoding=encodings.checked(encoding),
     )
     return emit_reader(reader, **settings)

@@ -11,7 +11,7 @@ import numpy as np
 from pipeflow.custom import Spec, take_options
 from pipeflow.errors import DatasetError, suggestion
 from pipeflow.types import Array
-from pipeflow_operators.readers import listing
+from pipeflow_operators.readers import encodings, listing
 from pipeflow_operators.readers.rows.blocks import Budget
 from pipeflow_operators.storage import (
     STORED_READER,
@@ -45,11 +45,13 @@ class Selection:
             are relative to.
         files: Files, folders or glob patterns.
         file_list: A text file with a name on each line. Names are relative to its folder.
+        encoding: That of `file_list`, such as "cp1251". By default UTF-8, UTF-16, or cp1252 with a warning.
     """
 
     file_root: PathLike | None = None
     files: Paths | None = None
     file_list: PathLike | None = None
+    encoding: str | None = None
 
     def paths(self, storage: Storage, patterns: Sequence[str]) -> list[str]:
         root = None if self.file_root is None else absolute(self.file_root)
@@ -57,7 +59,7 @@ class Selection:
             raise ValueError("give file_list or files, not both")
         if self.file_list is not None:
             path = absolute(self.file_list)
-            return listing.read_names(path, root or parent(path), storage)
+            return listing.read_names(path, root or parent(path), storage, encodings.checked(self.encoding))
         if self.files is not None:
             return storage.expand([join(root or "", name) for name in path_list("files", self.files)], patterns)
         if root is None:

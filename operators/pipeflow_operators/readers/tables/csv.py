@@ -54,18 +54,18 @@ class CsvReader(RowsSource):
     def _survey(self, dialect: Callable[[str], Dialect], path: str) -> Array:
         """Each block's number of rows, first byte, size and first line."""
         form, blocks, start, line = dialect(path), [], 0, 1
-        with text.opened(self.storage, path) as file:
+        with text.opened(self.storage, path, self.settings.encoding) as file:
             for piece in text.pieces(file, BLOCK_BYTES):
-                content = text.decoded(piece)
+                content = text.decoded(piece, path, self.settings.encoding)
                 if count := len(data_lines(content, form, line)[0]):
                     blocks.append((count, start, len(piece), line))
                 start, line = start + len(piece), line + content.count("\n")
         return np.array(blocks, np.int64).reshape(-1, 4)
 
     def decode(self, dialect: Callable[[str], Dialect], path: str, start: int, size: int, line: int) -> Decoded:
-        with text.opened(self.storage, path) as file:
+        with text.opened(self.storage, path, self.settings.encoding) as file:
             file.seek(start)
-            fields = Fields.of(text.decoded(file.read(size)), dialect(path), line)
+            fields = Fields.of(text.decoded(file.read(size), path, self.settings.encoding), dialect(path), line)
         places = {name: n for n, name in enumerate(fields.form.names) if name}
         if self.ragged:
             return [self._column(replace(self.outputs[0], columns=tuple(places)), fields, places)], fields.problems
@@ -84,8 +84,9 @@ class CsvReader(RowsSource):
 
 
 def _head(storage: Storage, path: str, settings: Settings) -> str:
-    with text.opened(storage, path) as file:
-        return text.decoded(next(text.pieces(file, _HEAD_BYTES, _HEAD_LINES + (settings.skip_lines or 0)), b""))
+    with text.opened(storage, path, settings.encoding) as file:
+        head = next(text.pieces(file, _HEAD_BYTES, _HEAD_LINES + (settings.skip_lines or 0)), b"")
+    return text.decoded(head, path, settings.encoding)
 
 
 @operator(name="readers.csv", forwards=(Settings, *ROWS_READER))
@@ -168,6 +169,6 @@ def _suggested(fields: Fields, name: str) -> np.dtype[Any] | None:
 
 
 def _first_text(fields: Fields, names: Sequence[str]) -> str | None:
-    row = fields.texts[fields.firsts[0] :][: len(fields.form.names)].to_pylist()
+    row = fields.select(list(range(len(fields.form.names))), rows=1).to_pylist()
     words = {name for name, field in zip(fields.form.names, row, strict=False) if not is_number(field)}
     return next((name for name in names if name in words and _suggested(fields, name) is None), None)

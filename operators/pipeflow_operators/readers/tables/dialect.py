@@ -1,12 +1,15 @@
-"""Working out how a CSV file was saved, and splitting it into fields."""
+"""Working out how a CSV file was saved."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
+
+from pipeflow_operators.readers import encodings
 
 NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|nan)|true|false"
 MISSING = ("", "na", "n/a", "#n/a", "null", "none")
@@ -29,6 +32,7 @@ class Settings:
         header: Whether the first row names the columns. If not, they are named "0", "1" and so on.
         index_column: Whether the first column only numbers the rows. By default, if its name is empty.
         skip_lines: The lines before the header or the data. By default, titles and comments are recognised.
+        encoding: That of the tables, such as "cp1251". By default UTF-8, UTF-16, or cp1252 with a warning.
     """
 
     delimiter: str | None = None
@@ -36,8 +40,10 @@ class Settings:
     header: bool | None = None
     index_column: bool | None = None
     skip_lines: int | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
+        encodings.checked(self.encoding)
         if self.delimiter is not None and not re.fullmatch(r'[^"\r\n\w]', self.delimiter):
             raise ValueError(f"delimiter must be one punctuation or space character, not {self.delimiter!r}")
         if self.decimal not in (None, ".", ","):
@@ -56,26 +62,22 @@ class Dialect:
     first_line: int  # of the data, from 1
 
 
+def tokenised(lines: Iterable[str], delimiter: str) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # a cell may hold a whole document
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+
+
 def rows(text: str, delimiter: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
     """The line number and the fields of each row that is not blank."""
-    lines = io.StringIO(text, newline="\n")
-    split: Iterator[tuple[int, list[str]]]
-    if '"' not in text:  # the csv module limits the length of a field
-        numbered = enumerate(lines, first_line)
-        split = ((number, line.split(None if delimiter == " " else delimiter)) for number, line in numbered)
-    else:
-        split = _quoted(lines, delimiter, first_line)
-    for number, fields in split:
-        if any(stripped := [field.strip(_PADDING) for field in fields]):
-            yield number, stripped
-
-
-def _quoted(lines: io.StringIO, delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
-    source = (line.replace("\t", " ").strip() for line in lines) if delimiter == " " else lines
-    reader, done = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    lines: Iterable[str] = io.StringIO(text, newline="\n")
+    if delimiter == " ":
+        quoted = '"' in text
+        lines = (line.replace("\t", " ").strip() if quoted else " ".join(line.split()) for line in lines)
+    reader, done = tokenised(lines, delimiter), 0
     try:
         for fields in reader:
-            yield first_line + done, fields
+            if any(stripped := [field.strip(_PADDING) for field in fields]):
+                yield first_line + done, stripped
             done = reader.line_num
     except csv.Error as error:
         raise ValueError(f"line {first_line + done}: {error}; is a quotation mark missing?") from None

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from pipeflow.custom import saturated
+from pipeflow.errors import import_extra
 from pipeflow.types import Array
 from pipeflow_operators.readers.tables import dialect
 from pipeflow_operators.readers.tables.cells import arrow
+
+_FEWEST_FOR_ARROW = 64  # rows
 
 
 def data_lines(text: str, form: dialect.Dialect, first_line: int) -> tuple[Array, Any]:
@@ -27,37 +30,62 @@ def data_lines(text: str, form: dialect.Dialect, first_line: int) -> tuple[Array
     return first_line + np.flatnonzero(filled.to_numpy(zero_copy_only=False)), lines.filter(filled)
 
 
+def _columns(lines: Any, delimiter: str, width: int) -> Any:
+    """The fields of unquoted lines, column after column. None if a line has not `width` of them."""
+    pa, csv, names = arrow(), import_extra("pyarrow.csv", "formats"), list(map(str, range(width)))
+    text = pa.compute.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), pa.scalar("\n", lines.type))[0]
+    with contextlib.suppress(pa.ArrowInvalid):
+        table = csv.read_csv(
+            pa.BufferReader(data := text.as_buffer()),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=min(data.size + 1, 2**31 - 1)),
+            csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
+            csv.ConvertOptions(column_types=dict.fromkeys(names, lines.type), check_utf8=False, null_values=[]),
+        )
+        return pa.concat_arrays([chunk for column in table.columns for chunk in column.chunks])
+    return None
+
+
 @dataclass(frozen=True)
 class Fields:
     """A block of rows, with what is wrong with them."""
 
     form: dialect.Dialect
     lines: Array
-    texts: Any  # of all fields, row after row
-    firsts: Array  # each row's place in them
+    texts: Any  # of all fields
+    firsts: Array  # the place in them of each row's first
+    stride: int  # and from there to its next
     problems: dict[int, str]
 
     @classmethod
     def of(cls, text: str, form: dialect.Dialect, first_line: int) -> "Fields":
         pa, width = arrow(), len(form.names)
         lines, rows = data_lines(text, form, first_line)
-        if not pa.types.is_list(rows.type) and form.delimiter == " ":
-            rows = pa.compute.utf8_split_whitespace(pa.compute.utf8_trim_whitespace(rows))
-        elif not pa.types.is_list(rows.type):
-            rows = pa.compute.split_pattern(rows, form.delimiter)
-        bounds, texts = rows.offsets.to_numpy(), rows.flatten()
+        texts, bounds, stride = None, np.arange(len(lines) + 1), max(len(lines), 1)
+        counts, problems = np.full(len(lines), width), {}
+        if not pa.types.is_list(rows.type):
+            if form.delimiter == " ":
+                rows = pa.compute.utf8_trim_whitespace(rows)
+                rows = pa.compute.replace_substring_regex(rows, r"[\s\pZ]{2,}|[^ \PZ]|[\t\f]", " ")
+            # Arrow pays for each column, and takes only rows of one width.
+            if len(lines) >= _FEWEST_FOR_ARROW and form.delimiter.isascii():
+                texts = _columns(rows, form.delimiter, width)
+            if texts is None:
+                rows = pa.array(list(dialect.tokenised(rows.to_pylist(), form.delimiter)), pa.list_(pa.large_string()))
+        if texts is None:
+            texts, bounds, stride = rows.flatten(), rows.offsets.to_numpy(), 1
+            counts = np.diff(bounds)
         if any(blank in text for blank in dialect.BLANKS):
             texts = pa.compute.utf8_trim(texts, dialect.BLANKS)
-        counts, problems = np.diff(bounds), {}
         needed = width - (form.names[-1:] == ("",))
         for row in np.flatnonzero(counts != width).tolist():
             if counts[row] < needed or any(texts[bounds[row] + width : bounds[row + 1]].to_pylist()):
                 problems[row] = f"line {lines[row]} has {counts[row]} fields, but the table has {needed}"
-        return cls(form, lines, texts, bounds[:-1], problems)
+        return cls(form, lines, texts, bounds[:-1], stride, problems)
 
-    def select(self, positions: list[int]) -> Any:
+    def select(self, positions: list[int], rows: int | None = None) -> Any:
         """Those fields of each row, row after row. A row that is too short gets others, which nobody sees."""
-        return self.texts.take(np.minimum(self.firsts[:, None] + np.array(positions), len(self.texts) - 1).ravel())
+        places = self.firsts[:rows, None] + self.stride * np.array(positions)
+        return self.texts.take(np.minimum(places, len(self.texts) - 1).ravel())
 
     def numbers(self, positions: list[int], dtype: np.dtype[Any], fill: float | None) -> Array:
         """`[rows, len(positions)]` values."""

@@ -1,7 +1,6 @@
 """Text files, however they were compressed and encoded, in pieces of whole rows."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -10,12 +9,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+from pipeflow_operators.readers import encodings
 from pipeflow_operators.storage import Storage
 from pipeflow_operators.storage.paths import is_junk
 
 _CHUNK = 1 << 20
 _LONGEST_QUOTATION = 1 << 24
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def _only_member(file: BinaryIO) -> Any:
@@ -34,26 +33,35 @@ _UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
 }
 
 
-def opened(storage: Storage, path: str) -> BinaryIO:
+def opened(storage: Storage, path: str, encoding: str | None) -> BinaryIO:
     """A seekable file of 8-bit text: the file itself, or a copy that is made once."""
     file = storage.open(path, 1 << 16)
     start = file.read(8)
     unpack = next((unpack for magic, unpack in _UNPACKERS.items() if start.startswith(magic)), None)
-    if unpack is None and not start.startswith(_WIDE_MARKS):
+    if unpack is None and not _wide(start, encoding):
         file.seek(0)
         return file
     file.close()
-    return open(storage.copy(path, "unpacking", lambda source: _converted(unpack(source) if unpack else source)), "rb")
+    activity = f"unpacking the {encoding} file" if encoding else "unpacking"  # also the copy's key
+    return open(storage.copy(path, activity, lambda raw: _converted(unpack(raw) if unpack else raw, encoding)), "rb")
 
 
-def _converted(file: Any) -> Iterator[bytes]:
+def _wide(start: bytes, encoding: str | None) -> str | None:
+    """The encoding, if rows cannot be found in its bytes."""
+    encoding = encoding or encodings.detected(start[:2])
+    return None if "\n".encode(encoding) == b"\n" else encoding
+
+
+def _converted(file: Any, encoding: str | None) -> Iterator[bytes]:
     try:
-        if file.peek(2)[:2] in _WIDE_MARKS:
-            text = io.TextIOWrapper(file, "utf-16", "replace", newline="")
+        if wide := _wide(file.peek(2), encoding):
+            text = io.TextIOWrapper(file, wide, "strict" if encoding else "replace", newline="")
             yield from iter(lambda: text.read(_CHUNK).encode(), b"")
             text.detach()
         else:
             yield from iter(lambda: file.read(_CHUNK), b"")
+    except UnicodeError as error:
+        raise ValueError(f"it is not text in {wide} ({error}); is encoding= right?") from None
     except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
         raise ValueError(f"it cannot be unpacked: {error}") from None
 
@@ -69,13 +77,12 @@ def pieces(file: BinaryIO, size: int, lines: int = 1) -> Iterator[bytes]:
         yield b"".join(parts)
 
 
-def decoded(piece: bytes) -> str:
+def decoded(piece: bytes, path: str, encoding: str | None) -> str:
     """With plain line ends, and without the marks that editors put at either end of a file."""
-    piece = piece.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a\0")
+    piece = piece.rstrip(b"\x1a\0")
     if b"\0" in piece:
-        raise ValueError("it is not text in UTF-8 or a Windows code page, nor UTF-16 with a byte order mark")
-    try:
-        text = piece.decode()
-    except UnicodeDecodeError:
-        text = piece.decode("cp1252", "replace")
+        raise ValueError("it is not text; if it is UTF-16 without a byte order mark, or UTF-32, give encoding=")
+    text, guessed = encodings.decode(piece, "utf-8" if _wide(b"", encoding) else encoding)
+    if guessed:
+        encodings.warn(path)
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -50,11 +50,11 @@ class Part(NamedTuple):
         return min(max(first, 0), len(times)), min(max(end, 0), len(times))
 
 
-def read_parts(storage: Storage, path: str) -> list[Part]:
+def read_parts(storage: Storage, path: str, encoding: str | None) -> list[Part]:
     """The `name label [start [end]]` lines of a text file. Names are relative to it, or to the working directory."""
     folders = [parent(path)] + [os.getcwd()] * (not is_url(path))
     parts: list[Part] = []
-    for number, line in listing.list_lines(storage, path):
+    for number, line in listing.list_lines(storage, path, encoding):
         # The shortest name wins.
         readings = sorted(filter(None, (form.fullmatch(line) for form in _LINES)), key=lambda match: match.end("name"))
         name = readings[0]["name"] if readings else ""

@@ -17,7 +17,7 @@ from pipeflow_operators.codecs.video.clips import CLIP, MAX_FRAMES, MAX_PIXELS, 
 from pipeflow_operators.image.geometry.normalize import crop_mirror_normalize
 from pipeflow_operators.image.geometry.resampling import RESAMPLING_HINTS
 from pipeflow_operators.image.geometry.resize import resize
-from pipeflow_operators.readers import listing
+from pipeflow_operators.readers import encodings, listing
 from pipeflow_operators.readers.video.dataset import Clips, Sampling, Videos
 from pipeflow_operators.readers.video.listing import ROUNDINGS, Part, read_parts
 from pipeflow_operators.storage import PathLike, Paths, StoredSource
@@ -32,6 +32,7 @@ _RESIZING = set(inspect.signature(resize).parameters) - {"dtype", "device", "nam
 class VideoReader(StoredSource):
     root: str | None
     file_list: str | None
+    encoding: str | None
     listed: tuple[Part, ...] = field(repr=False)
     expands: bool  # whether those may be folders and globs, as no labels are tied to them
     in_frames: bool
@@ -52,7 +53,7 @@ class VideoReader(StoredSource):
         if self.expands:
             parts = [Part(path, 0) for part in parts for path in self._expanded(part.path)]
         if self.file_list is not None:
-            parts = read_parts(self.storage, storage.absolute(self.file_list))
+            parts = read_parts(self.storage, storage.absolute(self.file_list), self.encoding)
         if self.root is not None:
             root = storage.absolute(self.root)
             names, labels, classes = listing.scan_folders(root, _PATTERNS, ["*"], False, self.storage)
@@ -89,6 +90,7 @@ def video(
     file_list_frame_num: bool = False,
     file_list_rounding: str = "start_up_end_down",
     file_list_include_preceding_frame: bool = False,
+    encoding: str | None = None,
     image_type: DALIImageType = types.RGB,
     channels: int = 3,
     dtype: DataType = types.UINT8,
@@ -125,6 +127,7 @@ def video(
         file_list_rounding: How they are moved to frames: "start_up_end_down", "start_down_end_up", "all_up" or
             "all_down".
         file_list_include_preceding_frame: The same as `file_list_rounding="start_down_end_up"`.
+        encoding: That of `file_list`, such as "cp1251". By default UTF-8, UTF-16, or cp1252 with a warning.
         image_type: RGB or YCbCr.
         channels: Must be 3.
         dtype: UINT8 or FLOAT.
@@ -150,6 +153,7 @@ def video(
     reader = VideoReader(
         storage.path_list("file_root", file_root)[0] if file_root else None,
         storage.path_list("file_list", file_list)[0] if file_list else None,
+        encodings.checked(encoding),
         () if filenames is None else _labelled(storage.path_list("filenames", filenames), labels),
         filenames is not None and labels is None,
         one_of("file_list_format", file_list_format, ("timestamps", "frames")) == "frames" or file_list_frame_num,
