@@ -2,14 +2,15 @@
 
 import pytest
 
-from qa.support.examples import load, run
+from pipeflow_operators.readers.records.tfrecord import example_record
+from qa.support.examples import run
 from qa.support.records import example, tfrecord
 
 
 def test_sample_data(tmp_path):
-    for size, label in (5, 0), (300, 200):
-        record = tfrecord(example({"image/encoded": bytes(size), "image/class/label": [label]}))
-        assert load("sample_data")._record(bytes(size), label) == record
+    for size, label in (5, 0), (300, 200), (0, -1):
+        features = {"image/encoded": bytes(size), "image/class/label": label}
+        assert example_record(features) == tfrecord(example(features | {"image/class/label": [label]}))
     (tmp_path / "mine.txt").touch()
     with pytest.raises(AssertionError, match="is not empty"):
         run("sample_data.py", "digits", tmp_path)

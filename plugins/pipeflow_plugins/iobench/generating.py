@@ -3,7 +3,6 @@
 import contextlib
 import math
 import shutil
-import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -13,9 +12,8 @@ from PIL import Image
 
 from pipeflow import PipeflowError
 from pipeflow.errors import import_extra
-from pipeflow.native.jit import array_of, compiled
 from pipeflow.types import Array
-from pipeflow_operators.readers.records.crc32c import crc32c
+from pipeflow_operators.readers.records.tfrecord import example_record
 from pipeflow_plugins.iobench.ranks import Ranks
 from pipeflow_plugins.iobench.settings import Contents
 
@@ -102,36 +100,12 @@ def _write_csv(file: BinaryIO, samples: Array) -> None:
 
 def _write_tfrecord(file: BinaryIO, samples: Array, side: int) -> list[bytes]:
     """Gives the lines of the file's index: each record's offset and size."""
-
-    def checked(data: bytes) -> bytes:
-        return data + struct.pack("<I", _masked_crc(np.frombuffer(data, np.uint8)))
-
-    def feature(name: bytes, kind: int, value: bytes) -> bytes:
-        """An entry of `Features.feature`. `kind` is 1 for a `BytesList` and 3 for an `Int64List`."""
-        return _field(1, _field(1, name) + _field(2, _field(kind, _field(1, value))))
-
     lines = []
     for sample in samples:
-        example = _field(1, feature(b"image", 1, sample.tobytes()) + feature(b"size", 3, _varint(side)))
-        record = checked(struct.pack("<Q", len(example))) + checked(example)
+        record = example_record({"image": sample.tobytes(), "size": side})
         lines.append(b"%d %d\n" % (file.tell(), len(record)))
         file.write(record)
     return lines
-
-
-@compiled(array_of(np.uint8))
-def _masked_crc(data: Array) -> int:
-    crc = crc32c(data, 0, len(data))
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _field(number: int, payload: bytes) -> bytes:
-    """A length-delimited field of a protocol buffer."""
-    return _varint(number << 3 | 2) + _varint(len(payload)) + payload
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
 _WRITERS: dict[str, Callable[[BinaryIO, Array], None]] = {

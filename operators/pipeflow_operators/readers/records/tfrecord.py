@@ -1,5 +1,6 @@
 """TensorFlow's TFRecord: a length, its checksum, a message and its checksum, over and over."""
 
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeflow.custom import Context, DataNode, Ragged, Row, Spec, helper, operator, record
-from pipeflow.custom.kernels import Task, array_at, task
+from pipeflow.custom.kernels import Task, array_at, array_of, compiled, task
 from pipeflow.types import Array
 from pipeflow_operators.readers.records import example
 from pipeflow_operators.readers.records.compressed import plain
@@ -37,10 +38,41 @@ _RECORD = record(data=np.int64, size=np.int64, verify=np.bool_, framed=np.bool_)
 
 
 @helper
-def _checks_out(data: Array, start: int, stop: int) -> bool:
-    """Whether the four bytes after a range are its checksum, which the format rotates and offsets."""
+def _checksum(data: Array, start: int, stop: int) -> int:
+    """The format rotates and offsets the CRC."""
     crc = crc32c(data, start, stop)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == little_endian(data, stop, 4)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+@helper
+def _checks_out(data: Array, start: int, stop: int) -> bool:
+    """Whether the four bytes after a range are its checksum."""
+    return _checksum(data, start, stop) == little_endian(data, stop, 4)
+
+
+@compiled(array_of(np.uint8))
+def _checksum_of(data: Array) -> int:
+    return _checksum(data, 0, len(data))
+
+
+def example_record(features: Mapping[str, bytes | int]) -> bytes:
+    """A framed `tf.train.Example` with one value for each feature, for making sample data."""
+
+    def varint(value: int) -> bytes:
+        return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
+
+    def part(number: int, payload: bytes) -> bytes:
+        return varint(number << 3 | 2) + varint(len(payload)) + payload
+
+    def feature(value: bytes | int) -> bytes:
+        return part(1, part(1, value)) if isinstance(value, bytes) else part(3, part(1, varint(value % 2**64)))
+
+    def checked(data: bytes) -> bytes:
+        return data + struct.pack("<I", _checksum_of(np.frombuffer(data, np.uint8)))
+
+    entries = (part(1, part(1, name.encode()) + part(2, feature(value))) for name, value in features.items())
+    message = part(1, b"".join(entries))
+    return checked(struct.pack("<Q", len(message))) + checked(message)
 
 
 @helper
