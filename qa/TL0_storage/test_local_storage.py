@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pipeflow import DatasetError, GraphError, SampleError, fn
+from pipeflow.core import notices
 from pipeflow_operators.storage import Storage, cached_index, disk, file_indexes
 from pipeflow_operators.storage.paths import expand_braces
 from qa.support.files import finish, start_python, write_tree
@@ -102,19 +103,19 @@ def test_an_index_is_never_unpickled(indexing, cache, tmp_path):
     assert indexing() == 2 and not (tmp_path / "unpickled").exists()
 
 
-def test_a_cache_that_cannot_be_written_costs_only_time(indexing, monkeypatch, capsys):
+def test_a_cache_that_cannot_be_written_costs_only_time(indexing, monkeypatch, caplog):
     monkeypatch.setattr(disk, "cache_root", lambda: disk.Path(indexing.path) / "under a file")
     assert [indexing(), indexing()] == [1, 1]
-    assert capsys.readouterr().err.count("PIPEFLOW_CACHE_DIR") == 1
+    assert caplog.text.count("PIPEFLOW_CACHE_DIR") == 1
 
 
-def test_slow_indexing_shows_progress(tmp_path, monkeypatch, capsys):
+def test_slow_indexing_shows_progress(tmp_path, monkeypatch, caplog):
     paths = list(map(str, write_tree(tmp_path, dict.fromkeys(["a\x1b", "b", "c"], ""))))
-    monkeypatch.setattr(disk.Progress, "quiet_seconds", 0)
-    for expected in (f"indexing {tmp_path}/a\\x1b and 2 more for first use: 3 of 3 files\n", None):
-        file_indexes(Storage(), "test", paths, lambda path: {})
-        output, errors = capsys.readouterr()
-        assert not output and (errors.endswith(expected) if expected else not errors)
+    file_indexes(Storage(), "quick", paths, lambda path: {})
+    assert not caplog.messages
+    monkeypatch.setattr(notices, "QUIET_SECONDS", 0)
+    file_indexes(Storage(), "slow", paths, lambda path: {})
+    assert f"indexing {tmp_path}/a\\x1b and 2 more for first use: 100% 3/3" in caplog.text
 
 
 def test_ranks_that_start_together_index_each_file_once(tmp_path, cache):
@@ -122,7 +123,8 @@ def test_ranks_that_start_together_index_each_file_once(tmp_path, cache):
     (tmp_path / "ready").mkdir()
     code = f"""
         import os, time, numpy as np
-        from pipeflow_operators.storage import Storage, file_indexes
+        from pipeflow.core import notices
+from pipeflow_operators.storage import Storage, file_indexes
         open(f"{tmp_path}/ready/{{os.getpid()}}", "w").close()
         while len(os.listdir("{tmp_path}/ready")) < 8:
             time.sleep(0.02)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from pipeflow import DatasetError, GraphError, Loader, SampleError, fn
-from pipeflow_operators.storage import Storage, remote, web
+from pipeflow_operators.storage import Storage, remote
 from qa.support.conformance import run_on
 from qa.support.files import run_python, write_tree
 from qa.support.records import datum, write_formats, write_lmdb
@@ -92,6 +92,22 @@ def test_requests_run_together_within_their_limit(server):
         assert server.most_waiting == 10  # before closing, since the server goes on counting abandoned requests
 
 
+def test_more_requests_than_aiohttp_allows_by_default(server):
+    server.fault = lambda path: "stall"
+    reading = Storage().remote
+    reads = [reading.submit(reading.read(f"{server.url}/{n}", 0, None)) for n in range(120)]
+    eventually(lambda: len(server.gets()) == 120)
+    assert all(read.cancel() for read in reads)
+
+
+def test_options_reach_ranged_requests(server, tmp_path):
+    options = {"headers": {"X-Token": "a"}, "params": {"b": "c"}, "client_kwargs": {"headers": {"User-Agent": "mine"}}}
+    with Storage(storage_options=options).open(f"{server.url}/{NAMES[0]}") as file:
+        assert file.seek(5) == 5 and file.read() == IMAGES[0][5:]
+    for part in (b"X-Token: a", b"?b=c ", b"User-Agent: mine", b"Range: bytes=5-"):
+        assert part in server.last_request
+
+
 @pytest.mark.parametrize(("budget", "expected"), [(1 << 20, 24), (0, 8)])
 def test_samples_are_read_ahead_within_a_budget(server, budget, expected):
     with Loader(pipeline(files, server, batch_size=2, max_requests=12, prefetch_bytes=budget)) as loader:
@@ -113,13 +129,12 @@ def test_what_was_read_ahead_is_not_read_again_even_beside_a_bad_sample(server, 
     assert set(Counter(target for _, target, _ in server.gets()).values()) == {1}
 
 
-@pytest.mark.parametrize("options", [None, {"allow_redirects": True}], ids=["own client", "fsspec"])
 @pytest.mark.parametrize("fault", [500, 429, "drop", "stall", b"HTTP/1.1 200"])
-def test_passing_failures_are_retried(server, fault, options):
+def test_passing_failures_are_retried(server, fault):
     attempts = Counter()
     server.fault = lambda path: attempts.update([path]) or (fault if attempts[path] <= 2 and "03" in path else None)
     timeout = 0.5 if fault == "stall" else 60
-    assert first(read_bytes(files, server, NAMES[2:4], request_timeout=timeout, storage_options=options)) == IMAGES[2:4]
+    assert first(read_bytes(files, server, NAMES[2:4], request_timeout=timeout)) == IMAGES[2:4]
 
 
 OK, GZIPPED = b"HTTP/1.1 200 OK\r\n", gzip.compress(b"body")
@@ -147,7 +162,7 @@ def test_names_headers_and_sizes(server, tmp_path):
     write_tree(tmp_path, contents)
     options = {"storage_options": {"headers": {"authorization": "Bearer abc"}}}
     assert first(read_bytes(files, server, list(contents), **options)) == list(contents.values())
-    assert b"\r\nAuthorization: Bearer abc\r\n" in server.last_request and b"pipeflow" in server.last_request
+    assert b"uthorization: Bearer abc\r\n" in server.last_request and b"pipeflow" in server.last_request
     server.fault = lambda path: OK + b"Content-Length: %d\r\n\r\n" % 2**50
     with pytest.raises(SampleError, match="max_file_bytes"):
         read(files, server)
@@ -155,7 +170,7 @@ def test_names_headers_and_sizes(server, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl program")
-def test_https_checks_the_certificate(server, tmp_path, monkeypatch):
+def test_https_checks_the_certificate(server, tmp_path):
     key, certificate = tmp_path / "key", tmp_path / "certificate"
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-addext"]
     subprocess.run([*command, "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate], check=True)
@@ -166,8 +181,8 @@ def test_https_checks_the_certificate(server, tmp_path, monkeypatch):
         with pytest.raises(SampleError, match="CERTIFICATE_VERIFY_FAILED") as caught:
             read(files, secure, NAMES[:1])
         assert "attempts" not in str(caught.value)
-        monkeypatch.setattr(web, "_tls", lambda: ssl.create_default_context(cafile=certificate))
-        assert first(read_bytes(files, secure, ["large", *NAMES], max_requests=2)) == [large, *IMAGES]
+        trusting = {"storage_options": {"ssl": ssl.create_default_context(cafile=certificate)}}
+        assert first(read_bytes(files, secure, ["large", *NAMES], max_requests=2, **trusting)) == [large, *IMAGES]
 
 
 def test_indexing_survives_failures(server):

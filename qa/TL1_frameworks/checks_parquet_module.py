@@ -314,13 +314,13 @@ def test_a_batch_of_uneven_cells_is_a_list(module, more):
     assert [cell.tolist() for batch in batches for cell in batch] == cells
 
 
-def test_logging(module, capsys):
-    for arguments, expected in [({}, ""), ({"verbose": True}, "pipeflow: train has 101 rows.*closing train and val\n")]:
+def test_logging(module, caplog):
+    for arguments, expected in [({}, ""), ({"verbose": True}, "train has 101 rows.*closing train and val")]:
         (data := module(**arguments)).setup()
         data.teardown()
-        assert re.fullmatch(expected, capsys.readouterr().out, re.DOTALL)
+        assert re.fullmatch(expected, "\n".join(caplog.messages), re.DOTALL)
     module(debug_data_loader=True).setup()
-    assert "readers.parquet" in capsys.readouterr().out
+    assert "readers.parquet" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,13 @@
 """Unpacked copies of files, in the cache directory."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from pipeflow_operators.storage.disk import cache_folder, locked, making, replacing
+from pipeflow_operators.storage.disk import cache_folder, file_lock, locked, making, replacing
 
 _STEPS = 64  # the folder is measured again each time that this share of the budget has been written
 
@@ -27,18 +25,18 @@ class Copies:
         self._mine: set[str] = set()
         with locked(self._folder / ".lock"):
             self._leased()
-            self._lease = os.open(self._folder / f".lease-{os.urandom(8).hex()}", os.O_WRONLY | os.O_CREAT, 0o666)
-            weakref.finalize(self, os.close, self._lease)
+            self._lease = self._folder / f".lease-{os.urandom(8).hex()}"
+            self._hold = file_lock(self._lease)  # released when it is collected
             with contextlib.suppress(OSError):
-                fcntl.flock(self._lease, fcntl.LOCK_EX)
+                self._hold.acquire()
 
     def obtain(self, key: str, version: str, pieces: Callable[[], Iterable[bytes]]) -> Path:
         """The copy of this version of a file, written from `pieces()` unless it is there."""
         place = self._folder / key / version
         if key in self._mine and place.exists():
             return place
-        with locked(self._folder / ".lock"):
-            os.write(self._lease, f"{key}\n".encode())
+        with locked(self._folder / ".lock"), open(self._lease, "a") as lease:
+            lease.write(f"{key}\n")
             self._mine.add(key)
             place.parent.mkdir(exist_ok=True)
             with contextlib.suppress(PermissionError):  # another user made it
@@ -82,12 +80,12 @@ class Copies:
         """The copies in use. Leases that have ended are removed."""
         keys: set[str] = set()
         for path in self._folder.glob(".lease-*"):
-            with open(path) as lease:
-                try:
-                    fcntl.flock(lease, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            try:
+                with file_lock(path).acquire(blocking=False):
                     path.unlink()
-                except OSError:  # it is held, or the file system has no locks to tell by
-                    keys.update(lease.read().split())
+            except OSError:  # it is held, or the file system has no locks to tell by
+                with contextlib.suppress(FileNotFoundError):
+                    keys.update(path.read_text().split())
         return keys
 
 

@@ -2,20 +2,19 @@
 
 import atexit
 import contextlib
-import fcntl
 import functools
 import hashlib
 import os
 import shutil
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-from pipeflow.custom import cache_root
-from pipeflow.errors import printable
+from pipeflow.custom import cache_root, log
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 
 def digest(*parts: object) -> str:
@@ -35,7 +34,7 @@ def cache_folder(name: str) -> Path:
 
 @functools.cache
 def _temporary(instead_of: Path) -> Path:
-    print(f"pipeflow: {instead_of} is not writable; set PIPEFLOW_CACHE_DIR to keep what goes there", file=sys.stderr)
+    log.warning("%s is not writable; set PIPEFLOW_CACHE_DIR to keep what goes there", instead_of)
     folder, owner = tempfile.mkdtemp(prefix="pipeflow-"), os.getpid()
     atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     return Path(folder)
@@ -53,52 +52,33 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def making(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    """The right to make `path`, or False if another has it and `wait` is off.
+def file_lock(path: Path) -> "BaseFileLock":
+    """A lock that ends with its process, however that ends. Taking it raises `OSError` where there are no locks."""
+    from filelock import FileLock  # slow to import
 
-    It only saves work, since writes are atomic. So where the file system has no locks, everyone has the right.
-    """
-    lock = path.with_name(f".{path.name}.lock")
+    return FileLock(path, thread_local=False, fallback_to_soft=False, poll_interval=0.005)
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Hold a lock, or give False if another has it and `wait` is off. Where there are no locks, everyone has it."""
     with contextlib.ExitStack() as held:
         granted = True
         try:
-            file = held.enter_context(open(lock, "ab"))
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough if a forked child has it open
-            held.callback(lock.unlink, missing_ok=True)
-        except BlockingIOError:
-            granted = False
-        except OSError:
-            pass
+            held.enter_context(file_lock(path).acquire(blocking=wait))
+        except OSError as error:
+            granted = wait or not isinstance(error, TimeoutError)
         yield granted
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[int]:
-    """A descriptor of a file that nobody else has meanwhile, where the file system has locks."""
-    with contextlib.ExitStack() as held:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        held.callback(os.close, descriptor)
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield descriptor
-
-
-class Progress:
-    """Explains a pause on stderr, with a line every few seconds. Quick work passes in silence."""
-
-    quiet_seconds, interval_seconds = 1.0, 5.0
-
-    def __init__(self, activity: str, total: int, unit: str = "files") -> None:
-        self._activity, self._total, self._unit = printable(activity), total, unit
-        self._done, self._spoken = 0, False
-        self._due = time.monotonic() + self.quiet_seconds
-
-    def advance(self, amount: int = 1) -> None:
-        self._done += amount
-        if time.monotonic() >= self._due or (self._spoken and self._done == self._total):
-            self._due, self._spoken = time.monotonic() + self.interval_seconds, True
-            count = f"{self._done:,} of {self._total:,} {self._unit}"
-            print(f"pipeflow: {self._activity} for first use: {count}", file=sys.stderr, flush=True)
+def making(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """The right to make `path`, as `locked` gives it. It only saves work, since writes are atomic."""
+    lock = path.with_name(f".{path.name}.lock")
+    with locked(lock, wait=wait) as granted:
+        try:
+            yield granted
+        finally:
+            if granted:
+                with contextlib.suppress(OSError):
+                    lock.unlink()

@@ -1,17 +1,15 @@
 """The index cache: what a reader has to learn by going through its files is learnt once."""
 
 import contextlib
-import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
-from pipeflow.errors import printable
+from pipeflow.custom import progress
 from pipeflow.types import Array
-from pipeflow_operators.storage.disk import Progress, cache_folder, digest, making, replacing
+from pipeflow_operators.storage.disk import cache_folder, digest, making, replacing
 from pipeflow_operators.storage.paths import absolute, display
 from pipeflow_operators.storage.storage import Storage
 
@@ -33,17 +31,15 @@ def file_indexes(storage: Storage, kind: object, paths: Sequence[str], build: Ca
     stamps = [digest(_FORMAT, stamp) for stamp in storage.stamps(paths)]
     found = dict(enumerate(map(_load, places, stamps)))
     missing = [n for n, index in found.items() if index is None]
-    progress = Progress(f"indexing {_title(paths)}", len(missing))
 
     def obtain(n: int, wait: bool) -> None:
         with making(places[n], wait=wait) as mine:
             if mine:
                 found[n] = _load_or_build(places[n], stamps[n], lambda: build(paths[n]))
-                if len(missing) > 1:
-                    progress.advance()
+                bar.update()
 
     # Ranks that start together share the work: each first passes over the files that another is busy with.
-    with _announced(paths[missing[0]]) if len(missing) == 1 else contextlib.nullcontext():
+    with progress(_activity([paths[n] for n in missing] or paths), len(missing)) as bar:
         storage.each(lambda n: obtain(n, False), missing, paths, most=8)
         for n in missing:
             if found[n] is None:
@@ -57,23 +53,13 @@ def cached_index(storage: Storage, kind: object, paths: Sequence[str], build: Ca
     stamp = digest(_FORMAT, storage.stamps(paths))
     if (index := _load(place, stamp)) is not None:
         return index
-    with _announced(_title(paths)), making(place):
+    with progress(_activity(paths)), making(place):
         return _load_or_build(place, stamp, build)
 
 
-def _title(paths: Sequence[str]) -> str:
-    return display(absolute(paths[0])) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
-
-
-def _announced(title: str) -> contextlib.ExitStack:
-    """Say what a pause is for, where there are no steps to count."""
-    message = f"pipeflow: indexing {printable(display(title))} for first use"
-    timer = threading.Timer(Progress.quiet_seconds, lambda: print(message, file=sys.stderr, flush=True))
-    timer.start()
-    stack = contextlib.ExitStack()
-    stack.callback(timer.join)
-    stack.callback(timer.cancel)
-    return stack
+def _activity(paths: Sequence[str]) -> str:
+    others = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+    return f"indexing {display(absolute(paths[0]))}{others} for first use"
 
 
 def _load(place: Path, stamp: str) -> Index | None:

@@ -54,7 +54,6 @@ class Prefetcher:
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has already gone
             self._remote.loop.call_soon_threadsafe(self._forget, 0)
-            self._remote.loop.call_soon_threadsafe(self._remote.close_idle)
 
     def _start(self, requests: Sequence[Request], known: dict[Request, Bytes] | None = None) -> None:
         self._guesses.append({})

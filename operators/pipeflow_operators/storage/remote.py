@@ -11,12 +11,12 @@ import selectors
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pipeflow.errors import import_extra
 from pipeflow_operators.storage.local import cut_short, too_large
 from pipeflow_operators.storage.paths import display, is_url, is_web
-from pipeflow_operators.storage.web import Oversized, WebClient, WrongRange
+from pipeflow_operators.storage.web import Oversized, WrongRange, get, open_session
 
 if TYPE_CHECKING:
     from pipeflow_operators.storage.storage import Storage
@@ -38,7 +38,6 @@ class Remote:
         self._options: Mapping[str, Any] = storage.storage_options or {}
         self._retries, self._timeout = storage.retries, storage.request_timeout
         self._limit, self._connections = int(storage.max_file_bytes), int(storage.max_requests)
-        self._clients: dict[str, WebClient | None] = {}  # by host; None where fsspec must do the asking
         self._systems: dict[str, Any] = {}
 
     def locate(self, url: str) -> tuple[Any, str]:
@@ -54,7 +53,7 @@ class Remote:
         if host.startswith(("s3://", "s3a://")):  # or it opens 10 connections, and asks each file's size first
             pool = {"max_pool_connections": self._connections, **(options.get("config_kwargs") or {})}
             options = {"max_concurrency": 1, **options, "config_kwargs": pool}
-        return options
+        return {"get_client": open_session, **options} if is_web(host) else options
 
     def _connect(self, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         try:
@@ -83,11 +82,6 @@ class Remote:
         """A range of a file, or with a size of None all of it."""
         return b"" if size == 0 else await self._with_retries(url, lambda: self._read(url, start, size), self._timeout)
 
-    def close_idle(self) -> None:
-        """To be called on the event loop."""
-        for client in filter(None, self._clients.values()):
-            client.close_idle()
-
     async def _call(self, method: str, url: str, **arguments: Any) -> Any:
         system, path = self.locate(url)
         if system.async_impl:
@@ -96,21 +90,16 @@ class Remote:
         return await self.loop.run_in_executor(_blocking_calls(os.getpid()), call)
 
     async def _read(self, url: str, start: int, size: int | None) -> Bytes:
-        data, host, most = None, _host(url), self._limit if size is None else size
-        if host not in self._clients:
-            self._clients[host] = WebClient.instead_of(self.locate(url)[0]) if is_web(url) else None
-        if client := self._clients[host]:
-            data = await client.get(url, start, size, most)
-        if data is None:
+        system, most = self.locate(url)[0], self._limit if size is None else size
+        if is_web(url) and type(system).__module__ == "fsspec.implementations.http":  # users may register their own
+            data = await get(system, url, start, size, most)
+        else:
             data = await self._call("cat_file", url, **({} if size is None else {"start": start, "end": start + size}))
-            if client:  # only fsspec has had an answer from this host, as by a redirect
-                self._clients[host] = None
-                client.close_idle()
         if len(data) > most:
             raise Oversized(len(data))
         if size is not None and len(data) < size:
             raise cut_short(start, size)
-        return cast(Bytes, data)
+        return data
 
     async def _with_retries(self, url: str, attempt: Callable[[], Awaitable[T]], timeout: float | None) -> T:
         attempts = 0

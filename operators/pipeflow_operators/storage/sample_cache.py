@@ -49,14 +49,18 @@ class KeptSamples:
         path, needed = self._path(key), _footprint(len(data) + _HEAD)
         if needed > self._budget:
             return
-        with contextlib.suppress(OSError), locked(self._folder / "used") as ledger:  # a full disk costs only time
-            text = os.pread(ledger, 20, 0)
+        with (
+            contextlib.suppress(OSError),  # a full disk costs only time
+            locked(self._folder / ".lock"),
+            open(os.open(self._folder / "used", os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as ledger,
+        ):
+            text = ledger.read(20)
             used = int(text) if text.isdigit() else sum(_footprint(p.stat().st_size) for p in self._entries())
             used -= _remove(path)
             while used + needed > self._budget and (freed := self._evict()):
                 used -= freed
             self.is_full = used + needed > self._budget
-            os.pwrite(ledger, b"%020d" % max(0, used + needed * (not self.is_full)), 0)
+            os.pwrite(ledger.fileno(), b"%020d" % max(0, used + needed * (not self.is_full)), 0)
             if not self.is_full:
                 path.parent.mkdir(exist_ok=True)
                 with replacing(path) as file:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar, cast
 
+from pipeflow.custom import progress
 from pipeflow.errors import DatasetError
 from pipeflow_operators.storage import paths as text
 from pipeflow_operators.storage.copies import Copies
-from pipeflow_operators.storage.disk import Progress, digest
+from pipeflow_operators.storage.disk import digest
 from pipeflow_operators.storage.paths import absolute, display, is_url
 
 if TYPE_CHECKING:
@@ -233,15 +234,14 @@ class Storage:
         stamp = self.stamp(path)
 
         def pieces() -> Iterator[bytes]:
-            progress, done, written = Progress(f"{activity} {display(path)}", stamp.size, "bytes"), 0, 0
-            with self.open(path, _COPY_CHUNK) as source:
+            written, title = 0, f"{activity} {display(path)} for first use"
+            with progress(title, stamp.size, "bytes") as bar, self.open(path, _COPY_CHUNK) as source:
                 for piece in convert(source):
                     if (written := written + len(piece)) > self.max_file_bytes:
                         limit = f"the limit, max_file_bytes, is {self.max_file_bytes:,}"
                         raise OSError(f"{activity} {display(path)} gives too many bytes; {limit}")
                     yield piece
-                    progress.advance(source.tell() - done)
-                    done = source.tell()
+                    bar.update(source.tell() - bar.n)
 
         if os.getpid() not in self._copies:
             self._copies.setdefault(os.getpid(), Copies(self.copy_bytes))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from pipeflow import Pipeline, fn, pipeline_def
+from pipeflow.custom import log
 from pipeflow.samplers import BlockShuffle
 from pipeflow_operators.storage import Paths
 from pipeflow_plugins.lightning import ClosingDataModule
@@ -34,7 +35,7 @@ class ParquetDataModule(ClosingDataModule):
         schema_fields: Column names, or regular expressions that match whole names.
         storage_options: For the URLs' file system, as in fsspec.
         steps_per_epoch_train, steps_per_epoch_val: The loaders' lengths. None is enough for one pass.
-        verbose, debug_data_loader: Print what is opened and closed; print the pipelines' stages.
+        verbose, debug_data_loader: Log what is opened and closed; log the pipelines' stages.
         train_async_data_loader_queue_size, val_async_data_loader_queue_size: About how many batches are made in
             advance, or as a float that share of an epoch. By default, a few chunks of at most 4 MiB.
         shuffle, transformation: Later names for `shuffle_size > 0` and `transform_spec`.
@@ -113,7 +114,7 @@ class ParquetDataModule(ClosingDataModule):
 
     def teardown(self, stage: str | None = None) -> None:
         if self.verbose and self.loaders:
-            print(f"pipeflow: closing {' and '.join(self.loaders)}")
+            log.info(f"closing {' and '.join(self.loaders)}")
         super().teardown(stage)
 
     def _check(self) -> None:
@@ -187,12 +188,13 @@ class ParquetDataModule(ClosingDataModule):
             int(ahead * steps) if isinstance(ahead, float) else ahead,
         )
         if self.verbose:
-            print(
-                f"pipeflow: {stage} has {sampler.length:,} rows; an epoch of shard {sampler.rank} of {sampler.ranks} "
+            log.info(
+                f"{stage} has {sampler.length:,} rows; an epoch of shard {sampler.rank} of {sampler.ranks} "
                 f"is {steps:,} batches of {sampler.batch_size}"
             )
         if self.debug_data_loader:
-            print(pipe.explain())
+            for line in pipe.explain().splitlines():
+                log.info(line)
         if not self.inmemory_cache_all:
             return StepLoader(stream, steps)
         readable = -(-self.num_reader_epochs * sampler.length // sampler.span) if self.num_reader_epochs else steps
