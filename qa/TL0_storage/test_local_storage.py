@@ -123,8 +123,7 @@ def test_ranks_that_start_together_index_each_file_once(tmp_path, cache):
     (tmp_path / "ready").mkdir()
     code = f"""
         import os, time, numpy as np
-        from pipeflow.core import notices
-from pipeflow_operators.storage import Storage, file_indexes
+        from pipeflow_operators.storage import Storage, file_indexes
         open(f"{tmp_path}/ready/{{os.getpid()}}", "w").close()
         while len(os.listdir("{tmp_path}/ready")) < 8:
             time.sleep(0.02)
