@@ -112,11 +112,16 @@ def copy_samples(ctx: "Context", output: Ragged, parts: Sequence[tuple[Array, Ra
 def _run(ctx: "Context", table: Array, itemsize: int, *, on_host: bool) -> None:
     if on_host:
         ctx.run(Task(copy_kernels.on_cpu(itemsize), table))
-        return
+    else:
+        launch(ctx, table, itemsize)
+
+
+def launch(ctx: "Context", table: Array, itemsize: int) -> None:
+    """Copy the boxes of a table of `copy_kernels.ROW` on the GPU."""
     ctx.gpu.device.load(kernel := copy_kernels.on_gpu(itemsize))
     for first in range(0, len(table), _ROWS_PER_LAUNCH):
         rows = table[first : first + _ROWS_PER_LAUNCH]
-        largest = int((rows["depth"] * rows["height"] * rows["width"]).max())
+        largest = int((-(-rows["depth"] // copy_kernels.PLANES_PER_THREAD) * rows["height"] * rows["width"]).max())
         ctx.gpu.launch(kernel, (len(rows), 1, largest), *ctx.gpu.upload_tables(rows))
 
 
@@ -161,7 +166,7 @@ def _table(source: Strided, target: Strided, on_host: bool) -> Array:
     z, y, x = [np.ones((3, offsets.shape[1]), np.int64)] * (3 - len(axes)) + axes
     if on_host:  # a loop over three channels costs more than they do
         y, x = np.where((x[0] < 8) & (y[0] > x[0]), (x, y), (y, x))
-    table = np.empty(offsets.shape[1], copy_kernels.ROW)
+    table = np.zeros(offsets.shape[1], copy_kernels.ROW)
     table["depth"], table["height"], table["width"] = z[0], y[0], x[0]
     for n, (side, data) in enumerate(((table["source"], source.data), (table["target"], target.data)), 1):
         side["address"], side["length"], side["offset"] = address(data), data.size, offsets[n - 1]

@@ -12,6 +12,7 @@ from cuda import pathfinder
 import pipeflow.cuda
 from pipeflow import DeviceError, fn, pipeline_def
 from pipeflow.cuda.device import Gpu
+from pipeflow.cuda.kernel import gpu_kernel
 from pipeflow.families.image import gpu as kernels
 from pipeflow.native.foreign import INT
 from pipeflow.pipeline import runner_of
@@ -168,7 +169,7 @@ def test_real_cupy_views_keep_their_owner_and_pack_correctly(driverless):
     alive, view = weakref.ref(owner), driverless.array(4096, 256, owner)[64:].view(np.float32).reshape(4, 12)[1]
     del owner
     assert alive() is not None
-    kernel = kernels._copier(4)
+    kernel = gpu_kernel(np.uint32, np.uint32, np.uint32)(lambda sample, y, x, *arrays: None)
     assert list(kernel.pack([view[:0], view, view])[7:14]) == [0, 0, 12, 4, 4096 + 64 + 48, 12, 4]
     del view
     assert alive() is None

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.custom import Context, GridKernel, GridOperator, Node, Ragged, Spec, image_layout, saturated, starts
+from pipeflow.custom import Context, CopyOperator, Ragged, Spec, Strided, image_layout, saturated, starts
 from pipeflow.types import Array
 from pipeflow_operators.detection.boxes import BoxLayout, areas, box_specs, spans, survive, take_rows, visible_areas
-from pipeflow_operators.mixing.kernels import COPY, copier
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def partners(draws: Array, count: int) -> Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixture(GridOperator):
+class Mixture(CopyOperator):
     """Takes images on either device, and on the host either class vectors, or boxes and their labels.
 
     All outputs come from one node, since a sample that failed between two nodes would renumber the others.
@@ -56,10 +55,7 @@ class Mixture(GridOperator):
             return inputs[0], *(replace(spec, dtype=np.dtype(np.float32)) for spec in inputs[1:])
         return inputs[0], *box_specs(*inputs[1:]), *[Spec(np.dtype(np.float32), 1)] * self.output_weights
 
-    def kernels(self, node: Node) -> list[GridKernel]:
-        return [copier(node.specs[0].dtype.itemsize)]
-
-    def compute(self, ctx: Context, images: Ragged, *marks: Ragged, **arguments: Array) -> tuple[Ragged, ...]:
+    def run_cpu(self, ctx: Context, images: Ragged, *marks: Ragged, **arguments: Array) -> tuple[Ragged, ...]:
         layout = image_layout(ctx.node.specs[0])
         axes = [layout.index("W"), layout.index("H")]
         extents = images.shapes[:, axes]
@@ -84,18 +80,12 @@ class Mixture(GridOperator):
             output.data[...] = saturated(np, np.array(self.fill), output.data.dtype)[()]
         sample, part, window = np.nonzero(shown)
         start, end = recipe.windows[sample, part, window].swapaxes(0, 1)
-        planes, pixel = images.shapes[0, :y_axis].prod(), images.shapes[0, y_axis + 2 :].prod()
-        rows = np.empty(len(sample), COPY)
-        for place, batch, corner in (
-            (rows["source"], images.take(recipe.sources[sample, part]), start - recipe.origins[sample, part]),
-            (rows["target"], output.take(sample), start),
-        ):
-            pitch = batch.shapes[:, y_axis + 1] * pixel
-            place["pitch"], place["plane_pitch"] = pitch, pitch * batch.shapes[:, y_axis]
-            place["offset"] = batch.offsets + corner[:, 1] * pitch + corner[:, 0] * pixel
-        columns, lines = (end - start).T
-        rows["width"], rows["lines"], rows["height"] = columns * pixel, lines, lines * planes
-        copier(images.data.itemsize).run(ctx, rows, images.data, output.data)
+        plane, extents = [y_axis + 1, y_axis], output.shapes[sample]
+        extents[:, plane] = end - start
+        corners = np.zeros((2, *extents.shape), np.int64)
+        corners[..., plane] = start - recipe.origins[sample, part], start
+        source = Strided.of(images).take(recipe.sources[sample, part]).window(corners[0], extents)
+        ctx.copy((source, Strided.of(output).take(sample).window(corners[1], extents)))
 
     def _gathered(self, ctx: Context, recipe: Recipe, extents: Array, corners: Array, *marks: Ragged) -> list[Ragged]:
         """The sources' boxes, each shrunk to what is seen of it, and their labels."""

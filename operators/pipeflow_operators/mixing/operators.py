@@ -10,7 +10,7 @@ from pipeflow.custom import (
     Context,
     DataNode,
     DeviceName,
-    GridKernel,
+    Gpu,
     Node,
     Numbers,
     PerSample,
@@ -51,8 +51,8 @@ class Mixup(Pair):
             raise ValueError(f"images are blended in float32, which cannot hold {inputs[0].dtype}. Cast them first")
         return super().infer(*inputs)
 
-    def kernels(self, node: Node) -> list[GridKernel]:
-        return [blender(node.specs[0].dtype)]
+    def prepare(self, node: Node, device: Gpu | None) -> None:
+        blender(node.specs[0].dtype).prepare(node, device)
 
     def recipe(self, ctx: Context, images: Ragged, extents: Array, alpha: Array, probability: Array) -> Recipe:
         sources, share, _ = self.draw(ctx, images, alpha, probability)

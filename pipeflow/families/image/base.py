@@ -8,13 +8,14 @@ import numpy as np
 from pipeflow.core.dtypes import Array
 from pipeflow.core.ragged import Ragged
 from pipeflow.core.spec import IMAGE_LAYOUTS, Spec
-from pipeflow.families.image import cpu
+from pipeflow.families.image import copying, cpu
 from pipeflow.families.image.filters import Filter
 from pipeflow.families.image.steps import Change
 from pipeflow.families.image.tables import dense_view
 from pipeflow.families.image.warp import SAMPLING, Border, Map
 from pipeflow.graph.operator import Operator
 from pipeflow.native.tasks import Task
+from pipeflow.runtime import copy_kernels
 from pipeflow.runtime.context import Context
 
 
@@ -153,14 +154,14 @@ class HostPixels:
     @staticmethod
     def prepare(dtype: np.dtype[Any]) -> None:
         """Compile what `write` and `upload` need."""
-        cpu.kernels(dtype, dtype, renders=False, copies=True)[0].load()
+        copy_kernels.on_cpu(dtype.itemsize).load()
 
     def write(self, ctx: Context, addresses: Array, shapes: Array, dtype: np.dtype[Any]) -> None:
         """Decode the regions to these addresses, as dense images."""
         size, channels = shapes[:, :2], shapes[:, 2]
         table = dense_view(size, channels, size[:, 1] * channels).table(dense_view(size, channels, self.pitches))
-        copy = cpu.copy(table, cpu.Memory(self.addresses, self.in_scratch, dtype), cpu.Memory(addresses, False, dtype))
-        ctx.run(*self.tasks, copy, scratch=self.scratch)
+        source, target = cpu.Memory(self.addresses, self.in_scratch, dtype), cpu.Memory(addresses, False, dtype)
+        ctx.run(*self.tasks, copying.task(table, source, target), scratch=self.scratch)
 
     def upload(self, ctx: Context, target: Ragged, wanted: Array) -> None:
         """Decode some samples into pinned memory, and copy them to their places in a packed batch on the GPU."""

@@ -52,17 +52,12 @@ class Memory:
     dtype: np.dtype[Any]
 
 
-def kernels(source: np.dtype[Any], target: np.dtype[Any], *, renders: bool, copies: bool) -> list[Kernel]:
-    rendering = [_render, _row_blender(source), *finishers(target)] if renders else []
-    return rendering + ([_copier(target.itemsize)] if copies else [])
+def kernels(source: np.dtype[Any], target: np.dtype[Any]) -> list[Kernel]:
+    return [_render, _row_blender(source), *finishers(target)]
 
 
 def finishers(target: np.dtype[Any]) -> list[Kernel]:
     return [_finish_row, _row_storer(target)]
-
-
-def copy(images: Array, source: Memory, target: Memory) -> Task:
-    return Task(_copier(target.dtype.itemsize), _rows(images, source, target))
 
 
 def render(images: Array, steps: Steps, source: Memory, target: Memory, scratch: int) -> tuple[Task, int]:
@@ -75,20 +70,15 @@ def render(images: Array, steps: Steps, source: Memory, target: Memory, scratch:
 
 
 def computing_rows(images: Array, steps: Steps, source: Memory, target: Memory, scratch: int, reader: Kernel) -> Array:
-    rows, table = _rows(images, source, target), steps.table
+    rows, table = np.empty(len(images), ROW), steps.table
+    rows["image"], rows["target"] = images, target.address
+    rows["source"], rows["source_in_scratch"] = source.address, source.in_scratch
     rows["steps"] = address(table) + np.arange(len(table)) * table.strides[0]
     rows["step_count"], rows["step_stride"] = table.shape[1:]
     rows["lookups"], rows["lookup_count"] = address(steps.lookups), len(steps.lookups)
     rows["workspace"] = -(-scratch // 64) * 64
     rows["read_row"], rows["finish_row"] = reader.address, _finish_row.address
     rows["store_row"] = _row_storer(target.dtype).address
-    return rows
-
-
-def _rows(images: Array, source: Memory, target: Memory) -> Array:
-    rows = np.empty(len(images), ROW)
-    rows["image"], rows["target"] = images, target.address
-    rows["source"], rows["source_in_scratch"] = source.address, source.in_scratch
     return rows
 
 
@@ -294,43 +284,3 @@ def _row_storer(dtype: np.dtype[Any]) -> Kernel:
         return True
 
     return store_row
-
-
-@functools.cache
-def _copier(itemsize: int) -> Kernel:
-    bits = np.dtype(f"u{itemsize}").type
-
-    @task(ROW)
-    def copy(row: Row, scratch: int) -> bool:
-        source, target, channels = row.image.source, row.image.target, row.image.channels
-        read = array_at(row.source + row.source_in_scratch * scratch, span(source, channels), bits)
-        written = array_at(row.target, span(target, channels), bits)
-        dense = source.stride_x == target.stride_x == channels and source.stride_c == target.stride_c == 1
-        mirrored_rgb = -source.stride_x == target.stride_x == channels == 3 and source.stride_c == target.stride_c == 1
-        for y in range(target.height):
-            at, to = source.offset + y * source.stride_y, target.offset + y * target.stride_y
-            if dense:
-                _copy_line(read, at, 1, written, to, 1, target.width * channels)
-            elif mirrored_rgb:
-                _mirror_rgb(read[at - 3 * (target.width - 1) :], written[to:], np.int64(target.width))
-            else:
-                for c in range(channels):
-                    first, into = at + c * source.stride_c, to + c * target.stride_c
-                    _copy_line(read, first, source.stride_x, written, into, target.stride_x, target.width)
-        return True
-
-    return copy
-
-
-@helper
-def _copy_line(read: Array, at: int, step: int, written: Array, to: int, stride: int, count: int) -> None:
-    for n in range(count):
-        written[u64(to + n * stride)] = read[u64(at + n * step)]
-
-
-@helper
-def _mirror_rgb(read: Array, written: Array, width: Any) -> None:
-    for x in range(width):
-        at = 3 * (width - 1 - x)
-        pixel = read[u64(at)], read[u64(at + 1)], read[u64(at + 2)]
-        written[u64(3 * x)], written[u64(3 * x + 1)], written[u64(3 * x + 2)] = pixel

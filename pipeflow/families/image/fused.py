@@ -8,12 +8,13 @@ import numpy as np
 
 from pipeflow.core.dtypes import Array, fits_float32
 from pipeflow.core.ragged import Ragged, address
-from pipeflow.families.image import cpu, gpu, warp, warp_cpu
+from pipeflow.families.image import copying, cpu, gpu, warp, warp_cpu
 from pipeflow.families.image.base import Arrangement, Decoder, Geometry, Pointwise, Warp
 from pipeflow.families.image.plan import plan_stage, source_dtype
 from pipeflow.families.image.tables import dense_view
 from pipeflow.graph.node import DataNode, Node
 from pipeflow.graph.operator import Operator
+from pipeflow.runtime import copy_kernels
 from pipeflow.runtime.context import Context
 
 if TYPE_CHECKING:
@@ -76,11 +77,13 @@ class Fused(Operator):
         renders = self.computes and not self.warp
         if device and node.device == "gpu":
             warping = [warp.gpu_warper(self.warp.map, source, target)] if self.warp else []
-            for kernel in warping + gpu.kernels(source, target, renders=renders, copies=copies, affine=self.affine):
+            rendering = gpu.kernels(source, target, affine=self.affine) if renders else []
+            for kernel in warping + rendering + [copy_kernels.on_gpu(target.itemsize)] * copies:
                 device.load(kernel)
         else:
             tasks = warp_cpu.kernels(self.warp.map, source, target) if self.warp else []
-            for task in tasks + cpu.kernels(source, target, renders=renders, copies=copies):
+            tasks += cpu.kernels(source, target) if renders else []
+            for task in tasks + [copy_kernels.on_cpu(target.itemsize)] * copies:
                 task.load()
 
     def describe(self, node: Node, device: "Gpu | None") -> str:
@@ -103,14 +106,16 @@ class Fused(Operator):
         output = ctx.allocate(plan.shapes, plan.dtype)
         target = cpu.Memory(address(output.data), False, plan.dtype)
         if plan.fill is not None:
-            tasks.append(cpu.copy(plan.fill_table(output), cpu.Memory(address(plan.fill), False, plan.dtype), target))
+            tasks.append(
+                copying.task(plan.fill_table(output), cpu.Memory(address(plan.fill), False, plan.dtype), target)
+            )
         if plan.warp:
             table = plan.warp_table(view, output)
             task, scratch = warp_cpu.warping(plan.warp, table, plan.steps, source, target, scratch)
         elif self.computes:
             task, scratch = cpu.render(plan.render_table(view, output), plan.steps, source, target, scratch)
         else:
-            task = cpu.copy(plan.copy_table(view, output), source, target)
+            task = copying.task(plan.copy_table(view, output), source, target)
         ctx.at(self.members[0]).run(*tasks, task._replace(phase="process"), scratch=scratch)
         return output
 
@@ -125,14 +130,14 @@ class Fused(Operator):
             view = plan.view_of(source, first.inputs[0].spec, plan.region.start)
         output = ctx.allocate(plan.shapes, plan.dtype)
         if plan.fill is not None:
-            gpu.copy(ctx.gpu, plan.fill_table(output), ctx.gpu.upload(plan.fill.ravel()), output.data)
+            copying.launch(ctx, plan.fill_table(output), ctx.gpu.upload(plan.fill.ravel()), output.data)
         if plan.warp:
             warp.launch(ctx.gpu, plan.warp, plan.warp_table(view, output), plan.steps, source.data, output.data)
         elif self.computes:
             table = plan.render_table(view, output)
             gpu.render(ctx.gpu, table, plan.steps, source.data, output.data, affine=self.affine)
         else:
-            gpu.copy(ctx.gpu, plan.copy_table(view, output), source.data, output.data)
+            copying.launch(ctx, plan.copy_table(view, output), source.data, output.data)
         return output
 
 

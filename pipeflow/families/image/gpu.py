@@ -40,17 +40,9 @@ _ROW = record(
 )
 
 
-def kernels(
-    source: np.dtype[Any], target: np.dtype[Any], *, renders: bool, copies: bool, affine: bool
-) -> list[GpuKernel]:
+def kernels(source: np.dtype[Any], target: np.dtype[Any], *, affine: bool) -> list[GpuKernel]:
     """`affine` says that all steps are, which takes fewer registers."""
-    rendering = [_tabulate, *(_renderer(source, target, affine, rgb) for rgb in {False, source == np.uint8})]
-    return (rendering if renders else []) + ([_copier(target.itemsize)] if copies else [])
-
-
-def copy(queue: "Queue", images: Array, source: Any, target: Any) -> None:
-    extent = len(images), int(images["target"]["height"].max()), int(images["target"]["width"].max())
-    queue.launch(_copier(target.itemsize), extent, *queue.upload_tables(images), source, target)
+    return [_tabulate, *(_renderer(source, target, affine, rgb) for rgb in {False, source == np.uint8})]
 
 
 def render(queue: "Queue", images: Array, steps: Steps, source: Any, target: Any, *, affine: bool) -> None:
@@ -240,18 +232,3 @@ def _renderer(source_dtype: np.dtype[Any], target_dtype: np.dtype[Any], affine: 
                 store(blues, target, at + 2 * stride_c, stride_y, rows_left)
 
     return render
-
-
-@functools.cache
-def _copier(itemsize: int) -> GpuKernel:
-    @gpu_kernel(IMAGE, f"u{itemsize}", f"u{itemsize}")
-    def copy(sample: int, y: int, x: int, images: Array, source: Array, target: Array) -> None:
-        image = images[u64(sample)]
-        read, written = image.source, image.target
-        if y < written.height and x < written.width:
-            at = read.offset + y * read.stride_y + x * read.stride_x
-            to = written.offset + y * written.stride_y + x * written.stride_x
-            for c in range(image.channels):
-                target[u64(to + c * written.stride_c)] = source[u64(at + c * read.stride_c)]
-
-    return copy

@@ -1,6 +1,6 @@
 """Filling boxes of the input."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -9,11 +9,9 @@ import numpy as np
 from pipeflow.custom import (
     Argument,
     Context,
+    CopyOperator,
     DataNode,
     DeviceName,
-    GridKernel,
-    GridOperator,
-    Node,
     Numbers,
     PerSample,
     Ragged,
@@ -29,7 +27,7 @@ from pipeflow_operators.tensor.axes import chosen_axes
 
 
 @dataclass(frozen=True)
-class Erase(GridOperator):
+class Erase(CopyOperator):
     layout: str
     axes: tuple[int, ...]
     normalized_anchor: bool
@@ -38,13 +36,10 @@ class Erase(GridOperator):
     rules: ClassVar[dict[str, Argument]] = {"fill_value": Argument(None, lambda v: np.ones(v.shape, bool))}
     ragged_arguments: ClassVar[tuple[str, ...]] = ("anchor", "shape")
 
-    def kernels(self, node: Node) -> Iterable[GridKernel]:
-        return [regions.copy_bytes]
-
     def complaint(self, anchors: int, shapes: int) -> str:
         return f"anchor and shape must each have {len(self.axes)} values for every region, not {anchors} and {shapes}"
 
-    def compute(self, ctx: Context, data: Ragged, anchor: Ragged, shape: Ragged, fill_value: Array) -> Ragged:
+    def run_cpu(self, ctx: Context, data: Ragged, anchor: Ragged, shape: Ragged, fill_value: Array) -> Ragged:
         rank, axes = len(self.axes), list(self.axes)
         ok = (anchor.sizes == shape.sizes) & (anchor.sizes % rank == 0)
         ctx.require(ok, lambda i: self.complaint(anchor.sizes[i], shape.sizes[i]))
@@ -61,7 +56,7 @@ class Erase(GridOperator):
         first, end = (edge.clip(0, limits).astype(np.int64) for edge in (start, start + size))
         starts, extents = np.zeros_like(data.shapes[samples]), data.shapes[samples]
         starts[:, axes], extents[:, axes] = first, (end - first).clip(0)
-        output = regions.duplicate(ctx, data, self.layout)
+        output = ctx.gather(data)
         regions.fill(ctx, output, self.layout, samples, starts, extents, fill_value)
         return output
 

@@ -15,6 +15,7 @@ from pipeflow.custom import (
     PerSample,
     Ragged,
     Spec,
+    Strided,
     between,
     emit,
     is_per_frame,
@@ -25,7 +26,6 @@ from pipeflow.custom import (
 from pipeflow.types import Array, DataType
 from pipeflow_operators.image import regions
 from pipeflow_operators.image.effects.paste import LONGEST_SIDE, Pasting
-from pipeflow_operators.image.regions import Corners
 from pipeflow_operators.tensor.cast import cast
 
 f32 = np.float32
@@ -45,7 +45,7 @@ class MultiPaste(Pasting):
                 raise ValueError(f"the inputs must have one type and layout, not {inputs[0]} and {other}")
         return inputs[0]
 
-    def compute(
+    def run_cpu(
         self,
         ctx: Context,
         *inputs: Ragged,
@@ -72,11 +72,11 @@ class MultiPaste(Pasting):
             used, batch = counts > n, inputs[n % len(inputs)]
             region = {key: pairs[used, n] for key, pairs in given.items()}
             pastes.append(self._plan(ctx, frames.take(used), batch, ids[used, n], n, region))
-            covered[used] |= (pastes[-1][2][:, self.plane] == frames.size[used]).all(axis=1)
+            covered[used] |= (pastes[-1][1].shapes[:, self.plane] == frames.size[used]).all(axis=1)
         bare, zeros = frames.take(~covered), np.zeros((ctx.size, 1))
         regions.fill(ctx, output, self.layout, bare.sample, bare.position, self._extents(bare, bare.size), zeros)
-        for source, target, extents in pastes:
-            regions.copy(ctx, source, target, extents, self.layout)
+        for paste in pastes:  # one at a time, since they may overlap
+            ctx.copy(paste)
         return output
 
     def _pairs(self, ctx: Context, frames: Frames, key: str, values: Ragged, counts: Array) -> Array:
@@ -91,8 +91,8 @@ class MultiPaste(Pasting):
 
     def _plan(
         self, ctx: Context, frames: Frames, batch: Ragged, ids: Array, number: int, region: dict[str, Array]
-    ) -> tuple[Corners, Corners, Array]:
-        """The source, target and extents of one region of each frame."""
+    ) -> tuple[Strided, Strided]:
+        """The source and the target of one region of each frame."""
         theirs, ours = batch.shapes[ids], frames.batch.shapes[frames.sample]
         size = theirs[:, self.plane]
         ok = self.within(ours, size) == theirs
@@ -110,9 +110,9 @@ class MultiPaste(Pasting):
             ok = (corner >= 0) & (shape >= 0) & (corner + shape <= limit)
             text = f"region {number}, of size {{}} at {{}}, is outside its {side} of size {{}}".format
             frames.require(ctx, ok, lambda i: text(shape[i].tolist(), corner[i].tolist(), limit[i].tolist()))  # noqa: B023
-        source = Corners.of(batch, ids, self.within(frames.position, start))
-        target = Corners.of(frames.batch, frames.sample, self.within(frames.position, place))
-        return source, target, self._extents(frames, shape)
+        extents = self._extents(frames, shape)
+        source = regions.boxes(batch, ids, self.within(frames.position, start), extents)
+        return source, regions.boxes(frames.batch, frames.sample, self.within(frames.position, place), extents)
 
 
 @operator(gpu=True, mixes=True)

@@ -1,6 +1,5 @@
 """Putting images on a canvas."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,14 +8,13 @@ import numpy as np
 from pipeflow.custom import (
     Argument,
     Context,
+    CopyOperator,
     DataNode,
     DeviceName,
-    GridKernel,
-    GridOperator,
-    Node,
     Numbers,
     PerSample,
     Ragged,
+    Strided,
     between,
     emit,
     operator,
@@ -26,7 +24,6 @@ from pipeflow.custom import (
 from pipeflow.types import Array
 from pipeflow_operators.image import regions
 from pipeflow_operators.image.checks import refuse_per_frame
-from pipeflow_operators.image.regions import Corners
 
 f32 = np.float32
 
@@ -34,16 +31,13 @@ LONGEST_SIDE = 65_535
 
 
 @dataclass(frozen=True)
-class Pasting(GridOperator):
+class Pasting(CopyOperator):
     layout: str
 
     @property
     def plane(self) -> slice:
         """The axes H and W."""
         return slice(self.layout.index("H"), self.layout.index("W") + 1)
-
-    def kernels(self, node: Node) -> Iterable[GridKernel]:
-        return [regions.copy_bytes]
 
     def within(self, others: Array, plane: Array) -> Array:
         """`others`, with other values along H and W."""
@@ -68,7 +62,7 @@ class Paste(Pasting):
         "fill_value": Argument(None),
     }
 
-    def compute(
+    def run_cpu(
         self,
         ctx: Context,
         images: Ragged,
@@ -93,8 +87,7 @@ class Paste(Pasting):
         starts = self.within(origin[owners], edges[:, :2])
         extents = self.within(output.shapes[owners], edges[:, 2:] - edges[:, :2])
         regions.fill(ctx, output, self.layout, owners, starts, extents, fill_value)
-        target = Corners.of(output, samples, self.within(origin, corner))
-        regions.copy(ctx, Corners.of(images, samples), target, images.shapes, self.layout)
+        ctx.copy((Strided.of(images), Strided.of(output).window(self.within(origin, corner), images.shapes)))
         return output
 
 

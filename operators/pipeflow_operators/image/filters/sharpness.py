@@ -1,6 +1,5 @@
 """Pillow's sharpness enhancement."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,10 +8,12 @@ import numpy as np
 from pipeflow.custom import (
     Argument,
     Context,
+    CopyOperator,
     DataNode,
     DeviceName,
     Frames,
-    GridKernel,
+    Gpu,
+    Node,
     PerSample,
     PixelOperator,
     Ragged,
@@ -23,7 +24,6 @@ from pipeflow.custom import (
     operator,
 )
 from pipeflow.types import Array
-from pipeflow_operators.image import regions
 from pipeflow_operators.image.checks import require_uint8
 
 f32, i32, u64 = np.float32, np.int32, np.uint64
@@ -55,11 +55,12 @@ class Sharpness(PixelOperator):
     def check_type(self, dtype: np.dtype[Any]) -> None:
         require_uint8(dtype)
 
-    def kernels_for(self, dtype: np.dtype[Any], device: str) -> Iterable[GridKernel]:
-        return [regions.copy_bytes, _sharpen_interior]
+    def prepare(self, node: Node, device: Gpu | None) -> None:
+        CopyOperator().prepare(node, device)
+        _sharpen_interior.prepare(node, device)
 
     def apply(self, ctx: Context, frames: Frames, factor: Array) -> Ragged:
-        output = regions.duplicate(ctx, frames.batch, frames.layout)
+        output = ctx.gather(frames.batch)
         height, width = (frames.size - 2).clip(0).T
         rows = frames.table(_ROW, output, height=height, width=width * frames.step, factor=factor)
         _sharpen_interior.run(ctx, rows, frames.batch.data, output.data)
