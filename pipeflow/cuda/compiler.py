@@ -13,10 +13,9 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core.compiler_lock import global_compiler_lock
 
 from pipeflow.cuda.kernel import GpuKernel
-from pipeflow.native.cache import announce_compilation, kernel_directory
+from pipeflow.native.cache import announce_compilation, announce_fallback, compiler_lock, kernel_directory
 
 ENTRY = "pipeflow_kernel"
 Capability = tuple[int, int]
@@ -63,16 +62,20 @@ def link(ptx: str, capability: Capability) -> tuple[bytes, str]:
 @contextlib.contextmanager
 def compiling(kernel: GpuKernel, capability: Capability) -> Iterator[tuple[Any, Any, Any]]:
     """numba-cuda, made ready to compile for `capability`; the kernel's entry function; and its signature."""
-    with global_compiler_lock, contextlib.ExitStack() as patches:
+    with compiler_lock, contextlib.ExitStack() as patches:
         if "row_stack" not in vars(np):  # removed in NumPy 2.5, and still named by numba-cuda 0.30
             vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
             patches.callback(vars(np).pop, "row_stack")
         from numba import cuda
-        from numba.cuda import dispatcher
 
         # It would compile helpers for the current device, and to ask for that creates a context on device 0.
-        patches.callback(setattr, dispatcher, "get_current_device", dispatcher.get_current_device)
-        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        try:
+            from numba.cuda import dispatcher
+
+            patches.callback(setattr, dispatcher, "get_current_device", dispatcher.get_current_device)
+            dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        except (ImportError, AttributeError) as error:
+            announce_fallback("compiling for the GPU may take memory on device 0", str(error))
         body = kernel.body
 
         def entry(arrays: Any) -> None:

@@ -12,6 +12,7 @@ from pipeflow.external.declared import Declared
 from pipeflow.external.function import Call, emit_call
 from pipeflow.graph.node import DataNode, DeviceName
 from pipeflow.graph.registry import operator
+from pipeflow.native.cache import announce_fallback
 
 _COMMON = ("seed", "device", "name")
 
@@ -72,7 +73,12 @@ def sample_operator(
 
 
 def _without_gil(function: Any) -> Any:
-    if not isinstance(function, numba.core.dispatcher.Dispatcher) or function.targetoptions.get("nogil"):
+    try:
+        if not numba.extending.is_jitted(function) or function.targetoptions.get("nogil"):
+            return function
+        signatures = None if function._can_compile else function.nopython_signatures
+        options = function.targetoptions | {"nogil": True, "locals": function.locals}
+    except AttributeError as error:
+        announce_fallback("a Numba function holds the GIL unless it has nogil=True", str(error))
         return function
-    signatures = None if function._can_compile else function.nopython_signatures
-    return numba.jit(signatures, locals=function.locals, **function.targetoptions | {"nogil": True})(function.py_func)
+    return numba.jit(signatures, **options)(function.py_func)

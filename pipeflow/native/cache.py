@@ -10,17 +10,34 @@ import hashlib
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
 import numpy as np
-from numba.core import caching
 
 from pipeflow.core.cache import cache_root
 from pipeflow.core.notices import log
+
+obstacle: str | None = None  # why this Numba's kernels cannot be cached
+try:  # these are private to Numba
+    from numba.core import caching
+    from numba.core.compiler_lock import global_compiler_lock as compiler_lock
+
+    class Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
+        """The directory names the code, so the same kernel serves wherever its source is installed."""
+
+        @classmethod
+        def get_suitable_cache_subpath(cls, source: str) -> str:
+            return "code"
+
+    _index_key, _save, _ = caching.Cache._index_key, caching.Cache.save_overload, numba.config.CACHE_LOCATOR_CLASSES
+except (ImportError, AttributeError) as error:
+    obstacle, compiler_lock = str(error), threading.RLock()
 
 
 def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | None:
@@ -36,29 +53,28 @@ def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | 
     return directory if os.access(directory, os.W_OK) else None
 
 
-class Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
-    """The directory names the code, so the same kernel serves wherever its source is installed."""
-
-    @classmethod
-    def get_suitable_cache_subpath(cls, source: str) -> str:
-        return "code"
+def processor() -> tuple[str, str, str]:
+    """What Numba compiles for."""
+    features = numba.config.CPU_FEATURES or ""
+    with contextlib.suppress(RuntimeError):  # LLVM cannot list them on every system
+        features = features or llvm.get_host_cpu_features().flatten()
+    return llvm.get_process_triple(), numba.config.CPU_NAME or llvm.get_host_cpu_name(), features
 
 
 @contextlib.contextmanager
 def caching_in(directory: Path) -> Iterator[None]:
     """Point Numba's cache at a kernel's directory. Hold the compiler's lock."""
-    index_key, save = caching.Cache._index_key, caching.Cache.save_overload
 
     def save_if_there_is_room(*arguments: Any) -> None:
         try:
-            save(*arguments)
+            _save(*arguments)
         except OSError:
             announce_compilation(False)
 
     changes = [
         (numba.config, "CACHE_DIR", str(directory)),
         # Numba would also key on a pickle of the closure. That differs between runs, and the directory covers it.
-        (caching.Cache, "_index_key", lambda *arguments: index_key(*arguments)[:2]),
+        (caching.Cache, "_index_key", lambda *arguments: _index_key(*arguments)[:2]),
         # So it must never turn to `__pycache__`, as it would on a full disk: closures would get each other's code.
         (numba.config, "CACHE_LOCATOR_CLASSES", f"{__name__}.{Locator.__name__}"),
         (caching.Cache, "save_overload", save_if_there_is_room),
@@ -77,6 +93,13 @@ def announce_compilation(cached: bool, /) -> None:
     remedy = f"{root} is full or not writable; set PIPEFLOW_CACHE_DIR to keep them"
     fate = f"they are cached in {root}" if cached else remedy
     log.log(logging.INFO if cached else logging.WARNING, "compiling kernels for first use; %s", fate)
+
+
+@functools.cache
+def announce_fallback(cost: str, reason: str, /) -> None:
+    """Say once what it costs that a private part of Numba has changed."""
+    advice = "Update pipeflow, or install an earlier release"
+    log.warning("%s, because this release of Numba is not as expected (%s). %s", cost, reason, advice)
 
 
 def _ingredients(value: object, seen: dict[int, int]) -> Iterator[bytes]:

@@ -10,11 +10,17 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 import numpy as np
 from numba import types
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
-from pipeflow.native.cache import announce_compilation, caching_in, kernel_directory
+from pipeflow.native.cache import (
+    announce_compilation,
+    announce_fallback,
+    caching_in,
+    compiler_lock,
+    kernel_directory,
+    obstacle,
+    processor,
+)
 
 Row: TypeAlias = Any  # one record of a descriptor table, whose fields are attributes in compiled code
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,9 +30,7 @@ _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
 
 # A child forked while another thread compiles would wait for that thread's lock for ever.
 os.register_at_fork(
-    before=global_compiler_lock.acquire,
-    after_in_parent=global_compiler_lock.release,
-    after_in_child=global_compiler_lock.release,
+    before=compiler_lock.acquire, after_in_parent=compiler_lock.release, after_in_child=compiler_lock.release
 )
 
 
@@ -41,7 +45,7 @@ class Kernel:
 
     def load(self) -> Any:
         if self._compiled is None:
-            with global_compiler_lock:
+            with compiler_lock:
                 self._compiled = self._compiled or self._build()
         return self._compiled
 
@@ -54,9 +58,11 @@ class Kernel:
         return int(self.load().address)
 
     def _build(self) -> Any:
+        if obstacle:
+            announce_fallback("kernels are compiled anew in every run", obstacle)
+            return self._decorator(cache=False)(self.function)
         # Numba numbers a kernel's variants without a lock, so unlike machines that share a folder could swap theirs.
-        processor = cpu_target.target_context.codegen().magic_tuple()
-        directory = kernel_directory(self.function, self._settings, processor)
+        directory = kernel_directory(self.function, self._settings, processor())
         if directory is None:
             announce_compilation(False)
         elif not any(directory.glob("*")):

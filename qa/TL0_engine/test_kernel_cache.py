@@ -3,7 +3,7 @@ import importlib
 import sys
 
 import pytest
-from numba.core import caching, codegen, event
+from numba.core import caching, event
 
 from pipeflow.native import cache
 from qa.support.files import run_python, write_tree
@@ -123,7 +123,7 @@ def test_a_disk_too_full_for_a_file_costs_one_compilation_and_says_so(fresh_kern
 
 def test_machines_with_different_processors_share_no_cache_file(fresh_kernel, tmp_path, monkeypatch):
     fresh_kernel(2).load()
-    monkeypatch.setattr(codegen.JITCPUCodegen, "magic_tuple", lambda self: ("another", "processor", ""))
+    monkeypatch.setattr(cache.llvm, "get_host_cpu_name", lambda: "another")
     fresh_kernel(2).load()
     assert len(list((tmp_path / "cache").rglob("*.nbi"))) == 2
 

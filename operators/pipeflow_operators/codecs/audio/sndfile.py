@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from pipeflow.custom import Row, helper, record
+from pipeflow.custom import Row, helper, log, record
 from pipeflow.custom.kernels import Kernel, array_at, task
 from pipeflow.errors import import_extra
 from pipeflow.native.foreign import INT, LONG, POINTER, Library, address_of, c_function, callback
@@ -44,11 +44,23 @@ _copy = c_function("memmove", POINTER, POINTER, POINTER, LONG)
 
 
 @functools.cache
-def callbacks() -> Array:
-    """An `SF_VIRTUAL_IO`. Call this before loading a kernel: it also binds the library."""
+def available() -> bool:
+    """Bind the library, through private parts of soundfile. No kernel may be loaded unless this succeeds."""
     soundfile = import_extra("soundfile", "formats")
-    found = {name: int(soundfile._ffi.cast("uintptr_t", getattr(soundfile._snd, name))) for name in _library.prototypes}
+    try:
+        ffi, library = soundfile._ffi, soundfile._snd
+        found = {name: int(ffi.cast("uintptr_t", getattr(library, name))) for name in _library.prototypes}
+    except (AttributeError, TypeError) as error:
+        cost = "FFmpeg decodes all audio, which is slower, because this soundfile does not expose libsndfile"
+        log.warning("%s (%s). Update pipeflow, or install an earlier soundfile", cost, error)
+        return False
     _library.bind(cast(ctypes.CDLL, found))
+    return True
+
+
+@functools.cache
+def callbacks() -> Array:
+    """An `SF_VIRTUAL_IO`."""
     return np.array([_length.address, _seek.address, _read.address, 0, _tell.address], np.int64)
 
 

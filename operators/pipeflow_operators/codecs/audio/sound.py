@@ -47,9 +47,10 @@ class SoundDecoding:
         return np.dtype(np.float64) if self.dtype == np.int32 and not self.resamples else FLOAT
 
     def prepare(self) -> None:
-        sndfile.callbacks()
-        sndfile.inspect.load()
-        sndfile.reading(self._decoded_type).load()
+        if sndfile.available():
+            sndfile.callbacks()
+            sndfile.inspect.load()
+            sndfile.reading(self._decoded_type).load()
         if self.resamples:
             sinc.interpolate_signal.load()
 
@@ -61,8 +62,10 @@ class SoundDecoding:
         A rate of 0 keeps the file's. `seconds` gives each sample a start and a duration, which may be infinite.
         """
         sounds = table(sndfile.SOUND, ctx.size, size=sources.sizes, downmix=self.downmix)
-        sounds["path" if are_paths else "data"], sounds["callbacks"] = sources.addresses, address(sndfile.callbacks())
-        ctx.run(Task(sndfile.inspect, sounds), scratch=sndfile.SCRATCH)
+        sounds["path" if are_paths else "data"], sounds["verdict"] = sources.addresses, sndfile.FOREIGN
+        if sndfile.available():
+            sounds["callbacks"] = address(sndfile.callbacks())
+            ctx.run(Task(sndfile.inspect, sounds), scratch=sndfile.SCRATCH)
         ctx.require(sounds["verdict"] != sndfile.CUT_SHORT, lambda i: _DAMAGED)
         foreign = np.flatnonzero(sounds["verdict"] == sndfile.FOREIGN).tolist()
         decoded: list[Any] = ctx.map(lambda i: self._by_ffmpeg(sources[i].tobytes(), are_paths), foreign)
@@ -80,8 +83,9 @@ class SoundDecoding:
         shapes = counts[:, None] if self.downmix else np.stack([counts, channels], axis=1)
         output = ctx.allocate(shapes, self._decoded_type)
         sounds["first"], sounds["count"], sounds["target"] = first, counts, output.addresses
-        reading = Task(sndfile.reading(self._decoded_type), sounds, lambda i: ValueError(_DAMAGED))
-        ctx.run(reading, scratch=sndfile.SCRATCH)
+        if sndfile.available():
+            reading = Task(sndfile.reading(self._decoded_type), sounds, lambda i: ValueError(_DAMAGED))
+            ctx.run(reading, scratch=sndfile.SCRATCH)
         ctx.stop_at_failures()
         for i in foreign:
             part = decoded[i][0][first[i] : first[i] + counts[i]]
