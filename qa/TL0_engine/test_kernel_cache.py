@@ -50,11 +50,12 @@ def was_cached(kernel):
     return bool(kernel.load().stats.cache_hits)
 
 
-def test_only_the_first_use_compiles_and_says_so(fresh_kernel, capsys):
+def test_only_the_first_use_compiles_and_says_so(fresh_kernel, caplog):
     assert not was_cached(fresh_kernel(2))
-    assert "compiling kernels" in capsys.readouterr().err
+    assert "compiling kernels" in caplog.text
+    caplog.clear()
     assert was_cached(fresh_kernel(2))
-    assert capsys.readouterr().err == ""
+    assert caplog.text == ""
 
 
 @pytest.mark.parametrize(
@@ -76,10 +77,10 @@ def test_an_edit_between_import_and_first_use_does_not_poison_the_cache(fresh_ke
     assert [running(10), fresh_kernel(3)(10)] == [20, 30]
 
 
-def test_an_unwritable_cache_costs_only_time(fresh_kernel, tmp_path, capsys):
+def test_an_unwritable_cache_costs_only_time(fresh_kernel, tmp_path, caplog):
     (tmp_path / "cache").write_text("a file is in the way, which stops even root")
     assert fresh_kernel(2)(10) == 20
-    assert "PIPEFLOW_CACHE_DIR" in capsys.readouterr().err
+    assert "PIPEFLOW_CACHE_DIR" in caplog.text
 
 
 def test_a_damaged_cache_is_rebuilt(fresh_kernel, tmp_path):
@@ -103,21 +104,21 @@ def no_space(*arguments, **options):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-def test_a_disk_too_full_for_a_folder_never_mixes_kernels_up(fresh_kernel, tmp_path, monkeypatch, capsys):
+def test_a_disk_too_full_for_a_folder_never_mixes_kernels_up(fresh_kernel, tmp_path, monkeypatch, caplog):
     write_tree(tmp_path, {"cached_package/closures.py": CLOSURES})
     fresh_kernel(2)
     times = importlib.import_module("cached_package.closures").times
     monkeypatch.setattr(caching.UserProvidedCacheLocator, "ensure_cache_path", no_space)
     assert [times(2)(10), times(3)(10)] == [20, 30]
-    assert not list(tmp_path.rglob("*.nb?")) and "PIPEFLOW_CACHE_DIR" in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.nb?")) and "PIPEFLOW_CACHE_DIR" in caplog.text
 
 
-def test_a_disk_too_full_for_a_file_costs_one_compilation_and_says_so(fresh_kernel, monkeypatch, capsys):
+def test_a_disk_too_full_for_a_file_costs_one_compilation_and_says_so(fresh_kernel, monkeypatch, caplog):
     with monkeypatch.context() as patch, event.install_recorder("numba:compile") as recorder:
         patch.setattr(caching.IndexDataCacheFile, "_save_data", no_space)
         assert fresh_kernel(2)(10) == 20
     assert [e.data["dispatcher"].__name__ for _, e in recorder.buffer if e.is_start].count("kernel") == 1
-    assert "PIPEFLOW_CACHE_DIR" in capsys.readouterr().err
+    assert "PIPEFLOW_CACHE_DIR" in caplog.text
     assert [was_cached(fresh_kernel(2)) for _ in range(2)] == [False, True]
 
 
