@@ -26,7 +26,7 @@ from pipeflow.core.notices import log
 obstacle: str | None = None  # why this Numba's kernels cannot be cached
 try:  # these are private to Numba
     from numba.core import caching
-    from numba.core.compiler_lock import global_compiler_lock as compiler_lock
+    from numba.core.compiler_lock import global_compiler_lock
 
     class Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
         """The directory names the code, so the same kernel serves wherever its source is installed."""
@@ -35,6 +35,7 @@ try:  # these are private to Numba
         def get_suitable_cache_subpath(cls, source: str) -> str:
             return "code"
 
+    compiler_lock = global_compiler_lock
     _index_key, _save, _ = caching.Cache._index_key, caching.Cache.save_overload, numba.config.CACHE_LOCATOR_CLASSES
 except (ImportError, AttributeError) as error:
     obstacle, compiler_lock = str(error), threading.RLock()
