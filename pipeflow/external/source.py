@@ -68,12 +68,12 @@ def external_source(
     outputs = Declared.for_each(1 if num_outputs is None else num_outputs, dtype, ndim, layout)
     place = resolve_device(device or "cpu")
     batched = not parallel if batch is None else batch
-    intake = Converter(not no_copy, place == "gpu" and not parallel, stream_handle(cuda_stream))
+    converter = Converter(not no_copy, place == "gpu" and not parallel, stream_handle(cuda_stream))
     if source is None:
         _refuse("a source", num_outputs=num_outputs, cycle=cycle, parallel=parallel, batch_info=batch_info)
         feed = definition.stream(name, lambda: Feed(repr(name) if name else "an external source"))
         feed.dtype, feed.ndim, feed.layout = outputs[0].dtype, outputs[0].ndim, outputs[0].layout
-        feed.intake, feed.blocking, feed.repeat_last = intake, bool(blocking), repeat_last
+        feed.converter, feed.blocking, feed.repeat_last = converter, bool(blocking), repeat_last
         return emit_all(Streamed(feed, (feed.spec,)), device=place, name=name)[0]
 
     _refuse("feed_input", repeat_last=repeat_last)
@@ -81,10 +81,10 @@ def external_source(
     def open_stream() -> Stream:
         supplier = supplier_of(source, _CYCLES[cycle], bool(batch_info))
         dtypes = [output.dtype for output in outputs]
-        puller = BatchFetcher(supplier, intake, dtypes, num_outputs is not None, batched, settings.batch_size)
+        fetcher = BatchFetcher(supplier, converter, dtypes, num_outputs is not None, batched, settings.batch_size)
         if parallel and settings.py_num_workers:
-            return ParallelStream(puller, settings.py_num_workers, prefetch_queue_depth or 1)
-        return Stream(puller, rewinds=supplier.rewinds, batched=batched)
+            return ParallelStream(fetcher, settings.py_num_workers, prefetch_queue_depth or 1)
+        return Stream(fetcher, rewinds=supplier.rewinds, batched=batched)
 
     stream = definition.stream(name, open_stream)
     nodes = emit_all(Streamed(stream, _specs(stream, outputs)), device=place, name=name)

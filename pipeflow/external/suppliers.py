@@ -114,7 +114,7 @@ def parameters_of(function: Callable[..., Any]) -> Sequence[inspect.Parameter]:
 @dataclass(frozen=True)
 class BatchFetcher:
     supplier: Called | Iterated
-    intake: Converter
+    converter: Converter
     dtypes: Sequence[np.dtype[Any] | None]  # one for each output
     several: bool  # whether a value is a tuple of outputs
     batched: bool
@@ -136,7 +136,7 @@ class BatchFetcher:
             info = SampleInfo(first + row, (first + row) % self.batch_size, (first + row) // self.batch_size, epoch)
             try:
                 value = self.supplier.value(info.idx_in_epoch, info)
-                arrays = self._converted(self.intake.sample, value)  # at once: the source may reuse its buffer
+                arrays = self._converted(self.converter.sample, value)  # at once: the source may reuse its buffer
             except StopIteration:
                 return StreamBatch(outputs, failures, last=True)
             except Exception as error:
@@ -152,7 +152,7 @@ class BatchFetcher:
             value = self.supplier.value(iteration, BatchInfo(iteration, epoch))
         except StopIteration:
             return StreamBatch([[]], last=True)
-        outputs = self._converted(self.intake.batch, value)
+        outputs = self._converted(self.converter.batch, value)
         sizes = [len(output) for output in outputs]
         if len(set(sizes)) > 1 or not 0 < sizes[0] <= self.batch_size:
             raise ValueError(
@@ -169,15 +169,15 @@ class BatchFetcher:
 class ParallelStream(Stream):
     """A callable's batches, shared out among processes and asked for ahead. An iterable gets one process."""
 
-    def __init__(self, puller: BatchFetcher, workers: int, ahead: int) -> None:
-        super().__init__(self._collect, rewinds=puller.supplier.rewinds, batched=puller.batched)
-        stateless = isinstance(puller.supplier, Called)
+    def __init__(self, fetcher: BatchFetcher, workers: int, ahead: int) -> None:
+        super().__init__(self._collect, rewinds=fetcher.supplier.rewinds, batched=fetcher.batched)
+        stateless = isinstance(fetcher.supplier, Called)
         if stateless and not self.rewinds:
             raise TypeError("with parallel=True a callable must take an argument, which says what to give")
-        remote = packed(replace(puller, remote=True))
+        remote = packed(replace(fetcher, remote=True))
         self._processes = Processes(remote, workers if stateless else 1, revives=self.rewinds)
-        pieces = 1 if puller.batched else min(self._processes.count, puller.batch_size)
-        self._rows = [rows.tolist() for rows in np.array_split(np.arange(puller.batch_size), pieces)]
+        pieces = 1 if fetcher.batched else min(self._processes.count, fetcher.batch_size)
+        self._rows = [rows.tolist() for rows in np.array_split(np.arange(fetcher.batch_size), pieces)]
         self._ahead = max(ahead, workers // pieces) if stateless else 0
         self._pending: dict[tuple[int, Iteration], list[Future[StreamBatch]]] = {}
 

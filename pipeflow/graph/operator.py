@@ -46,10 +46,12 @@ class Argument:
 
 
 def between(low: float, high: float, width: int | None = 1) -> Argument:
+    """The rule that every value is from `low` to `high`, inclusive."""
     return Argument(width, lambda values: (values >= low) & (values <= high), f"from {low} to {high}")
 
 
 def positive(width: int | None = 1) -> Argument:
+    """The rule that every value is positive and finite."""
     return Argument(width, lambda values: np.isfinite(values) & (values > 0), "positive and finite")
 
 

@@ -19,7 +19,7 @@ class Feed(Stream):
         self.dtype: np.dtype[Any] | None = None
         self.ndim: int | None = None
         self.layout = ""
-        self.intake = Converter(gpu=True)
+        self.converter = Converter(gpu=True)
         self.blocking = self.repeat_last = False
 
         self.seen: Spec | None = None  # of the first batch
@@ -46,8 +46,8 @@ class Feed(Stream):
         return Spec(dtype, seen.ndim if self.ndim is None else self.ndim, self.layout or seen.layout)
 
     def feed(self, data: Any, layout: str, cuda_stream: int | None, batch_size: int) -> None:
-        intake = self.intake if cuda_stream is None else replace(self.intake, cuda_stream=cuda_stream)
-        batch = intake.batch(data, self.dtype)
+        converter = self.converter if cuda_stream is None else replace(self.converter, cuda_stream=cuda_stream)
+        batch = converter.batch(data, self.dtype)
         if not 0 < len(batch) <= batch_size:
             raise ValueError(f"a batch must have 1 to {batch_size} samples, not {len(batch)}")
         seen = spec_of(batch[0], layout)

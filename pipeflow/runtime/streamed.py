@@ -22,10 +22,10 @@ class Streamed(Operator):
         return self.specs
 
     def run_cpu(self, ctx: Context) -> tuple[Ragged, ...]:
-        arrival, rows = self.stream.at(ctx.samples.turn, ctx.resources.cancelled), ctx.samples.rows
-        ctx.fail_all({n: arrival.failures[row] for n, row in enumerate(rows.tolist()) if row in arrival.failures})
+        fetched, rows = self.stream.at(ctx.samples.turn, ctx.resources.cancelled), ctx.samples.rows
+        ctx.fail_all({n: fetched.failures[row] for n, row in enumerate(rows.tolist()) if row in fetched.failures})
         outputs = []
-        for output, (batch, spec) in enumerate(zip(arrival.outputs, self.specs, strict=True)):
+        for output, (batch, spec) in enumerate(zip(fetched.outputs, self.specs, strict=True)):
             if isinstance(batch, np.ndarray) and (batch.dtype, batch.ndim - 1) == (spec.dtype, spec.ndim):
                 outputs.append(placed(ctx, Ragged.dense(batch).take(rows)))
                 continue

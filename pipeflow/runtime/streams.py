@@ -39,7 +39,7 @@ class StreamBatch:
 
 
 class Stream:
-    """`pull(epoch, iteration)` is called by one thread at a time and in order. Without it, batches are `put`.
+    """`fetch(epoch, iteration)` is called by one thread at a time and in order. Without it, batches are `put`.
 
     A stream that `rewinds` can go to any epoch and iteration. Any other just carries on. One that is not `batched`
     is made of single samples, so it can also go to a fraction of an iteration.
@@ -47,18 +47,18 @@ class Stream:
 
     def __init__(
         self,
-        pull: Callable[[int, Iteration], StreamBatch] | None = None,
+        fetch: Callable[[int, Iteration], StreamBatch] | None = None,
         *,
         rewinds: bool = False,
         batched: bool = True,
     ) -> None:
         self.rewinds, self.batched = rewinds, batched
-        self._pull = pull
-        self._queue: deque[StreamBatch | Exception] = deque()  # nothing is pulled past an exception
+        self._fetch = fetch
+        self._queue: deque[StreamBatch | Exception] = deque()  # nothing is fetched past an exception
         self._turn = self._epoch = 0  # of the head of the queue
         self._iteration: Iteration = 0
         self._changed = threading.Condition()
-        self._pulling = self._closed = False
+        self._fetching = self._closed = False
 
     def at(self, turn: int, cancelled: Array = _NEVER) -> StreamBatch:
         """The batch that the consumer will take after `turn` others."""
@@ -68,11 +68,11 @@ class Stream:
                     raise Cancelled
                 if (item := self._item(turn - self._turn)) is not None:
                     break
-                if self._pulling or self._pull is None:
+                if self._fetching or self._fetch is None:
                     self._changed.wait()
                     continue
-                self._pulling, wanted = True, (self._epoch, self._iteration + len(self._queue))
-            self._pull_one(self._pull, *wanted)
+                self._fetching, wanted = True, (self._epoch, self._iteration + len(self._queue))
+            self._fetch_one(self._fetch, *wanted)
         if isinstance(item, Exception):
             raise Ended if isinstance(item, Ended) else item
         return item
@@ -84,7 +84,7 @@ class Stream:
 
     def has_ended(self) -> bool:
         """Whether the epoch has no batch left."""
-        if self._pull is not None:
+        if self._fetch is not None:
             with contextlib.suppress(Exception):  # it stays in the queue, for whoever asks for that batch
                 self.at(self._turn)
         return bool(self._queue) and isinstance(self._queue[0], Ended)
@@ -98,14 +98,14 @@ class Stream:
     def seek(self, epoch: int, iteration: Iteration) -> None:
         with self._changed:
             if self.rewinds:
-                self._changed.wait_for(lambda: not self._pulling)
+                self._changed.wait_for(lambda: not self._fetching)
                 self._queue.clear()
             elif self._queue and isinstance(self._queue[0], Ended):
                 self._queue.popleft()
             self._epoch, self._iteration = epoch, iteration
 
     def forget(self, error: BaseException) -> None:
-        """The consumer has seen this error. If the stream raised it, the batch is pulled again."""
+        """The consumer has seen this error. If the stream raised it, the batch is fetched again."""
         with self._changed:
             if self._queue and self._queue[0] is error:
                 self._queue.popleft()
@@ -124,16 +124,16 @@ class Stream:
                 return item
         return None
 
-    def _pull_one(self, pull: Callable[[int, Iteration], StreamBatch], epoch: int, iteration: Iteration) -> None:
+    def _fetch_one(self, fetch: Callable[[int, Iteration], StreamBatch], epoch: int, iteration: Iteration) -> None:
         items: list[StreamBatch | Exception] = []
         try:
-            arrival = pull(epoch, iteration)
-            items = [arrival] * bool(len(arrival)) + [Ended()] * arrival.last
+            fetched = fetch(epoch, iteration)
+            items = [fetched] * bool(len(fetched)) + [Ended()] * fetched.last
         except Exception as error:
             items = [error]
         finally:
             with self._changed:
-                self._pulling = False
+                self._fetching = False
                 self.put(*items)
 
 

@@ -44,7 +44,7 @@ class Sampler:
     last_batch: LastBatch
     seed: int
     orders: tuple[Order, ...]  # one per reader
-    _deals: Recent = field(default_factory=Recent, init=False, compare=False, repr=False)
+    _assignments: Recent = field(default_factory=Recent, init=False, compare=False, repr=False)
 
     @property
     def span(self) -> int:
@@ -67,16 +67,16 @@ class Sampler:
         return step if not position or self.last_batch == "wrap" or step.steps_left > 0 else self.step_at(epoch + 1, 0)
 
     def step_at(self, epoch: int, position: int, earlier: tuple[Segment, ...] = ()) -> "Step":
-        """`earlier` are the stretches in which a dealt epoch was consumed up to `position`."""
+        """`earlier` are the segments in which such an epoch was consumed up to `position`."""
         if not self.ordering.deals:
             return Step(self, epoch, position)
         own = Segment(position, self.batch_size, self.ranks, self.last_batch)
         unchanged = earlier and replace(earlier[-1], start=position) == own
         return Step(self, epoch, position, earlier if unchanged else (*earlier, own))
 
-    def deal(self, epoch: int, stretches: tuple[Segment, ...]) -> Assignment:
-        return self._deals.get_or_make(
-            (epoch, stretches), lambda: assign_epoch(self.ordering, self.orders[0].table(epoch), stretches)
+    def assignment(self, epoch: int, segments: tuple[Segment, ...]) -> Assignment:
+        return self._assignments.get_or_make(
+            (epoch, segments), lambda: assign_epoch(self.ordering, self.orders[0].table(epoch), segments)
         )
 
     def stand_ins(self, samples: Samples, attempt: int) -> Samples:
@@ -96,14 +96,14 @@ class Step:
     sampler: Sampler
     epoch: int
     position: int
-    stretches: tuple[Segment, ...] = ()  # if the epoch is dealt; the last is this step's
+    segments: tuple[Segment, ...] = ()  # if the epoch is assigned by a table; the last is this step's
     turn: int = field(default=0, compare=False)  # the executor sets it, for streams
 
     @property
     def steps_left(self) -> int:
         """In the epoch, with this one."""
-        if self.stretches:
-            return self._deal.steps_from(self.position)
+        if self.segments:
+            return self._assignment.steps_from(self.position)
         left, span = max(self._stop - self.position, 0), self.sampler.span
         return left // span if self.sampler.last_batch == "drop" else -(-left // span)
 
@@ -114,13 +114,13 @@ class Step:
 
     @property
     def samples_before(self) -> int:
-        """How many samples of the epoch this rank has had, if the epoch is not dealt."""
+        """How many samples of the epoch this rank has had, if the epoch is not assigned by a table."""
         return self._first // self.sampler.ranks
 
     @property
     def end(self) -> int:
-        if self.stretches:
-            return int(self._deal.ends[-self.steps_left])
+        if self.segments:
+            return int(self._assignment.ends[-self.steps_left])
         sampler, stop = self.sampler, self._stop
         end = self.position + sampler.span
         if sampler.last_batch != "partial":
@@ -132,11 +132,11 @@ class Step:
 
     @property
     def next(self) -> "Step":
-        return self.sampler.step(self.epoch, self.end, self.stretches)
+        return self.sampler.step(self.epoch, self.end, self.segments)
 
     def samples(self) -> Samples:
-        if self.stretches:
-            return self._dealt_samples()
+        if self.segments:
+            return self._assigned_samples()
         sampler = self.sampler
         positions = np.arange(self._first, self.end, sampler.ranks)
         epochs = np.full(len(positions), self.epoch)
@@ -147,9 +147,14 @@ class Step:
     def samples_left(self) -> int:
         """How many this rank has yet to take in the epoch, without padding."""
         sampler = self.sampler
-        if self.stretches:
-            deal = self._deal
-            return int((deal.owners[self.position - deal.start : deal.ends[-1] - deal.start] == sampler.rank).sum())
+        if self.segments:
+            assignment = self._assignment
+            return int(
+                (
+                    assignment.owners[self.position - assignment.start : assignment.ends[-1] - assignment.start]
+                    == sampler.rank
+                ).sum()
+            )
         stop = min(self._stop, sampler.length, self.position + self.steps_left * sampler.span)
         return len(range(self._first, stop, sampler.ranks))
 
@@ -167,23 +172,23 @@ class Step:
         return sampler.length - left % sampler.ranks if rounding else sampler.length
 
     @property
-    def _deal(self) -> Assignment:
-        return self.sampler.deal(self.epoch, self.stretches)
+    def _assignment(self) -> Assignment:
+        return self.sampler.assignment(self.epoch, self.segments)
 
-    def _dealt_samples(self) -> Samples:
-        sampler, deal = self.sampler, self._deal
-        step = slice(self.position - deal.start, self.end - deal.start)
-        own = deal.positions[step][deal.owners[step] == sampler.rank]
+    def _assigned_samples(self) -> Samples:
+        sampler, assignment = self.sampler, self._assignment
+        step = slice(self.position - assignment.start, self.end - assignment.start)
+        own = assignment.positions[step][assignment.owners[step] == sampler.rank]
         count = sampler.batch_size if sampler.last_batch == "pad" else max(len(own), 1)
         positions = np.resize(own if len(own) else self._padding(step), count)
         return self._rows(np.full(count, self.epoch), positions, np.arange(count) < len(own))
 
     def _padding(self, step: slice) -> Array:
         """For a rank that a step leaves out: samples of the same bucket, or else the last of its own shard."""
-        deal = self._deal
-        shard = deal.positions[deal.owners == self.sampler.rank]
+        assignment = self._assignment
+        shard = assignment.positions[assignment.owners == self.sampler.rank]
         has_buckets = self.sampler.ordering.buckets(shard[:0]) is not None
-        return np.asarray(deal.positions[step] if has_buckets or not len(shard) else shard[-1:])
+        return np.asarray(assignment.positions[step] if has_buckets or not len(shard) else shard[-1:])
 
     def _rows(self, epochs: Array, positions: Array, valid: Array) -> Samples:
         return Samples(epochs, positions, positions % self.sampler.length, valid, np.arange(len(valid)), self.turn)

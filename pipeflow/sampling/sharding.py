@@ -1,7 +1,7 @@
 """Sharing an epoch out among steps and ranks, for the orderings under which ranks do not simply take turns.
 
-The result depends on the batch size and the number of ranks. So after resuming with others, what the earlier deals
-left is dealt anew. Samples keep their positions in the global order, and with them their random draws.
+The result depends on the batch size and the number of ranks. So after resuming with others, the samples that are left
+are assigned anew. They keep their positions in the global order, and with them their random draws.
 """
 
 from dataclasses import dataclass
@@ -50,26 +50,28 @@ class Assignment:
         return len(self.ends) - int(self.ends.searchsorted(consumed, "right"))
 
 
-def assign_epoch(ordering: Ordering, table: Array, stretches: tuple[Segment, ...]) -> Assignment:
-    """The deal of the last stretch, given those before it."""
-    deal = _assign(ordering, table, np.arange(len(table)), stretches[0])
-    for stretch in stretches[1:]:
-        deal = _assign(ordering, table, np.sort(deal.positions[stretch.start - deal.start :]), stretch)
-    return deal
+def assign_epoch(ordering: Ordering, table: Array, segments: tuple[Segment, ...]) -> Assignment:
+    """The assignment of the last segment, given those before it."""
+    assignment = _assign(ordering, table, np.arange(len(table)), segments[0])
+    for segment in segments[1:]:
+        assignment = _assign(
+            ordering, table, np.sort(assignment.positions[segment.start - assignment.start :]), segment
+        )
+    return assignment
 
 
-def _assign(ordering: Ordering, table: Array, left: Array, stretch: Segment) -> Assignment:
+def _assign(ordering: Ordering, table: Array, left: Array, segment: Segment) -> Assignment:
     buckets, parts = ordering.buckets(table[left]), []
     for members in [left] if buckets is None else [left[buckets == bucket] for bucket in np.unique(buckets)]:
-        sizes = stretch.step_sizes(len(members))
+        sizes = segment.step_sizes(len(members))
         # A step takes its place where its middle sample stands in the global order, which interleaves the buckets.
         places = np.append(members[sizes.cumsum() - 1 - sizes // 2], len(table))
-        turns, owners = _turns(ordering.shard_keys(table[members]), len(members), stretch.ranks)
+        turns, owners = _turns(ordering.shard_keys(table[members]), len(members), segment.ranks)
         parts.append((members[turns], owners, places.repeat(np.append(sizes, len(members) - sizes.sum()))))
     positions, owners, places = map(np.concatenate, zip(*parts, strict=True))
     consumed = places.argsort(kind="stable")
     _, sizes = np.unique(places[places < len(table)], return_counts=True)
-    return Assignment(stretch.start, positions[consumed], owners[consumed], stretch.start + sizes.cumsum())
+    return Assignment(segment.start, positions[consumed], owners[consumed], segment.start + sizes.cumsum())
 
 
 def _turns(keys: Array | None, count: int, ranks: int) -> tuple[Array, Array]:

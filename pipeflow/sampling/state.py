@@ -26,7 +26,7 @@ def save(step: Step, fingerprints: list[str]) -> dict[str, Any]:
             {"fingerprint": mark, "shuffle": order.shuffle, "seed": order.seed, "sampler": order.fingerprint}
             for mark, order in readers
         ],
-        "stretches": [list(astuple(stretch)) for stretch in step.stretches if stretch.start < step.position],
+        "stretches": [list(astuple(segment)) for segment in step.segments if segment.start < step.position],
     }
 
 
@@ -58,7 +58,7 @@ def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed:
             )
         orders.append(replace(order, seed=_field(reader, "seed", int)))
     sampler = replace(sampler, seed=sampler.seed if keep_seed else seed, orders=tuple(orders))
-    return sampler.step(epoch, position, _stretches(_field(state, "stretches", list), sampler, epoch, position))
+    return sampler.step(epoch, position, _segments(_field(state, "stretches", list), sampler, epoch, position))
 
 
 def check_streams(state: Any, sampler: Sampler, *, any_batch_size: bool) -> None:
@@ -70,18 +70,18 @@ def check_streams(state: Any, sampler: Sampler, *, any_batch_size: bool) -> None
         raise StateError(f"this external source resumes only with the batch size that it had, which is {batch_size}")
 
 
-def _stretches(saved: list[Any], sampler: Sampler, epoch: int, position: int) -> tuple[Segment, ...]:
+def _segments(saved: list[Any], sampler: Sampler, epoch: int, position: int) -> tuple[Segment, ...]:
     if not (sampler.ordering.deals and position):
         return ()
-    if saved and all(map(_is_stretch, saved)):
-        stretches = tuple(Segment(*values) for values in saved)
-        starts = [*(stretch.start for stretch in stretches), position]
-        if starts[0] == 0 and starts == sorted(set(starts)) and position in sampler.deal(epoch, stretches).ends:
-            return stretches
+    if saved and all(map(_is_segment, saved)):
+        segments = tuple(Segment(*values) for values in saved)
+        starts = [*(segment.start for segment in segments), position]
+        if starts[0] == 0 and starts == sorted(set(starts)) and position in sampler.assignment(epoch, segments).ends:
+            return segments
     raise StateError(f"the loader state is damaged: the steps {saved} do not lead to position {position}")
 
 
-def _is_stretch(values: Any) -> bool:
+def _is_segment(values: Any) -> bool:
     if not isinstance(values, list) or list(map(type, values)) != [int, int, int, str]:
         return False
     return all(0 < count < 1 << 24 for count in values[1:3]) and values[3] in get_args(LastBatch)

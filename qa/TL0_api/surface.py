@@ -14,7 +14,18 @@ from pipeflow.core import dtypes
 from pipeflow.graph import registry
 
 PINNED = Path(__file__).with_name("api.txt")
-MODULES = ["", ".custom", ".custom.kernels", ".distributed", ".math", ".recipes", ".samplers", ".tfrecord", ".types"]
+MODULES = [
+    "",
+    ".custom",
+    ".custom.kernels",
+    ".distributed",
+    ".math",
+    ".recipes",
+    ".samplers",
+    ".testing",
+    ".tfrecord",
+    ".types",
+]
 MODULES += [
     f".auto_aug.{name}" for name in ("augmentations", "auto_augment", "core", "rand_augment", "trivial_augment")
 ]

@@ -9,7 +9,9 @@ import sys
 import pytest
 
 import pipeflow
+from pipeflow import custom
 from pipeflow.cli.demo import generate
+from pipeflow.custom import kernels
 from qa.support import ROOT
 
 EXAMPLES = ROOT / "docs" / "examples"
@@ -51,6 +53,11 @@ def test_guide(python):
 
 def test_writing_operators(python):
     python("-c", snippets("docs/writing-operators.md"))
+
+
+def test_the_authors_api_is_documented():
+    page = (ROOT / "docs" / "writing-operators.md").read_text()
+    assert [name for name in (*custom.__all__, *kernels.__all__) if f"`{name}`" not in page] == []
 
 
 def test_inspecting(python):
