@@ -8,7 +8,6 @@ import atexit
 import io
 import json
 import shutil
-import struct
 import tempfile
 from pathlib import Path
 
@@ -55,6 +54,8 @@ def clips(root, rng):
 
 def digits(root, rng):
     """{train,val}.tfrecord: printed digits, with the features image/encoded and image/class/label."""
+    from pipeflow.tfrecord import example_record  # as TensorFlow would write it
+
     for split, count in {"train": 800, "val": 200}.items():
         with (root / f"{split}.tfrecord").open("wb") as file:
             for label in rng.integers(10, size=count).tolist():
@@ -62,26 +63,7 @@ def digits(root, rng):
                 font = ImageFont.load_default(rng.uniform(18, 26))
                 ImageDraw.Draw(image).text(tuple(rng.uniform(12, 16, 2)), str(label), 255, font, anchor="mm")
                 image.rotate(rng.uniform(-15, 15), Image.Resampling.BILINEAR).save(png, "PNG")
-                file.write(_record(png.getvalue(), label))
-
-
-def _record(image, label):
-    """A framed `tf.train.Example`, written out here so that only the Keras example needs TensorFlow."""
-    from google_crc32c import value
-
-    def varint(n):
-        return bytes([n]) if n < 128 else bytes([n % 128 + 128]) + varint(n // 128)
-
-    def field(number, data):
-        return varint(8 * number + 2) + varint(len(data)) + data
-
-    def checked(data):
-        crc = value(data)
-        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
-
-    features = {b"image/encoded": field(1, field(1, image)), b"image/class/label": field(3, field(1, varint(label)))}
-    example = field(1, b"".join(field(1, field(1, name) + field(2, feature)) for name, feature in features.items()))
-    return checked(struct.pack("<Q", len(example))) + checked(example)
+                file.write(example_record({"image/encoded": png.getvalue(), "image/class/label": label}))
 
 
 def speech(root, rng):

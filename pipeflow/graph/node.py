@@ -32,6 +32,8 @@ class Origin:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """One call of an operator in a graph."""
+
     operator: "Operator"
     inputs: tuple["DataNode", ...]
     arguments: Mapping[str, "DataNode | Array"]

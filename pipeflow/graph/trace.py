@@ -196,6 +196,7 @@ def resolve_device(device: str) -> Place:
 
 
 def require_nodes(*inputs: object) -> None:
+    """Refuse anything but nodes, with advice."""
     for value in inputs:
         if not isinstance(value, DataNode):
             several = isinstance(value, tuple) and value and isinstance(value[0], DataNode)

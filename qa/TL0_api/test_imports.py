@@ -41,6 +41,7 @@ BEYOND_THE_AUTHORS_API = {
     "pipeflow.native.vector": "the Fourier transform needs vector types that follow LLVM's",
     "pipeflow.pipeline": "decoders.numpy runs its input once while tracing, to learn the arrays' type",
 }
+IMPORTERS = r"(importlib\.)?import_module|import_extra|__import__"
 BASE_INSTALL = {"PIL", "charset_normalizer", "cloudpickle", "filelock", "llvmlite", "numba", "numpy", "platformdirs"}
 BASE_INSTALL |= {"tqdm", *sys.stdlib_module_names}
 
@@ -52,9 +53,7 @@ def imports(node, *, in_functions=True, for_annotations=False):
         elif isinstance(child, ast.ImportFrom):
             names = (f"{child.module}.{alias.name}" for alias in child.names)
             yield from (name if name in MODULES else child.module for name in names)
-        elif isinstance(child, ast.Call) and re.search(
-            "import_module|import_extra|__import__", ast.unparse(child.func)
-        ):
+        elif isinstance(child, ast.Call) and re.fullmatch(IMPORTERS, ast.unparse(child.func)):
             # A name that is put together may be any module that fits its fixed parts.
             name = child.args[0]
             parts = name.values if isinstance(name, ast.JoinedStr) else [name] * isinstance(name, ast.Constant)
