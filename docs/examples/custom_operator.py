@@ -10,8 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from pipeflow import Loader, fn, pipeline_def
-from pipeflow.custom import between, emit, operator
-from pipeflow.families.image import Geometry, Window
+from pipeflow.custom import Geometry, Window, between, emit, operator
 
 
 @dataclass(frozen=True)

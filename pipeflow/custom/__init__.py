@@ -1,11 +1,12 @@
 """All that an operator may use. The built-in ones use it as anyone's would; docs/writing-operators.md shows how."""
 
+from typing import TYPE_CHECKING
+
 from pipeflow.core.cache import cache_root
 from pipeflow.core.dtypes import fits_float32, saturated
 from pipeflow.core.notices import log, progress
 from pipeflow.core.ragged import Ragged, address, starts, unrolled
 from pipeflow.core.spec import Extents, Spec
-from pipeflow.cuda.device import Gpu
 from pipeflow.external.decorator import sample_operator
 from pipeflow.families.array import ArrayOperator, CopyOperator, ViewOperator
 from pipeflow.families.grid import GridKernel, GridOperator, grid_kernel
@@ -49,6 +50,9 @@ from pipeflow.runtime.source import Dataset, Source, emit_reader
 from pipeflow.runtime.strided import Strided
 from pipeflow.sampling.random import derive_key
 
+if TYPE_CHECKING:  # for annotations only, as it needs CuPy
+    from pipeflow.cuda.device import Gpu as Gpu
+
 __all__ = [  # noqa: RUF022
     # Declaring an operator
     "operator",
@@ -82,7 +86,6 @@ __all__ = [  # noqa: RUF022
     "starts",
     "unrolled",
     "Strided",
-    "Gpu",
     "saturated",
     "fits_float32",
     "derive_key",

@@ -35,7 +35,7 @@ PLUGINS = [["base_iterator", "jax", "lightning", "pytorch", "ray"], ["paddle"], 
 INTERNAL = re.compile(
     r"pipeflow\.((Batch|BatchInfo|Tensor)\.__init__|(custom\.)?DataNode\.(__init__|check_visible|index|slot)"
     r"|Pipeline\.program|Loader\.peek"
-    r"|custom\.(Context\.(__init__|at|checked|failures|owners|repeated|resources|stage)|Fork\.guards|Gpu\.\w+"
+    r"|custom\.(Context\.(__init__|at|checked|failures|owners|repeated|resources|stage)|Fork\.guards"
     r"|Node\.(__init__|extents|guard|key)|\w+\.(is_constant|reader_options|sampling))"
     r"|auto_aug\.\w+\.([A-Z0-9]+|check_options|draw_index|options_of|subseed|translations|unsigned|without)"
     r"|distributed\.share_of_cores|samplers\.(?!Ordering)\w+\.(bound|buckets|deals|fingerprint|keyed_by_reader|length"

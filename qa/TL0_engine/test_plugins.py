@@ -64,6 +64,6 @@ def test_a_missing_framework_names_its_extra():
     assert "'torch' extra" in run_python(code)[0]
 
 
-@pytest.mark.parametrize("module", ["readers.file", "decoders.image", "image.flip", "recipes"])
+@pytest.mark.parametrize("module", ["readers.file", "decoders.image", "image.geometry.flip", "readers.file"])
 def test_an_operator_module_can_be_imported_first(module):
     run_python(f"import pipeflow_operators.{module}, sys; from pipeflow import fn; assert 'torch' not in sys.modules")

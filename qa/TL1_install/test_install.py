@@ -71,7 +71,7 @@ def test_package_is_installed_and_typed(home, package):
 
 
 def test_an_operator_module_can_be_imported_first(home):
-    run("venv/bin/python", "-c", "import pipeflow_operators.image.flip", cwd=home)
+    run("venv/bin/python", "-c", "import pipeflow_operators.image.geometry.flip", cwd=home)
 
 
 def test_ops(home):

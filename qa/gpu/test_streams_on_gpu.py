@@ -11,11 +11,12 @@ import pytest
 from pipeflow import DeviceError, fn, pipeline_def, recipes, types
 from pipeflow.core.ragged import Ragged
 from pipeflow.cuda import compiler
-from pipeflow.families.image import gpu as kernels
+from pipeflow.families.image import copying
 from pipeflow.families.image.tables import View
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
 from pipeflow.plugin.pytorch import Loader
+from pipeflow.runtime import copy_kernels
 from qa.support.conformance import picture
 from qa.support.gpu_checks import encode
 
@@ -123,19 +124,21 @@ def test_a_torch_tensor_is_read_after_its_producer_has_finished():
 
 
 def test_numbas_own_launcher_agrees_with_ours():
-    image, kernel = picture(9, 40), kernels._copier(1)
+    image, kernel = picture(9, 40), copy_kernels.on_gpu(1)
     view = View.of(Ragged.dense(image[None]), "HWC")
+    source = torch.from_numpy(image).cuda()
+    target = torch.zeros_like(source)
+    boxes = copying._boxes(view.table(view.flipped(np.array([[0, 1]]))), "cyx", source.data_ptr(), target.data_ptr())
+    torch.cuda.synchronize()
     with compiler.compiling(kernel, torch.cuda.get_device_capability()) as (cuda, entry, _):
-        arrays = tuple(
-            map(cuda.to_device, (view.table(view.flipped(np.array([[0, 1]]))), image.ravel(), image.ravel() * 0))
-        )
-        cuda.jit(entry)[kernel.grid(1, 9, 40), kernel.block[::-1]](arrays)
+        cuda.jit(entry)[kernel.grid(1, 1, 360), kernel.block[::-1]]((cuda.to_device(boxes),))
+        cuda.synchronize()
 
     @pipeline_def(batch_size=1)
     def define():
         return fn.flip(types.Constant(image, device="gpu"))
 
-    np.testing.assert_array_equal(arrays[2].copy_to_host().reshape(image.shape), image[:, ::-1])
+    np.testing.assert_array_equal(target.cpu(), image[:, ::-1])
     np.testing.assert_array_equal(define().run()[0].as_cpu().at(0), image[:, ::-1])
 
 

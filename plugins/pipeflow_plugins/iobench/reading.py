@@ -100,7 +100,7 @@ class Reading:
         if self.last_batch == "drop" and samples < self.batch_size * self.ranks.size:
             needed = f"a step takes {self.batch_size:,} on each of {self.ranks.size} rank(s)"
             raise DatasetError(f"there are {samples:,} samples, but {needed}. Lower the batch size")
-        module = pipeflow if self.framework == "none" else importlib.import_module(f"pipeflow.plugin.{self.framework}")
+        module = pipeflow if self.framework == "none" else importlib.import_module(f"pipeflow_plugins.{self.framework}")
         loader: pipeflow.Loader = module.Loader(pipe, self.last_batch)
         loader.set_epoch(epoch)
         return loader

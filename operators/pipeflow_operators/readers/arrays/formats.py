@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import struct
+import threading
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
@@ -19,6 +20,7 @@ from pipeflow_operators.codecs import npy
 from pipeflow_operators.readers.arrays.region import Window
 from pipeflow_operators.storage import Storage, is_url
 
+_HDF5_LOCK = threading.RLock()
 _OPEN_FILES = 32
 _GZIP, _SHUFFLE = 1, 2  # HDF5's numbers for these filters
 
@@ -111,7 +113,8 @@ class Hdf5(Format):
         super().__init__(storage)
         self._h5py = import_extra("h5py", "formats")
         # Some of h5py's low-level calls do not take its lock, and HDF5 corrupts its state if two threads are inside.
-        self._lock = self._h5py._objects.phil
+        # The lock is private. Without it, ours keeps at least pipeline threads apart.
+        self._lock = getattr(getattr(self._h5py, "_objects", None), "phil", _HDF5_LOCK)
         self._dataset = functools.lru_cache(_OPEN_FILES)(lambda path, key: _with_sources(self._open(path)[key]))
 
     def __reduce__(self) -> tuple[Any, ...]:
