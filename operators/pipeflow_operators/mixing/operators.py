@@ -1,7 +1,7 @@
 """mixup, CutMix and mosaic."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from pipeflow.custom import (
     Context,
     DataNode,
     DeviceName,
-    Gpu,
     Node,
     Numbers,
     PerSample,
@@ -30,6 +29,9 @@ from pipeflow_operators.mixing.kernels import BLEND, blender
 from pipeflow_operators.mixing.mixture import Mixture, Recipe, partners, require_alike
 from pipeflow_operators.random.gamma import BETA_DRAWS, beta_values
 from pipeflow_operators.tensor.one_hot import one_hot
+
+if TYPE_CHECKING:
+    from pipeflow.custom import Gpu
 
 _QUADRANTS = np.array([(0, 0), (1, 0), (0, 1), (1, 1)], bool)  # whether each lies right of the centre, and below it
 
@@ -51,7 +53,7 @@ class Mixup(Pair):
             raise ValueError(f"images are blended in float32, which cannot hold {inputs[0].dtype}. Cast them first")
         return super().infer(*inputs)
 
-    def prepare(self, node: Node, device: Gpu | None) -> None:
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
         blender(node.specs[0].dtype).prepare(node, device)
 
     def recipe(self, ctx: Context, images: Ragged, extents: Array, alpha: Array, probability: Array) -> Recipe:

@@ -1,7 +1,7 @@
 """Pillow's sharpness enhancement."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from pipeflow.custom import (
     DataNode,
     DeviceName,
     Frames,
-    Gpu,
     Node,
     PerSample,
     PixelOperator,
@@ -25,6 +24,9 @@ from pipeflow.custom import (
 )
 from pipeflow.types import Array
 from pipeflow_operators.image.checks import require_uint8
+
+if TYPE_CHECKING:
+    from pipeflow.custom import Gpu
 
 f32, i32, u64 = np.float32, np.int32, np.uint64
 
@@ -55,7 +57,7 @@ class Sharpness(PixelOperator):
     def check_type(self, dtype: np.dtype[Any]) -> None:
         require_uint8(dtype)
 
-    def prepare(self, node: Node, device: Gpu | None) -> None:
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
         CopyOperator().prepare(node, device)
         _sharpen_interior.prepare(node, device)
 
