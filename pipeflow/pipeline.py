@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 from pipeflow.building.definition import Definition
 from pipeflow.building.runner import Runner
-from pipeflow.building.settings import HINTS, Settings
+from pipeflow.building.settings import HINTS, MAX_SAMPLE_BYTES, Settings
 from pipeflow.core.dtypes import DataType
 from pipeflow.errors import GraphError, SampleError
 from pipeflow.graph.conversion import do_not_convert as do_not_convert
@@ -58,6 +58,8 @@ class Pipeline:
         on_error: What a bad sample does: "raise" a `SampleError`, or warn and "skip" or "replace" it.
         error_budget: How many samples this rank may skip or replace in an epoch. By default 100, or 1% of the data
             set if that is more.
+        max_sample_bytes: The most that an operator may make of one sample, by default 4 GiB. A larger one is a bad
+            sample, under `on_error`.
         optimize: False runs every operator by itself. A fused resize may round a value the other way, by one level,
             and a later operator such as `equalize` may magnify that.
         py_num_workers: Processes for each source with `parallel=True`. By default `num_threads`; 0 starts none.
@@ -75,6 +77,7 @@ class Pipeline:
     enable_conditionals = _Setting[bool]()
     on_error = _Setting[OnError]()
     error_budget = _Setting[int | None]()
+    max_sample_bytes = _Setting[int]()
     optimize = _Setting[bool]()
     py_num_workers = _Setting[int]()
 
@@ -90,6 +93,7 @@ class Pipeline:
         enable_conditionals: bool = False,
         on_error: OnError = "raise",
         error_budget: int | None = None,
+        max_sample_bytes: int = MAX_SAMPLE_BYTES,
         optimize: bool = True,
         py_num_workers: int | None = None,
         output_dtype: DataType | Sequence[DataType | None] | None = None,
@@ -102,7 +106,7 @@ class Pipeline:
             expected = {"dtype": output_dtype, "ndim": output_ndim, "layout": output_layout}
             self._settings = Settings(
                 *(batch_size, num_threads, device_id, seed, prefetch_queue_depth, enable_conditionals),
-                *(on_error, error_budget, optimize, py_num_workers, expected),
+                *(on_error, error_budget, optimize, py_num_workers, expected, max_sample_bytes),
             )
         self.max_batch_size = self.batch_size
         self._definition = Definition(self._settings, self)
@@ -128,7 +132,7 @@ class Pipeline:
         raise GraphError("the pipeline has no outputs: call set_outputs, or override define_graph")
 
     def set_outputs(self, *outputs: Any) -> None:
-        """Name the outputs: one or more nodes, or one dict of them."""
+        """Name the outputs: nodes, which may be nested in tuples, lists and dicts."""
         self._definition.set_outputs(*outputs)
 
     def keep(self, effect: Node) -> None:
@@ -152,7 +156,7 @@ class Pipeline:
     # Running
 
     def run(self, **inputs: Any) -> Any:
-        """The next batch of an endless stream: a tuple of `Batch`, or a dict if the outputs were one.
+        """The next batch of an endless stream: a tuple of `Batch`, or the nesting that the outputs were given in.
 
         Batches are full, except where a bad sample is left out. `on_error="replace"` keeps those full too.
         An external source may give shorter ones, and when it ends this raises `StopIteration` until `reset`.

@@ -1,8 +1,7 @@
 """A pipeline's graph: traced, settled and compiled."""
 
-import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 from pipeflow import cuda
 from pipeflow.building.passes import compile_graph
 from pipeflow.building.settings import Settings
+from pipeflow.building.structure import flatten
 from pipeflow.errors import GraphError, SampleError
 from pipeflow.graph.builtin import Transfer
 from pipeflow.graph.conversion import converted
@@ -82,19 +82,13 @@ class Definition:
             error.add_note(f"A source that is fed was taken for 1-d uint8, as it has no data yet. {_DECLARE}.")
 
     def set_outputs(self, *outputs: Any) -> None:
-        """Name the outputs: one or more nodes, or one dict of them."""
+        """Name the outputs: nodes, which may be nested in tuples, lists and dicts."""
         if self.program:
             raise GraphError("the pipeline is already built")
         returned = outputs[0] if len(outputs) == 1 else outputs
-        if isinstance(returned, Mapping):
-            keys, values = list(returned), list(returned.values())
-            self.structure = lambda items: dict(zip(keys, items, strict=True))
-        elif isinstance(returned, tuple | list):
-            values, self.structure = list(returned), tuple
-        else:
-            values, self.structure = [returned], operator.itemgetter(0)
-        if not values or any(value is None or isinstance(value, tuple | list | Mapping) for value in values):
-            raise GraphError(f"a pipeline's outputs are a node, or a flat tuple or dict of nodes, not {returned!r}")
+        values, self.structure = flatten(returned)
+        if not values or any(value is None for value in values):
+            raise GraphError(f"a pipeline's outputs are nodes, alone or in tuples, lists and dicts, not {returned!r}")
         graph = Graph(tuple(v if isinstance(v, DataNode) else constant(v) for v in values), effects=self._effects)
         names = [node.name for node in graph.nodes if node.name is not None]
         if repeated := {name for name in names if names.count(name) > 1}:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
+from pipeflow.runtime import agreement
 from pipeflow.runtime.program import Program
 from pipeflow.runtime.streams import Iteration
 from pipeflow.sampling import state
@@ -17,8 +18,16 @@ class Position:
     def __init__(self, program: Program, sampler: Sampler) -> None:
         self._program = program
         self.step = sampler.step(0)
+        self._moved = False
+        if sampler.like_dali:
+            agreement.warn_of_lengths({node: order.length for node, order in program.orders.items()})
+        else:
+            agreement.warn_of_seeds(program.options)
 
     def advance(self) -> None:
+        first, self._moved = not self._moved, True
+        if first and self.step.sampler.ranks == 1:  # no sooner, as a framework may yet shard the loader
+            agreement.warn_if_unsharded(self._program.sources)
         self.step = self.step.next
 
     def begin(self, epoch: int) -> None:

@@ -15,7 +15,7 @@ from pipeflow.errors import DatasetError
 from pipeflow.graph.builtin import Merge
 from pipeflow.graph.node import DataNode, Graph, Node
 from pipeflow.native.tasks import run_chain
-from pipeflow.runtime import strided
+from pipeflow.runtime import agreement, strided
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.source import Dataset, ReaderOptions, Source
 from pipeflow.runtime.streamed import Streamed
@@ -56,6 +56,7 @@ class Program:
         self.device = device
         self._opened = opened
         self._trial = trial
+        self._leader: Node | None = None  # see `like_dali`
         self.sources = {node: node.operator for node in graph.nodes if isinstance(node.operator, Source)}
         self.options = {node: source.reader_options for node, source in self.sources.items()}
         self.datasets: dict[Node, Dataset] = {node: opened.open(node, source) for node, source in self.sources.items()}
@@ -86,26 +87,29 @@ class Program:
     def sampler(self, batch_size: int, seed: int, last_batch: LastBatch) -> Sampler:
         if not self.sources:
             return Sampler(_ENDLESS, batch_size, 0, 1, last_batch, seed, ())
-        options = next(iter(self.options.values()))
-        # Scripts often seed each rank differently, but all ranks must shuffle alike.
-        default = seed if options.num_shards == 1 else 0
-        orders = tuple(replace(order, seed=default if n.seed is None else n.seed) for n, order in self.orders.items())
-        rank, ranks = operator.index(options.shard_id), operator.index(options.num_shards)  # states must be plain JSON
-        sampler = Sampler(orders[0].length, batch_size, rank, ranks, last_batch, seed, orders)
-        if not sampler.steps:
-            raise ValueError(f"dropping leaves nothing: a step takes {sampler.span} of {sampler.length} samples")
-        return sampler
+        if self._leader is None:
+            self._check_alike({node: f"{order.length} samples" for node, order in self.orders.items()})
+        return self._sampler(batch_size, seed, last_batch, self._leader)
 
     def endless_sampler(self, batch_size: int, seed: int) -> Sampler:
         """`Pipeline.run`'s. Its batches run on into the next epoch, unless epochs are to be kept apart."""
-        apart = self._steps_are_shaped or any(options.pad_last_batch for options in self.options.values())
-        return self.sampler(batch_size, seed, "pad" if apart else "wrap")
+        if not self.sources:
+            return self.sampler(batch_size, seed, "wrap")
+        apart = self._steps_are_shaped or self._repeats_last
+        return self._sampler(batch_size, seed, "pad" if apart else "wrap", next(iter(self.sources)))
+
+    @contextlib.contextmanager
+    def like_dali(self, reader_name: str) -> Iterator[None]:
+        """Loaders that are made in this block follow one reader's epochs, in the order that DALI's scripts expect."""
+        self._leader = next(node for node in self.sources if reader_name == (node.name or node.key))
+        try:
+            yield
+        finally:
+            self._leader = None
 
     def indices(self, sampler: Sampler, samples: Samples, reader: int = 0) -> Array:
         """The samples' indices in a reader's data set."""
-        if not self.sources:
-            return samples.picks
-        return sampler.orders[reader].indices(samples.epochs, samples.picks)
+        return sampler.indices(samples, reader) if self.sources else samples.picks
 
     def fetch(self, ctx: Context, sampler: Sampler, **arguments: Array) -> Ragged | tuple[Ragged, ...]:
         """What the reader `ctx.node` gives for the context's samples."""
@@ -135,15 +139,33 @@ class Program:
             node = node.inputs[0].node
         return list(self.sources).index(node) if node in self.sources else 0
 
+    def _sampler(self, batch_size: int, seed: int, last_batch: LastBatch, leader: Node | None) -> Sampler:
+        like_dali, leader = leader is not None, leader or next(iter(self.sources))
+        seeds = agreement.order_seeds(self.options, seed, like_dali=like_dali)
+        orders = tuple(replace(order, seed=key) for order, key in zip(self.orders.values(), seeds, strict=True))
+        options, length = self.options[leader], self.orders[leader].length
+        rank, ranks = operator.index(options.shard_id), operator.index(options.num_shards)  # states must be plain JSON
+        repeats_last = like_dali and last_batch == "pad" and self._repeats_last
+        sampler = Sampler(length, batch_size, rank, ranks, last_batch, seed, orders, like_dali, repeats_last)
+        if not sampler.steps:
+            raise ValueError(f"dropping leaves nothing: a step takes {sampler.span} of {sampler.length} samples")
+        return sampler
+
+    @property
+    def _repeats_last(self) -> bool:
+        return any(options.pad_last_batch for options in self.options.values())
+
     @property
     def _steps_are_shaped(self) -> bool:
         return any(s.sampler and (s.sampler.deals or s.sampler.rounding) for s in self.options.values())
 
-    def _check_readers_agree(self) -> None:
-        kinds = {n: (self.orders[n].length, s.shard_id, s.num_shards) for n, s in self.options.items()}
-        if len(set(kinds.values())) > 1:
-            listed = "; ".join("{} has {} samples, shard {} of {}".format(n.origin, *kind) for n, kind in kinds.items())
+    def _check_alike(self, descriptions: dict[Node, str]) -> None:
+        if len(set(descriptions.values())) > 1:
+            listed = "; ".join(f"{node.origin} has {description}" for node, description in descriptions.items())
             raise DatasetError(f"the readers of one pipeline share its epochs, so they must agree: {listed}")
+
+    def _check_readers_agree(self) -> None:
+        self._check_alike({node: f"shard {s.shard_id} of {s.num_shards}" for node, s in self.options.items()})
         for pair in itertools.combinations(self.sources, 2):
             first, second = (self.options[node].sampler for node in pair)
             alike = len({(self.orders[node].fingerprint, self.orders[node].size) for node in pair}) == 1

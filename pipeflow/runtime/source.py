@@ -69,14 +69,15 @@ class ReaderOptions:
 
     Args:
         random_shuffle: Permute the whole data set anew each epoch.
-        shuffle_after_epoch: The same as `random_shuffle`.
-        shuffle_after_epoch_seed: The same as `seed`.
+        shuffle_after_epoch: The same. Under `run` and DALI's iterators, all readers that have it share one order.
+        shuffle_after_epoch_seed: Keys either shuffle, in place of `seed`. It must be the same on all ranks.
         sampler: Another order, from `pipeflow.samplers`.
         shard_id: This rank.
         num_shards: The number of ranks.
         stick_to_shard: Shown by `reader_meta`. A rank always takes the same positions of each epoch's order.
-        pad_last_batch: Make `Pipeline.run` pad each epoch to whole batches instead of running on into the next.
-        seed: Keys the shuffle. It must be the same on all ranks.
+        pad_last_batch: Make `Pipeline.run` and DALI's iterators fill an epoch's last batch with its last sample.
+        seed: Keys the shuffle. With several shards, a `Loader` needs it to be the same on all ranks, and `run` and
+            DALI's iterators use a fixed key instead.
     """
 
     hints: ClassVar = (  # DALI's arguments for its shuffle buffer and its I/O
@@ -127,6 +128,7 @@ class Source(Operator):
     uploads: ClassVar[bool] = False  # whether `device` may name the GPU, to which the outputs are then copied
 
     reader_options: ReaderOptions = field(default_factory=ReaderOptions)
+    shard_is_given: bool = False
 
     @property
     def scattered(self) -> bool:
@@ -142,6 +144,7 @@ class Source(Operator):
 @forwarding(ReaderOptions)
 def emit_reader(source: Source, /, **keywords: Any) -> tuple[DataNode, ...]:
     """Add a reader's node. Keywords other than those that all readers take become the node's arguments."""
+    source = replace(source, shard_is_given="num_shards" in keywords)
     options = take_options(ReaderOptions, keywords)
     device, source = options.device, replace(source, reader_options=options)
     place = resolve_device(device or "cpu") if source.uploads else "cpu"

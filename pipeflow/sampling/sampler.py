@@ -44,6 +44,8 @@ class Sampler:
     last_batch: LastBatch
     seed: int
     orders: tuple[Order, ...]  # one per reader
+    like_dali: bool = False  # under `run` and DALI's iterators, where `length` need not be that of every order
+    repeats_last: bool = False  # whether padding is a rank's last sample, and not the epoch's first ones
     _assignments: Recent = field(default_factory=Recent, init=False, compare=False, repr=False)
 
     @property
@@ -78,6 +80,20 @@ class Sampler:
         return self._assignments.get_or_make(
             (epoch, segments), lambda: assign_epoch(self.ordering, self.orders[0].table(epoch), segments)
         )
+
+    def indices(self, samples: Samples, reader: int) -> Array:
+        """The samples' indices in a reader's data set."""
+        order, epochs = self.orders[reader], samples.epochs
+        if order.length == self.length and (not self.repeats_last or self.ordering.rounding):
+            return order.indices(epochs, samples.picks)
+        replaced = samples.picks != samples.positions % self.length
+        places = np.where(replaced, samples.picks, samples.positions)  # those of padding lie past the end
+        if order.length != self.length:  # it goes through epochs of its own
+            taken = self.steps * self.span if self.last_batch in ("pad", "drop") else self.length
+            padding = -order.length % self.span if self.repeats_last else 0
+            epochs, places = np.divmod(epochs * taken + places, order.length + padding)
+        last = max(range(self.rank, order.length, self.ranks)[-1:], default=order.length - 1)
+        return order.indices(epochs, np.where(places < order.length, places, last))
 
     def stand_ins(self, samples: Samples, attempt: int) -> Samples:
         """The same rows with other data. Successive attempts go through a permutation, so none is tried twice."""
@@ -180,7 +196,8 @@ class Step:
         step = slice(self.position - assignment.start, self.end - assignment.start)
         own = assignment.positions[step][assignment.owners[step] == sampler.rank]
         count = sampler.batch_size if sampler.last_batch == "pad" else max(len(own), 1)
-        positions = np.resize(own if len(own) else self._padding(step), count)
+        given = own if len(own) else self._padding(step)
+        positions = given.take(np.arange(count), mode="clip" if sampler.repeats_last else "wrap")
         return self._rows(np.full(count, self.epoch), positions, np.arange(count) < len(own))
 
     def _padding(self, step: slice) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 from pipeflow import Batch, Loader, Pipeline, Tensor
-from pipeflow.pipeline import runner_of
+from pipeflow.building.structure import map_leaves
 from pipeflow.sampling.sampler import Sampler, Step
 
 
@@ -95,7 +95,9 @@ class GenericIterator:
 
     def _follow(self, reader_name: str) -> None:
         meta, *_ = (pipe.reader_meta(reader_name) for pipe in self._pipes)
-        self.loaders = [self.loader_type(pipe, self._last_batch) for pipe in self._pipes]
+        for pipe in self._pipes:
+            with pipe.program.like_dali(reader_name):
+                self.loaders.append(self.loader_type(pipe, self._last_batch))
         if len({len(loader) for loader in self.loaders}) > 1:
             raise ValueError(f"the pipelines' epochs differ in steps: {[len(loader) for loader in self.loaders]}")
         if meta["pad_last_batch"] or self._last_batch == "drop":
@@ -172,8 +174,7 @@ class GenericIterator:
                 return self.convert(pipe, batch.as_tensor())[:kept]
             return [self.convert(pipe, sample) for sample in batch][:kept]
 
-        batches = outputs.values() if isinstance(outputs, dict) else outputs
-        return runner_of(pipe).definition.structure([convert(batch) for batch in batches])
+        return map_leaves(convert, outputs)
 
     def _named(self, outputs: Any) -> dict[str, Any]:
         if isinstance(outputs, dict):

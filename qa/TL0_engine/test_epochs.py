@@ -142,4 +142,4 @@ def test_two_readers_stay_paired():
 
 def test_readers_of_different_lengths_are_refused():
     with pytest.raises(DatasetError, match=r"30 samples.*31 samples"):
-        two_readers(30, 31).build()
+        Loader(two_readers(30, 31))

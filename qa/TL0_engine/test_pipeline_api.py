@@ -147,9 +147,8 @@ def test_mistakes_name_the_users_line_while_tracing(message):
 @pytest.mark.parametrize(
     ("graph", "message"),
     [
-        (lambda x: None, "outputs are a node"),
-        (lambda x: (), "outputs are a node"),
-        (lambda x: (x, (x, x)), "outputs are a node"),
+        (lambda x: None, "outputs are nodes"),
+        (lambda x: (), "outputs are nodes"),
         (lambda x: x if x else None, "no truth value"),
         (lambda x: (fn.random.normal(name="n"), fn.random.uniform(name="n")), "'n' is used more than once"),
     ],
