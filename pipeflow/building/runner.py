@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from pipeflow.building.definition import Definition
 from pipeflow.errors import DeviceError, GraphError
+from pipeflow.runtime import forking
 from pipeflow.runtime.delivery import BatchInfo, Delivery
 from pipeflow.runtime.executor import Executor
 from pipeflow.runtime.failures import FailureLog
@@ -34,17 +36,25 @@ class Runner:
         self._close_streams = weakref.finalize(self, _close_all, definition.streams.values())
         self._closed = False
         self._set_up = 0  # calls of `iter_setup` whose batches have not been taken
+        self._locks: dict[int, threading.RLock] = {}
+        self._unanswered: int | None = None  # the turn of inputs whose `run` raised
+
+    @property
+    def turn(self) -> "threading.RLock":
+        """Held while a batch is taken, so that each thread gets its own. A forked child has a fresh one."""
+        return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
 
     @property
     def program(self) -> Program:
         """Builds it if need be, which waits for the first batch of each source that is fed."""
         definition = self.definition
         if definition.program is None:
-            definition.begin_tracing()
-            with contextlib.suppress(Ended):
-                self._call_iter_setup(definition.feeds, 1)
-            while not definition.build():
-                next(feed for feed in definition.feeds if not feed.seen).wait_for_first()
+            with self.turn:
+                definition.begin_tracing()
+                with contextlib.suppress(Ended):
+                    self._call_iter_setup(definition.feeds, 1)
+                while not definition.build():
+                    next(feed for feed in definition.feeds if not feed.seen).wait_for_first()
         assert definition.program is not None
         return definition.program
 
@@ -89,21 +99,37 @@ class Runner:
     def endless(self) -> Position:
         return Position(self.program, self.program.endless_sampler(self.settings.batch_size, self.settings.seed))
 
-    def run(self) -> list[Batch]:
+    def run(self, feed: Callable[[], None] | None = None) -> list[Batch]:
+        """`feed` gives the sources this caller's inputs, with no other caller's in between."""
         batches: list[Batch] = []
-        while not batches:
-            try:
-                batches, _ = self.fetch(self.endless.step)
-            except Ended:
-                raise StopIteration from None
-            self.endless.advance()
+        with self.turn:
+            if feed:
+                self._drop_unanswered()
+                feed()
+                self._unanswered = self.program.streams.turn
+            while not batches:
+                try:
+                    batches, _ = self.fetch(self.endless.step)
+                except Ended:
+                    raise StopIteration from None
+                self.endless.advance()
         return batches
 
     def reset(self) -> None:
-        if (program := self.definition.program) and any(stream.has_ended() for stream in program.streams):
-            self._seek_streams(epoch := program.streams.epoch + 1, 0)
-            if not program.sources:
-                self.endless.begin(epoch)
+        with self.turn:
+            if (program := self.definition.program) and any(stream.has_ended() for stream in program.streams):
+                self._seek_streams(epoch := program.streams.epoch + 1, 0)
+                if not program.sources:
+                    self.endless.begin(epoch)
+
+    def _drop_unanswered(self) -> None:
+        """What is left of a call that raised must not be the answer to the next one's inputs."""
+        if self._unanswered is None or self._unanswered != (streams := self.program.streams).turn:
+            return
+        if sum(bool(feed.waiting) for feed in self._fed) == len(streams):
+            self.running_executor().cancel()
+            streams.advance()
+            self.endless.advance()
 
     # Threads
 
@@ -115,8 +141,11 @@ class Runner:
                 raise DeviceError("CUDA cannot be used after fork. Build the pipeline in a spawned process instead")
             if self.executor and program.streams:
                 raise RuntimeError("an external source that has run cannot be used after fork. Make a new pipeline")
+            if forking.is_torn(self.executor):
+                raise RuntimeError("this process was forked in the middle of a batch. Make a new pipeline in it")
             threads, depth = settings.num_threads, settings.prefetch_queue_depth
             self.executor = self.executor_type(program, threads, depth, self.log.on_error, device)
+            self.executor.max_sample_bytes = settings.max_sample_bytes
             self._stop.detach()  # the executor closes the program, once its threads are done with it
             self._stop = weakref.finalize(self, self.executor.close)  # also runs at exit
         return self.executor

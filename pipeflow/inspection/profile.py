@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -42,6 +43,7 @@ class Stage:
     python: float  # the part of the phases that is one Python call per sample
     blocked: float  # in the stage, but not running
     output_bytes: float
+    tallies: Mapping[str, int] = field(default_factory=dict, hash=False)  # sums over all batches; see `Context.tally`
 
     @property
     def cpu(self) -> float:
@@ -67,16 +69,26 @@ class Profile:
     def of(cls, counters: Counters, graph: Graph, threads: int, depth: int) -> "Profile":
         if not counters.batches:
             raise RuntimeError("a profile needs at least two batches")
-        stages = []
+        stages, tallies = [], list(counters.tallies.items())
         for node in graph.nodes:
             runs = max(counters.runs[node], 1)
             sums = {measure: counters.seconds[node, measure] for measure in (*PHASES, "planning", "python", "blocked")}
             means = {key: total / runs for key, total in (sums | {"output_bytes": counters.output_bytes[node]}).items()}
-            stages.append(Stage(stage_name(node), node.origin.location, node.operator.phase == "read", **means))
+            own = {label: count for (stage, label), count in tallies if stage is node}
+            reads = node.operator.phase == "read"
+            stages.append(Stage(stage_name(node), node.origin.location, reads, **means, tallies=own))
         seconds, ready = counters.last - counters.first, counters.ready / counters.batches
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         totals = counters.batches, counters.samples, seconds, counters.waited / seconds
         return cls(tuple(stages), *totals, ready, depth, threads, peak, tuple(counters.spans.copy()))
+
+    @property
+    def tallies(self) -> dict[str, int]:
+        """What the operators have counted in all batches made so far, prefetched ones included, by label."""
+        totals = Counter[str]()
+        for stage in self.stages:
+            totals.update(stage.tallies)
+        return dict(totals)
 
     @property
     def verdict(self) -> str:
@@ -130,6 +142,9 @@ class Profile:
             times = "".join(f"{row[key] * 1e3:10.2f}" if row[key] else f"{'-':>10}" for key in measures)
             share = row["cpu"] / rows["all"]["cpu"]
             lines.append(f"{name:{width}}{times}{share:11.0%}{row['output_bytes'] / 1e6:11.1f}")
+        for stage in self.stages:
+            if counts := ", ".join(f"{label}: {count:,}" for label, count in stage.tallies.items() if count):
+                lines.append(printable(f"{stage.name} counted {counts}"))
         return "\n".join(
             [
                 f"{self.samples / self.seconds:,.0f} samples/s over {self.batches:,} batches, {self.threads} threads",

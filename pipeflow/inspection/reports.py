@@ -99,5 +99,6 @@ def _aside(runner: Runner, program: Program) -> Iterator[Executor]:
     on_error: OnError = "replace" if runner.settings.on_error == "replace" and replay.mixes(program) else "skip"
     threads, depth = runner.settings.num_threads, runner.settings.prefetch_queue_depth
     executor = Executor(program.borrowed(), threads, depth, on_error, runner.definition.device)
+    executor.max_sample_bytes = runner.settings.max_sample_bytes
     with contextlib.closing(executor):
         yield executor

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Observer: TypeAlias = Callable[["Context", Array, list[Any]], None]  # is shown each node's rows and outputs
 
+NO_LIMIT = 1 << 52  # bytes; a float counts exactly up to here
 _SAMPLES_PER_LIGHT_HELPER = 32
 
 
@@ -47,6 +48,12 @@ class Resources:
     cancelled: Array  # one flag, which compiled code reads too
     counters: Counters
     observer: Observer | None
+    max_sample_bytes: int = NO_LIMIT
+
+    @cached_property
+    def unlimited(self) -> "Resources":
+        """For copying finished samples, which can no longer fail."""
+        return Resources(self.workers, self.pool, self.gpu, self.cancelled, self.counters, self.observer)
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,7 @@ class Context:
 
     def ragged_uniform(self, counts: Array) -> Array:
         """`counts[i]` draws for each sample i, end to end."""
+        self.require_room(counts * 8.0)
         return random.uniform(self._key, self.samples.epochs, self.samples.positions, counts)
 
     def streams(self) -> Array:
@@ -122,6 +130,16 @@ class Context:
                 self.fail(index, ValueError(complaint(index)))
             raise Rejected
 
+    def require_room(self, sizes: Array) -> None:
+        """Fail the samples for which an array of `sizes[i]` bytes would exceed the pipeline's `max_sample_bytes`.
+
+        `allocate` does this by itself. Call it before making large arrays in any other way.
+        """
+        if sizes.sum() > (limit := self.resources.max_sample_bytes):
+            totals = sizes if self.owners is None else np.bincount(self.owners, sizes)[self.owners]
+            advice = f"more than max_sample_bytes={limit:,}. If that is meant, give the pipeline a higher limit"
+            self.require(totals <= limit, lambda i: f"the sample needs {totals[i]:,.0f} bytes here, {advice}")
+
     def checked(self, arguments: Mapping[str, Array]) -> dict[str, Array]:
         """The node's arguments, shaped and tested by its operator's rules."""
         return {name: self._checked(name, values) for name, values in arguments.items()}
@@ -129,9 +147,14 @@ class Context:
     def _checked(self, name: str, values: Array) -> Array:
         if (rule := self.node.operator.rules.get(name)) is None:
             return values
-        shaped = rule.shaped(name, values)
-        if isinstance(self.node.arguments[name], DataNode):  # constants were tested while tracing
-            self.require(rule.accepts(shaped), lambda i: rule.complaint(name, values[i]))
+        if not isinstance(self.node.arguments[name], DataNode):  # constants were tested while tracing
+            return rule.shaped(name, values)
+        try:
+            shaped = rule.shaped(name, values)
+        except ValueError as error:
+            self.fail_all(dict.fromkeys(range(self.size), error))
+            raise Rejected from None
+        self.require(rule.accepts(shaped), lambda i: rule.complaint(name, values[i]))
         return shaped
 
     def stop_at_failures(self) -> None:
@@ -143,11 +166,13 @@ class Context:
 
     def allocate(self, shapes: Array, dtype: Any, *, on_gpu: bool | None = None) -> Ragged:
         """An unfilled, packed batch, by default on the node's device."""
-        sizes = shapes.prod(axis=1)
-        size = int(sizes.sum()) * np.dtype(dtype).itemsize
+        counts, itemsize = shapes.prod(axis=1, dtype=float), np.dtype(dtype).itemsize  # integers could wrap round
+        size = int(counts.sum()) * itemsize
+        if size > self.resources.max_sample_bytes and len(shapes) == self.size:
+            self.require_room(counts * itemsize)
         on_gpu = self.node.device == "gpu" if on_gpu is None else on_gpu
         data = self.gpu.allocate(size) if on_gpu else self.resources.pool.host_array(size)
-        return Ragged(data.view(dtype), shapes, starts(sizes))
+        return Ragged(data.view(dtype), shapes, starts(counts.astype(np.int64)))
 
     def stack(self, samples: Sequence[Any], output: int = 0) -> Ragged:
         """Copy arrays, all on one device, into a batch for one of the node's outputs. None is a failed sample."""
@@ -182,6 +207,12 @@ class Context:
         output = self.allocate(shapes, self.node.specs[0].dtype)
         strided.copy_samples(self, output, parts)
         return output
+
+    # Profiles
+
+    def tally(self, label: str, count: int = 1) -> None:
+        """Count something, such as the samples that took one route. `Pipeline.profile` shows the sums."""
+        self.resources.counters.tally(self.stage or self.node, label, count)
 
     # Parallel work
 

@@ -31,6 +31,7 @@ class Counters:
         self.seconds: defaultdict[tuple[Node, str], float] = defaultdict(float)
         self.output_bytes: Counter[Node] = Counter()
         self.runs: Counter[Node] = Counter()
+        self.tallies: Counter[tuple[Node, str]] = Counter()
         self.spans: deque[Span] = deque(maxlen=_RECENT_SPANS)
         self.batches = self.samples = self.ready = 0  # the last sums the finished batches at each request
         self.waited = self.first = self.last = 0.0
@@ -66,6 +67,10 @@ class Counters:
         self._add(
             stage, {"blocked": max(wall - cpu, 0), **{key: cpu * share for key, share in shares.items()}}, started[0]
         )
+
+    def tally(self, stage: Node, label: str, count: int) -> None:
+        with self._lock:
+            self.tallies[stage, label] += int(count)
 
     def took_batch(self, asked: float, samples: int, ready: int) -> None:
         """The first batch only starts the clock, since it waits for everything to get going."""

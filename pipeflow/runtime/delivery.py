@@ -60,7 +60,7 @@ def produce(program: Program, step: Step, on_error: OnError, resources: Resource
     picks, valid, rows, outputs = samples.picks.copy(), samples.valid, result.rows, result.outputs
     # Padding repeats a sample whose failure is reported at its own turn.
     failures = [error for row, error in sorted(result.failures.items()) if valid[row]]
-    contexts = [Context(resources, output.node, samples, sampler.seed) for output in program.graph.outputs]
+    contexts = [Context(resources.unlimited, output.node, samples, sampler.seed) for output in program.graph.outputs]
     if result.failures:
         failed = np.array(sorted(result.failures))
         if on_error != "replace":

@@ -19,7 +19,7 @@ from pipeflow.runtime.program import Program
 from pipeflow.sampling.sampler import Sampler, Samples
 
 _QUICKER_TO_COPY = 8  # values of a constant, for which broadcasting costs more
-_schedules: WeakKeyDictionary[Graph, Sequence[Node]] = WeakKeyDictionary()
+_schedules: WeakKeyDictionary[Graph, Sequence["_Turn"]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -29,6 +29,16 @@ class Result:
     rows: Array  # which of the requested rows they are
     outputs: list[Ragged] = field(default_factory=list)
     failures: dict[int, SampleError] = field(default_factory=dict)  # by requested row
+
+
+class _Turn(NamedTuple):
+    node: Node
+    kept: list[int]  # the outputs that something uses
+    freed: list[Slot]  # the values that nothing uses after it
+
+
+class _Uneven(Exception):
+    """An argument's shape differs between the samples."""
 
 
 class _Value(NamedTuple):
@@ -46,15 +56,18 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
     """Run every node on the samples of its branch. No operator sees a sample again once it has failed."""
     result, alive = Result(np.arange(len(samples))), np.ones(len(samples), bool)
     values: dict[Slot, _Value] = {}
-    uses_left = dict(program.graph.uses)
-    for node in _schedule(program.graph):
+    for node, kept, freed in _schedule(program.graph):
         outputs: Sequence[_Value] | None = None
         started = resources.counters.start_stage()
         while outputs is None:
             rows = result.rows if node.guard is None else values[node.guard.slot].rows
             rows = rows[alive[rows]] if result.failures else rows
             ctx = Context(resources, node, samples if len(rows) == len(samples) else samples.take(rows), sampler.seed)
-            outputs = _run_node(program, ctx, sampler, rows, values) if len(rows) else [_Value(rows)] * len(node.specs)
+            try:
+                outputs = _run_node(program, ctx, sampler, rows, values)
+            except MemoryError:
+                if not _blame_for_memory(program, ctx, sampler, rows, values):
+                    raise
             if ctx.failures:
                 result.failures |= {int(rows[i]): _error(program, ctx, sampler, i) for i in ctx.failures}
                 alive[rows[list(ctx.failures)]] = False
@@ -66,37 +79,48 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
         resources.counters.end_stage(node, started, sum(batch.data.nbytes for batch in batches))
         if resources.observer:
             resources.observer(ctx, outputs[0].rows, batches)
-        values.update({(node, n): value for n, value in enumerate(outputs) if (node, n) in uses_left})
-        for value in node.dependencies:
-            uses_left[value.slot] -= 1
-            if not uses_left[value.slot]:
-                del values[value.slot]
+        for n in kept:
+            values[node, n] = outputs[n]
+        for slot in freed:
+            del values[slot]
     taken: set[int] = set()  # reshaping shares memory, and writing to one output must not change another
     for output in program.graph.outputs:
         batch = values[output.slot].at(result.rows)
         if (start := address(batch.data)) in taken:
-            batch = strided.copied(Context(resources, output.node, samples, sampler.seed), batch)
+            batch = strided.copied(Context(resources.unlimited, output.node, samples, sampler.seed), batch)
         taken.add(start)
         result.outputs.append(batch)
     return result
 
 
-def _schedule(graph: Graph) -> Sequence[Node]:
+def _schedule(graph: Graph) -> Sequence[_Turn]:
     """Operators that mix samples run late and together, so that they see the same survivors in the same rows."""
     if graph not in _schedules:
         turns: dict[Node, int] = {}
         for node in graph.nodes:
             latest = max((turns[value.node] for value in node.dependencies), default=0)
-            mixes = node.origin.operator in entries and entries[node.origin.operator].mixes
-            turns[node] = latest + latest % 2 + mixes  # odd turns are for those that mix
-        _schedules[graph] = sorted(graph.nodes, key=turns.__getitem__)
+            turns[node] = latest + latest % 2 + _mixes(node)  # odd turns are for those that mix
+        schedule, uses_left = [], dict(graph.uses)
+        for node in sorted(graph.nodes, key=turns.__getitem__):
+            schedule.append(_Turn(node, [n for n in range(len(node.specs)) if (node, n) in uses_left], []))
+            for value in node.dependencies:
+                uses_left[value.slot] -= 1
+                if not uses_left[value.slot]:
+                    schedule[-1].freed.append(value.slot)
+        _schedules[graph] = schedule
     return _schedules[graph]
+
+
+def _mixes(node: Node) -> bool:
+    return node.origin.operator in entries and entries[node.origin.operator].mixes
 
 
 def _run_node(
     program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]
 ) -> list[_Value] | None:
     node = ctx.node
+    if not len(rows):
+        return [_Value(rows)] * len(node.specs)
     try:
         given = {name: _per_sample(ctx, name, value, rows, values) for name, value in node.arguments.items()}
         if node in program.sources:
@@ -104,6 +128,8 @@ def _run_node(
         else:
             run = node.operator.run_gpu if node.device == "gpu" else node.operator.run_cpu
             outputs = run(ctx, *_inputs(program, ctx, sampler, rows, values), **ctx.checked(given))
+    except _Uneven:
+        return _run_in_groups(program, ctx, sampler, rows, values)
     except Rejected:
         return None
     except Cancelled:
@@ -114,6 +140,48 @@ def _run_node(
     if isinstance(node.operator, Split):
         return [_Value(rows[taken]) for taken in outputs]
     return [_Value(rows, batch) for batch in (outputs if isinstance(outputs, tuple) else (outputs,))]
+
+
+def _run_in_groups(
+    program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]
+) -> list[_Value] | None:
+    """Run the samples whose arguments are alike in shape together. Those that the operator refuses fail alone."""
+    node, groups = ctx.node, dict[bytes, list[int]]()
+    given = {name: value for name, value in node.arguments.items() if name not in node.operator.ragged_arguments}
+    shapes = np.hstack([values[value.slot].at(rows).shapes for value in given.values() if isinstance(value, DataNode)])
+    for index, shape in enumerate(shapes):
+        groups.setdefault(shape.tobytes(), []).append(index)
+    made: dict[int, list[Any]] = {}
+    for group in groups.values():
+        part = Context(ctx.resources, node, ctx.samples.take(np.array(group)), ctx.seed)
+        try:
+            outputs = _run_node(program, part, sampler, rows[group], values) or []
+        except ValueError as error:
+            outputs = []
+            part.fail_all(dict.fromkeys(range(len(group)), error))
+        ctx.failures.update({group[index]: part.failures.pop(index) for index in list(part.failures)})
+        made |= {index: [output.batch[n] for output in outputs] for n, index in enumerate(group)}
+    if _mixes(node) and not ctx.failures:  # it must see all samples at once
+        odd = ValueError("an argument has another shape than for most samples of the batch")
+        ctx.fail_all(dict.fromkeys(made.keys() - set(max(groups.values(), key=len)), odd))
+    if ctx.failures:
+        return None
+    ctx = Context(ctx.resources.unlimited, node, ctx.samples, ctx.seed)
+    return [_Value(rows, ctx.stack([made[i][n] for i in range(ctx.size)], n)) for n in range(len(node.specs))]
+
+
+def _blame_for_memory(program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]) -> bool:
+    """Fail the samples that find no room even alone. If all or none do, the machine is at fault instead."""
+    errors: dict[int, BaseException] = {}
+    for index in range(ctx.size):
+        alone = Context(ctx.resources, ctx.node, ctx.samples.take(np.array([index])), ctx.seed)
+        try:
+            _run_node(program, alone, sampler, rows[index : index + 1], values)
+        except MemoryError as error:
+            errors[index] = error.with_traceback(None)
+    if guilty := 0 < len(errors) < ctx.size:
+        ctx.fail_all(errors)
+    return guilty
 
 
 def _inputs(program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]) -> list[Any]:
@@ -149,7 +217,7 @@ def _per_sample(ctx: Context, name: str, value: DataNode | Array, rows: Array, v
     if name in ctx.node.operator.ragged_arguments:
         return batch
     if not batch.is_uniform:
-        raise ValueError(f"{name} must have the same shape for every sample of a batch")
+        raise _Uneven
     if batch.is_packed:
         return np.asarray(batch.as_dense())
     shape = batch.shapes[0].tolist()

@@ -9,8 +9,7 @@ import os
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,8 @@ import numpy as np
 from pipeflow.core.dtypes import Array
 from pipeflow.core.pool import Pool, map_pages
 from pipeflow.cuda.queue import Queue
-from pipeflow.runtime.context import Cancelled, Observer, Resources
+from pipeflow.runtime import forking
+from pipeflow.runtime.context import NO_LIMIT, Cancelled, Observer, Resources
 from pipeflow.runtime.counters import Counters
 from pipeflow.runtime.delivery import Delivery, OnError, produce
 from pipeflow.runtime.lookahead import Lookahead
@@ -34,12 +34,30 @@ if TYPE_CHECKING:
 _CLOSE_SECONDS = 0.5  # a user's function that is still running after this is left to finish by itself
 
 
-@dataclass
 class _Request:
-    step: Step
-    future: Future[Delivery] = field(default_factory=Future)
-    cancelled: Array = field(default_factory=lambda: np.zeros(1, np.int64))
-    asked: Step | None = None  # the object that `peek` was last called with
+    """Not a `Future`, whose lock Ctrl-C can leave taken, so that the lane would never get to deliver."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.cancelled = np.zeros(1, np.int64)
+        self.asked: Step | None = None  # the object that `peek` was last called with
+        self.outcome: Delivery | BaseException | None = None
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def finish(self, outcome: Delivery | BaseException) -> None:
+        self.outcome = outcome
+        self._pending.release()
+
+    def wait(self) -> Delivery | BaseException:
+        with self._pending:
+            assert self.outcome is not None
+            return self.outcome
+
+    def result(self) -> Delivery:
+        if isinstance(outcome := self.wait(), BaseException):
+            raise outcome
+        return outcome
 
 
 class Executor:
@@ -49,6 +67,7 @@ class Executor:
         self.pid = os.getpid()
         self.counters = Counters()
         self.observer: Observer | None = None
+        self.max_sample_bytes: int | None = None
         self._program = program
         self._on_error: OnError = on_error
         self._device = device
@@ -67,7 +86,8 @@ class Executor:
             if self._closed:
                 raise RuntimeError("the pipeline is closed")
             head = self._requests[0] if self._requests else None
-            if head is None or (head.step != step if head.asked is None else head.asked is not step):
+            stale = head is None or (head.step != step if head.asked is None else head.asked is not step)
+            if stale or self._requests[-1].cancelled[0]:  # Ctrl-C may have cut `cancel` short
                 self.cancel()
                 self._submit(step, max(1, self._depth))
             return self._requests[0]
@@ -79,15 +99,15 @@ class Executor:
         """
         request, now = self.start(step), time.perf_counter()
         with self._lock:
-            again, ready = request.asked is step, sum(other.future.done() for other in self._requests)
+            again, ready = request.asked is step, sum(other.outcome is not None for other in self._requests)
         request.asked = step
-        if (error := request.future.exception()) is not None:
+        if isinstance(outcome := request.wait(), BaseException):
             self.cancel()  # so that asking again tries again
-            for stream in () if isinstance(error, Ended) else self._program.streams:
-                stream.forget(error)
+            for stream in () if isinstance(outcome, Ended) else self._program.streams:
+                stream.forget(outcome)
         elif not again:
-            self.counters.took_batch(now, request.future.result().info.valid, ready)
-        return request.future.result()
+            self.counters.took_batch(now, outcome.info.valid, ready)
+        return request.result()
 
     def advance(self) -> None:
         with self._lock:
@@ -101,7 +121,8 @@ class Executor:
         """Throw away the batches in flight."""
         with self._lock:
             while self._requests:
-                self._requests.pop().cancelled[0] = 1
+                self._requests[-1].cancelled[0] = 1
+                self._requests.pop()
         for stream in self._program.streams:
             stream.wake()
 
@@ -112,11 +133,12 @@ class Executor:
             if self._closed:
                 raise RuntimeError("the pipeline is closed")
             self._lanes.submit(partial(self._run, request))
-        return request.future.result()
+        return request.result()
 
     def produce(self, step: Step, cancelled: Array) -> Delivery:
         """What a lane does for a step. A subclass may have it done elsewhere."""
-        resources = Resources(self._workers, self._pool, self._queue(), cancelled, self.counters, self.observer)
+        limit = min(self.max_sample_bytes or NO_LIMIT, NO_LIMIT)
+        resources = Resources(self._workers, self._pool, self._queue(), cancelled, self.counters, self.observer, limit)
         return produce(self._program, step, self._on_error, resources)
 
     def anticipate(self, step: Step) -> None:
@@ -133,6 +155,7 @@ class Executor:
         for thread in (*self._lanes.threads, *self._workers.threads):
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
+        forking.forget(self)
 
     def _release(self) -> None:
         """Runs when the last lane has ended, so that nothing is closed under a fetch."""
@@ -149,14 +172,17 @@ class Executor:
             self.anticipate(step)
 
     def _run(self, request: _Request) -> None:
+        if not self._program.streams:  # those may wait for ever, and cannot be used after a fork in any case
+            forking.begin_batch(self)
         try:
             if request.cancelled[0]:
                 raise Cancelled
-            request.future.set_result(self.produce(request.step, request.cancelled))
+            request.finish(self.produce(request.step, request.cancelled))
         except Cancelled:  # not kept: its traceback would hold the batch's buffers in a reference cycle
-            request.future.set_exception(RuntimeError("the pipeline is closed"))
+            request.finish(RuntimeError("the pipeline is closed"))
         except BaseException as error:
-            request.future.set_exception(error)
+            request.finish(error)
+        forking.end_batch()
         # Only now, because this waits for the GPU and the consumer need not.
         with contextlib.suppress(Exception):  # a queue that cannot be opened has just been reported
             if gpu := self._queue():

@@ -55,6 +55,10 @@ class Threads:
                 self._queue.get()()
 
 
+def on_pipeline_thread() -> bool:
+    return hasattr(_thread, "resources")
+
+
 def thread_resource(key: Hashable, create: Callable[[], contextlib.AbstractContextManager[T]]) -> T:
     """The calling pipeline thread's own instance of something. It is entered on first use, and left on `close()`."""
     resources: dict[Hashable, Any] = _thread.resources
@@ -100,10 +104,18 @@ def usable_cores() -> int:
     return share_of_cores(allowed, machine, _cpu_quota())
 
 
-def _cpu_quota(root: Path = Path("/sys/fs/cgroup")) -> float:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((root / file).read_text() for file in files).split())
-            if quota > 0:
-                return math.ceil(quota / period)
-    return math.inf
+def _cpu_quota(root: Path = Path("/sys/fs/cgroup"), memberships: Path = Path("/proc/self/cgroup")) -> float:
+    """The smallest quota of this process's control group and of those above it, in cores."""
+    groups: dict[str, str] = {}  # by controller, which is "" for all those of version 2
+    with contextlib.suppress(OSError):
+        for _, controllers, path in (line.split(":", 2) for line in memberships.read_text().splitlines()):
+            groups |= dict.fromkeys(controllers.split(","), path.lstrip("/"))
+    cores = math.inf
+    for controller, files in (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
+        own = Path(groups.get(controller, ""))
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):
+                texts = [(root / controller / group / file).read_text() for file in files]
+                quota, period = map(int, " ".join(texts).split())
+                cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return cores

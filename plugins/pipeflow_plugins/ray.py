@@ -31,6 +31,8 @@ ray = import_extra("ray", extra="ray")
 
 _Reply: TypeAlias = tuple[Delivery, list[BaseException | None]]  # with its failures' causes
 
+# The last is what an actor's calls raise when Ray's memory monitor has killed it.
+_DEATHS = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError)
 _POLL_SECONDS = 0.1  # how soon a lane notices that its batch is no longer wanted
 
 
@@ -123,7 +125,7 @@ class _Dispatcher(Executor):
                 _check_wanted(cancelled)
             try:
                 return reply.result()
-            except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+            except _DEATHS as error:
                 death = error
             with self._replacing:
                 _check_wanted(cancelled)
@@ -166,7 +168,9 @@ class _Worker:
     @functools.cached_property
     def _executor(self) -> Executor:
         pipe = self._pipe
-        return Executor(pipe.program, self._threads, pipe.prefetch_queue_depth, pipe.on_error, None)
+        executor = Executor(pipe.program, self._threads, pipe.prefetch_queue_depth, pipe.on_error, None)
+        executor.max_sample_bytes = pipe.max_sample_bytes
+        return executor
 
     def _complete(self, sampler: Sampler) -> Sampler:
         pairs = zip(self._pipe.program.orders.values(), sampler.orders, strict=True)

@@ -183,8 +183,13 @@ def test_usable_cores_on_a_machine_with_64(monkeypatch, allowed, quota, variable
         ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, math.inf),
         ({}, math.inf),
+        ({"own": "0::/job/step\n", "job/step/cpu.max": "max 100000\n", "job/cpu.max": "400000 100000\n"}, 4),
+        ({"own": "0::/job\n", "job/cpu.max": "100000 100000\n", "cpu.max": "400000 100000\n"}, 1),
+        ({"own": "0::/job\n", "other/cpu.max": "100000 100000\n"}, math.inf),
+        ({"own": "0::/not/mounted\n", "cpu.max": "200000 100000\n"}, 2),
+        ({"own": "3:cpu,cpuacct:/a\n", "cpu/a/cpu.cfs_quota_us": "500\n", "cpu/a/cpu.cfs_period_us": "100\n"}, 5),
     ],
 )
 def test_the_containers_quota(tmp_path, files, expected):
     write_tree(tmp_path, files)
-    assert workers._cpu_quota(tmp_path) == expected
+    assert workers._cpu_quota(tmp_path, tmp_path / "own") == expected

@@ -37,7 +37,7 @@ def test_computing_and_waiting_are_told_apart():
 def test_a_training_loops_own_waiting_is_reported():
     with Loader(numbers(40)) as loader:
         for _ in loader:
-            while not all(request.future.done() for request in runner_of(loader.pipe).executor._requests):
+            while not all(request.outcome for request in runner_of(loader.pipe).executor._requests):
                 time.sleep(0.001)
         profile = loader.pipe.profile()
     assert (profile.batches, profile.samples, profile.queue_depth) == (9, 36, 2)
