@@ -162,15 +162,18 @@ def _run_in_groups(
         ctx.failures.update({group[index]: part.failures.pop(index) for index in list(part.failures)})
         made |= {index: [output.batch[n] for output in outputs] for n, index in enumerate(group)}
     if _mixes(node) and not ctx.failures:  # it must see all samples at once
+        most = max(groups.values(), key=len)
         odd = ValueError("an argument has another shape than for most samples of the batch")
-        ctx.fail_all(dict.fromkeys(made.keys() - set(max(groups.values(), key=len)), odd))
+        ctx.fail_all(dict.fromkeys(made.keys() - most, odd))
     if ctx.failures:
         return None
     ctx = Context(ctx.resources.unlimited, node, ctx.samples, ctx.seed)
     return [_Value(rows, ctx.stack([made[i][n] for i in range(ctx.size)], n)) for n in range(len(node.specs))]
 
 
-def _blame_for_memory(program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]) -> bool:
+def _blame_for_memory(
+    program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]
+) -> bool:
     """Fail the samples that find no room even alone. If all or none do, the machine is at fault instead."""
     errors: dict[int, BaseException] = {}
     for index in range(ctx.size):
