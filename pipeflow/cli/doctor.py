@@ -17,11 +17,13 @@ from pipeflow.graph.node import DeviceName
 from pipeflow.graph.registry import load_plugins
 from pipeflow.runtime.workers import usable_cores
 from pipeflow_operators.codecs.jpeg import libjpeg, nvjpeg
+from pipeflow_operators.codecs.jpeg.routing import LARGE_IMAGE, Routing
 
 _PACKAGES = (
     *("numpy", "numba", "pillow", "torch"),
     *("numba-cuda", "cupy-cuda12x", "cupy-cuda13x", "nvidia-nvjpeg-cu12", "nvidia-nvjpeg"),
 )
+_BATCH_SIZE = 256  # at which the JPEG routes are compared
 _TOLERANCE = 1.0  # mean uint8 levels from Pillow
 
 
@@ -53,7 +55,10 @@ def _report_gpu() -> dict[str, tuple[DeviceName, dict[str, Any]]]:
     device = cuda.open_device(None)
     _say("GPU", "{} (device {}, compute capability {}.{})".format(device.name, device.id, *device.capability))
     _say("nvJPEG", nvjpeg.obstacle() or nvjpeg.version())
-    backends: dict[str, tuple[DeviceName, dict[str, Any]]] = {"GPU": ("mixed", {})}
+    device.threads, device.batch_size = usable_cores(), _BATCH_SIZE
+    _say("JPEG on the GPU", Routing("auto", 0, LARGE_IMAGE, False).describe_cuda(device))
+    backends: dict[str, tuple[DeviceName, dict[str, Any]]] = {"GPU": ("mixed", {"jpeg_backend": "libjpeg"})}
+    backends["CUDA decoder"] = "mixed", {"jpeg_backend": "cuda"}
     if not nvjpeg.obstacle():
         backends["nvJPEG"] = "mixed", {"jpeg_backend": "nvjpeg"}
         engines = nvjpeg.hardware_engines(device)

@@ -3,17 +3,22 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from pipeflow.core.pool import Pool
 from pipeflow.cuda import compiler
 from pipeflow.cuda.kernel import GpuKernel
+from pipeflow.cuda.queue import Queue
 from pipeflow.errors import DeviceError
+
+T = TypeVar("T")
 
 _HOST_MEMORY = 1  # cudaMemoryTypeHost
 
@@ -22,6 +27,7 @@ class Gpu:
     """One GPU. The current device is per thread: call these methods inside `selected()` or `new_stream()`."""
 
     xp: Any = cupy
+    threads = batch_size = 1  # of the pipeline that it serves, for operators that weigh it against the host
 
     def __init__(self, device_id: int | None) -> None:
         count = runtime.getDeviceCount()
@@ -51,6 +57,17 @@ class Gpu:
         with cupy.cuda.Stream(non_blocking=True) as stream:
             yield stream.ptr
         cupy.get_default_memory_pool().free_all_blocks(stream)  # the temporaries of those functions
+
+    def run_alone(self, work: Callable[[Queue], T]) -> T:
+        """Call `work` with a queue of its own, outside any batch. Another thread does, to leave this one's device."""
+
+        def run() -> T:
+            with Queue.open(self, Pool(self.allocate_pinned)) as queue, contextlib.ExitStack() as finish:
+                finish.callback(queue.end_batch)
+                return work(queue)
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(run).result()
 
     @cached_property
     def driver(self) -> Any:

@@ -67,12 +67,16 @@ class Queue:
     def upload_into(self, target: Any, array: Array) -> None:
         if not array.nbytes:
             return
-        if not self.device.is_pinned(address(array)):  # a copy from pageable memory may wait for the stream
-            staged = self._host_pool.host_array(array.nbytes)
-            staged[:] = array.view(np.uint8)
-            array = staged
-        self.hold(array)
+        self.hold(array := self.pinned(array))  # a copy from pageable memory may wait for the stream
         self.device.copy(self.stream, address(target), address(array), array.nbytes)
+
+    def pinned(self, array: Array) -> Array:
+        """A flat host array itself if it is page-locked, or else its bytes in memory that is."""
+        if self.device.is_pinned(address(array)):
+            return array
+        staged = self._host_pool.host_array(array.nbytes)
+        staged[:] = array.view(np.uint8)
+        return staged
 
     def upload_tables(self, *arrays: Any) -> list[Any]:
         """Several host arrays of any type, as bytes, in one copy. Those that are on the GPU already pass through."""
@@ -105,12 +109,18 @@ class Queue:
 
     def launch(self, kernel: GpuKernel, extent: tuple[int, int, int], *arrays: Any) -> None:
         """Run a kernel's body for at least every (sample, y, x) below `extent`."""
-        grid = kernel.grid(*extent)
-        if max(grid[1:]) > _LARGEST_GRID:
-            limits = f"{_LARGEST_GRID:,} samples of {_LARGEST_GRID * kernel.block[0]:,} rows"
-            raise ValueError(f"the GPU takes batches of up to {limits}, not {extent[0]:,} of {extent[1]:,}")
-        if min(grid) > 0:  # CuPy would turn a grid of 0 into 1
-            self.device.launch(kernel, grid, kernel.pack(arrays))
+        self.launch_each([(kernel, extent)], *arrays)
+
+    def launch_each(self, schedule: Sequence[tuple[GpuKernel, tuple[int, int, int]]], *arrays: Any) -> None:
+        """`launch` for several kernels in turn, which all take these arrays."""
+        parameters = schedule[0][0].pack(arrays)
+        for kernel, extent in schedule:
+            grid = kernel.grid(*extent)
+            if grid[1] > _LARGEST_GRID or grid[2] > _LARGEST_GRID:
+                limits = f"{_LARGEST_GRID:,} samples of {_LARGEST_GRID * kernel.block[0]:,} rows"
+                raise ValueError(f"the GPU takes batches of up to {limits}, not {extent[0]:,} of {extent[1]:,}")
+            if 0 not in grid:  # CuPy would turn a grid of 0 into 1
+                self.device.launch(kernel, grid, parameters)
 
     def synchronize(self) -> None:
         self.device.record(self.stream).synchronize()

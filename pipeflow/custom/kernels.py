@@ -1,5 +1,6 @@
-"""For the bodies of kernels, and for CPU kernels that take a whole sample at a time."""
+"""For the bodies of kernels, and for kernels that serve one device."""
 
+from pipeflow.cuda.kernel import gpu_kernel
 from pipeflow.families.pixels import colour_at
 from pipeflow.native.intrinsics import array_at, private_copy
 from pipeflow.native.jit import Kernel, array_of, compiled, task
@@ -29,4 +30,6 @@ __all__ = [  # noqa: RUF022
     "Chain",
     "array_at",
     "private_copy",
+    # Kernels for the GPU alone, which `ctx.gpu.launch` runs
+    "gpu_kernel",
 ]

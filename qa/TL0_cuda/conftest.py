@@ -6,7 +6,7 @@ pytest.importorskip("numba_cuda", reason="the cuda12 or cuda13 extra is not inst
 from qa.support.emulator.device import EmulatedDevice
 from qa.support.emulator.nvjpeg import emulating
 
-pytest.register_assert_rewrite("qa.support.gpu_checks")
+pytest.register_assert_rewrite("qa.support.gpu_checks", "qa.support.jpeg_checks")
 
 
 @pytest.fixture

@@ -14,16 +14,17 @@ from qa.support.emulator.nvjpeg import emulating
 from qa.support.gpu_checks import encode
 
 STEPS, CONSUMER = 10, 7
+ROUTES = {"engine": {"hw_decoder_load": 1}, "workers": {"jpeg_backend": "nvjpeg"}, "kernels": {"jpeg_backend": "cuda"}}
 
 
 @pipeline_def(batch_size=3, num_threads=2, seed=0, prefetch_queue_depth=1)
 def decoding(files, device, variant):
     encoded = fn.readers.file(files=files, random_shuffle=True)[0]
     if variant.endswith("twice"):  # the second decoding reuses the first one's memory and objects
-        route = {"hw_decoder_load": 1} if variant == "engine twice" else {"jpeg_backend": "nvjpeg"}
+        route = ROUTES[variant.split()[0]]
         return tuple(fn.decoders.image_crop(encoded, crop=40, crop_pos_x=x, device=device, **route) for x in (0, 1))
-    if variant == "encoded output":
-        return fn.decoders.image(encoded, device=device, hw_decoder_load=1), encoded
+    if variant.endswith("encoded output"):
+        return fn.decoders.image(encoded, device=device, **ROUTES[variant.split()[0]]), encoded
     if variant == "host output":
         images = fn.decoders.image(encoded)
         return images if device == "cpu" else images.gpu(), images
@@ -60,7 +61,9 @@ SCENARIOS = [
     ("engine twice", read_on_a_stream),
     ("workers twice", read_on_a_stream),
     ("host output", read_on_a_stream),
-    ("encoded output", read_on_a_stream),
+    ("engine and encoded output", read_on_a_stream),
+    ("kernels twice", read_on_a_stream),
+    ("kernels and encoded output", read_on_a_stream),
 ]
 
 

@@ -18,10 +18,16 @@ def test_it_says_why_there_is_no_gpu(capsys):
 
 def test_it_tests_each_usable_back_end(gpu, capsys):
     assert main(["doctor"]) == 0
-    assert verdicts(capsys) == {"CPU": "ok", "GPU": "ok", "nvJPEG": "ok", "JPEG engines": "ok"}
+    assert verdicts(capsys) == {"CPU": "ok", "GPU": "ok", "CUDA decoder": "ok", "nvJPEG": "ok", "JPEG engines": "ok"}
 
 
 def test_it_notices_a_gpu_that_computes_nothing(gpu, capsys):
     gpu.runner = lambda *launch: None
     assert main(["doctor"]) == 1
-    assert verdicts(capsys) == {"CPU": "ok", "GPU": "FAILED", "nvJPEG": "FAILED", "JPEG engines": "FAILED"}
+    assert verdicts(capsys) == {
+        "CPU": "ok",
+        "GPU": "FAILED",
+        "CUDA decoder": "FAILED",
+        "nvJPEG": "FAILED",
+        "JPEG engines": "FAILED",
+    }

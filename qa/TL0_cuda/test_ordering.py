@@ -11,6 +11,7 @@ import pytest
 from pipeflow import Loader, fn, pipeline_def, recipes, types
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
+from pipeflow_operators.codecs.jpeg.cuda import trial
 from qa.support import ROOT
 from qa.support.emulator.arrays import DeviceArray
 from qa.support.gpu_checks import folder, jpegs  # noqa: F401
@@ -37,7 +38,9 @@ def test_removing_any_one_wait_gives_a_wrong_result(wait):
     assert output.endswith("went wrong\n") and not output.startswith("nothing")
 
 
-def test_the_consumer_never_waits_on_the_host_and_memory_stays_flat(gpu, folder):  # noqa: F811
+@pytest.mark.parametrize("gpu_rate", [1, 10**6], ids=["decoded on the host", "decoded on the GPU"])
+def test_the_consumer_never_waits_on_the_host_and_memory_stays_flat(gpu, folder, monkeypatch, gpu_rate):  # noqa: F811
+    monkeypatch.setattr(trial, "trial_on", lambda device: trial.Trial(None, gpu_rate, 1000))
     pipe = recipes.training(folder, batch_size=7, size=16, device="mixed", num_threads=2)
     for step in range(40):
         for batch in pipe.run().values():
@@ -130,7 +133,7 @@ def test_decoding_never_takes_a_block_that_the_consumer_has_used(gpu, jpegs, mon
 def test_a_batch_beyond_the_grid_limit_is_refused_by_name(gpu):
     @pipeline_def(batch_size=1)
     def define():
-        return fn.flip(types.Constant(np.zeros((270_000, 1, 1), np.uint8), device="gpu"))
+        return fn.jitter(types.Constant(np.zeros((270_000, 1, 1), np.uint8), device="gpu"))
 
     with pytest.raises(ValueError, match="262,140 rows, not 1 of 270,000"):
         define().run()

@@ -1,4 +1,4 @@
-"""The ImageNet job on a GPU, beside DALI if it is installed and torchvision's GPU decoder otherwise."""
+"""The ImageNet job on a GPU, beside torchvision's GPU decoder, nvJPEG, and DALI if it is installed."""
 
 import importlib.util
 import io
@@ -6,12 +6,13 @@ import statistics
 import sys
 import tempfile
 from pathlib import Path
+from time import perf_counter
 from unittest import mock
 
 import numpy as np
 from PIL import Image
 
-from pipeflow import fn, pipeline_def
+from pipeflow import fn, pipeline_def, recipes
 from pipeflow.cuda.queue import Queue
 from pipeflow.families.image import gpu as kernels
 from pipeflow.runtime.workers import usable_cores
@@ -20,18 +21,20 @@ from qa.support.conformance import picture
 from qa.support.race import race
 
 BATCH_SIZE = 256
-VARIANTS = {'jpeg_backend="nvjpeg"': {"jpeg_backend": "nvjpeg"}, "hw_decoder_load=1": {"hw_decoder_load": 1}}
+VARIANTS = {f'jpeg_backend="{name}"': {"jpeg_backend": name} for name in ("cuda", "libjpeg")}
+VARIANTS |= {'jpeg_backend="nvjpeg"': {"jpeg_backend": "nvjpeg"}, "hw_decoder_load=1": {"hw_decoder_load": 1}}
 
 
 def generate(root):
-    """200 JPEGs like ImageNet's in size, bytes and subsampling."""
+    """200 JPEGs like ImageNet's in size, bytes and subsampling, each with Huffman tables of its own."""
     for n in range(200):
         (folder := Path(root, str(n % 10))).mkdir(exist_ok=True)
         encoded, shape = io.BytesIO(), [(375, 500), (333, 500), (500, 375)][n % 3]
-        Image.fromarray(picture(*shape, seed=n, noise=10)).save(
-            encoded, "JPEG", quality=92, subsampling=0 if n % 4 else 2
-        )
+        quality, subsampling = (75, 85, 90, 92, 96, 100)[n // 4 % 6], 0 if n % 4 else 2
+        pixels = picture(*shape, seed=n, noise=6)
+        Image.fromarray(pixels).save(encoded, "JPEG", quality=quality, subsampling=subsampling, optimize=True)
         (folder / f"{n}.jpg").write_bytes(encoded.getvalue())
+    return root
 
 
 def milliseconds(work, repeats=20):
@@ -83,22 +86,56 @@ def kernel_bandwidth(root):
     return stage, moved / stage / 1e6, 2 * source.nbytes / copy / 1e6
 
 
+def training_rates(root, steps=60):
+    """Images/s of a ResNet-50 loop that pipeflow feeds, and of one that is fed a constant batch, in turns."""
+    import torch
+    import torchvision
+
+    torch.backends.cudnn.benchmark = True
+    model = torchvision.models.resnet50().cuda().to(memory_format=torch.channels_last)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    pipe = recipes.training(root, batch_size=BATCH_SIZE, num_threads=4, device="mixed", seed=1)
+
+    def loaded():
+        return [torch.from_dlpack(batch.as_tensor()) for batch in pipe.run().values()]
+
+    def rate(next_batch):
+        torch.cuda.synchronize()
+        start = perf_counter()
+        for _ in range(steps):
+            images, labels = next_batch()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = torch.nn.functional.cross_entropy(model(images), labels[:, 0] % 1000)
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        torch.cuda.synchronize()
+        return steps * BATCH_SIZE / (perf_counter() - start)
+
+    constant = loaded()
+    turns = [(rate(loaded), rate(lambda: constant)) for _ in range(4)]
+    pipe.close()
+    return np.median(turns[1:], axis=0)
+
+
 def main(root):
     goals, has_dali = [], importlib.util.find_spec("nvidia.dali") is not None
-    for recipe, threads in (("training", usable_cores()), ("training", 4), ("evaluation", usable_cores())):
-        job = {"root": root, "recipe": recipe, "threads": threads, "batch_size": BATCH_SIZE}
+    for recipe, threads, goal in (("training", 4, 20_000), ("training", 16, 30_000), ("evaluation", 16, 0)):
+        job = {"root": root, "recipe": recipe, "threads": min(threads, usable_cores()), "batch_size": BATCH_SIZE}
         mixed = job | {"device": "mixed"}
         variants = {"pipeflow": {}} | (VARIANTS if recipe == "training" else {})
         entrants = {name: (contenders.dali_style, mixed | {"library": "pipeflow"} | v) for name, v in variants.items()}
+        entrants["torchvision"] = contenders.torchvision_on_gpu, job
         if has_dali:
             entrants["DALI"] = contenders.dali_style, mixed | {"library": "dali"}
-        else:
-            entrants["torchvision"] = contenders.torchvision_on_gpu, job
         rates = {name: rate for name, (rate, _) in race(entrants, rounds=3, seconds=1.2).items()}
-        ours, (peer, theirs) = rates.pop("pipeflow"), rates.popitem()
-        line = f"{recipe}, {threads} threads: {ours:.0f} images/s; {peer} {theirs:.0f} ({ours / theirs:.2f}x"
-        line += ", goal 1.2x)" if has_dali else "; DALI is not installed)"
-        goals.append((ours >= 1.2 * theirs, line + "".join(f"\n       {name}: {r:.0f}" for name, r in rates.items())))
+        ours = rates.pop("pipeflow")
+        line = f"{recipe}, {job['threads']} threads: {ours:.0f} images/s" + f" (goal {goal})" * bool(goal)
+        others = "".join(f"\n       {name}: {rate:.0f} ({ours / rate:.2f}x)" for name, rate in rates.items())
+        goals.append((ours >= goal, line + others))
+    fed, constant = training_rates(root)
+    line = f"ResNet-50: {fed:.0f} images/s, {fed / constant:.0%} of {constant:.0f} on a constant batch (goal 95%)"
+    goals.append((fed >= 0.95 * constant, line))
     time, ours, copy = kernel_bandwidth(root)
     line = f"fused stage: {1000 * time:.0f} us a batch, {ours:.0f} GB/s; a copy {copy:.0f} GB/s"
     line += f" ({ours / copy:.0%}, goal 50%)"

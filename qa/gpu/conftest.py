@@ -2,7 +2,7 @@ import pytest
 
 from pipeflow import cuda
 
-pytest.register_assert_rewrite("qa.support.gpu_checks")
+pytest.register_assert_rewrite("qa.support.gpu_checks", "qa.support.jpeg_checks")
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ MEAN = [0.485 * 255, 0.456 * 255, 0.406 * 255]
 STD = [0.229 * 255, 0.224 * 255, 0.225 * 255]
 
 
-def dali_style(library, root, recipe, threads, batch_size, device="cpu", settings=(), **decoder_options):
+def pipeline(library, root, recipe, threads, batch_size, device="cpu", settings=(), **decoder_options):
     """One script for both libraries: only the import differs."""
     if library == "dali":
         from nvidia.dali import fn, pipeline_def
@@ -25,7 +25,11 @@ def dali_style(library, root, recipe, threads, batch_size, device="cpu", setting
         images = fn.resize(fn.decoders.image(jpegs, device=device, **decoder_options), resize_shorter=256)
         return fn.crop_mirror_normalize(images, crop=(224, 224), mean=MEAN, std=STD), labels
 
-    pipe = define(**dict(settings))
+    return define(**dict(settings))
+
+
+def dali_style(device="cpu", **job):
+    pipe = pipeline(device=device, **job)
     if device == "cpu":
         return lambda: len(pipe.run()[0])
     import torch

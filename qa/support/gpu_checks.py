@@ -33,13 +33,14 @@ CHAINS = [
     "fn.cast(fn.random.normal(images, stddev=1e10), dtype=types.INT32)",
     "fn.flip(fn.resize(images, size=8).cpu())",
 ]
-# nvJPEG on the workers, with its Huffman stage on the GPU, on the hardware engines, beside libjpeg, and not at all.
+# nvJPEG on the workers, with its Huffman stage on the GPU, on the engines, beside libjpeg and not at all; and our own.
 DECODERS = {
     "workers": {"jpeg_backend": "nvjpeg"},
     "huffman": {"hybrid_huffman_threshold": 0},
     "hardware": {"hw_decoder_load": 1},
     "mixture": {"hw_decoder_load": 0.5, "hybrid_huffman_threshold": 12_800},
     "default": {},
+    "cuda": {"jpeg_backend": "cuda"},
 }
 
 
@@ -202,7 +203,7 @@ def test_auto_takes_the_gpu_and_explain_says_so(gpu, folder):
     pipe = decode()
     (batch,) = pipe.run()
     assert batch.as_tensor().__dlpack_device__() == (2, pipe.device_id)
-    assert "gpu  decoders.image + resize" in pipe.explain() and "nvJPEG" in pipe.explain()
+    assert "gpu  decoders.image + resize" in pipe.explain() and "CUDA decoder" in pipe.explain()
     with pytest.raises(TypeError, match="as_cpu"):
         batch.as_array()
     pipe.close()

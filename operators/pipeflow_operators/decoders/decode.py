@@ -9,9 +9,10 @@ from pipeflow import types
 from pipeflow.custom import Context, Decoder, HostPixels, Node, Ragged, Spec, Window, address
 from pipeflow.types import Array, DALIImageType
 from pipeflow_operators.codecs import pillow, png
-from pipeflow_operators.codecs.jpeg import libjpeg, nvjpeg
+from pipeflow_operators.codecs.jpeg import libjpeg
 from pipeflow_operators.codecs.jpeg.header import OTHER
 from pipeflow_operators.codecs.jpeg.routing import Routing
+from pipeflow_operators.decoders import on_gpu
 from pipeflow_operators.decoders.cache import ImageCache
 from pipeflow_operators.decoders.peek import as_headers
 
@@ -43,15 +44,15 @@ class DecodeImage(Decoder):
             HostPixels.prepare(self.dtype)
         if device and node.device == "gpu":
             HostPixels.prepare(self.dtype)
-            if self._plain and self.routing.uses_nvjpeg:
-                nvjpeg.prepare(device)
+            if self._plain:
+                self.routing.prepare(device)
 
     def describe(self, node: Node, device: "Gpu | None") -> str:
-        on_gpu = node.device == "gpu"
-        host = "on the CPU, then uploaded" if on_gpu else "on the CPU"
+        uploads = node.device == "gpu"
+        host = "on the CPU, then uploaded" if uploads else "on the CPU"
         if not self._plain:
             return f"decodes JPEGs with Pillow {host}, because of its output_type, dtype or palette_indices"
-        lines = self.routing.describe(device) if device and on_gpu else []
+        lines = self.routing.describe(device) if device and uploads else []
         if self.reduced_scale:
             lines.append("JPEGs that this stage shrinks are decoded at a half, a quarter or an eighth of their size")
         if self.cache:
@@ -75,27 +76,15 @@ class DecodeImage(Decoder):
     def decode_gpu(
         self, ctx: Context, region: Window, encoded: Ragged, batch: Ragged, reduction: Array | int = 1
     ) -> tuple[Ragged, Array]:
-        """Each decoder in turn takes what it can of what is left."""
         headers = _reduced(as_headers(ctx, batch), reduction)
-        on_hardware, on_workers = self.routing.choose(ctx, headers) & self._plain
-        window, shapes = _widened(region, headers, axes=(0, 1)), self._shapes(headers)
-        on_hardware &= shapes[:, 2] == pillow.output_channels(self.output_type, 3)  # they take one format a batch
-        # The engines can get chroma wrong inside a window of a subsampled image, but not in the whole of it.
-        whole = on_hardware & (headers["block_width"] > 8)
-        window.start[whole], window.size[whole] = 0, shapes[whole, :2]
-        shapes[:, :2] = window.size
-        # In a block that the consumer has just dropped, decoding would have to wait for its training step.
-        memory = ctx.gpu.allocate(int(shapes.prod(axis=1).sum()) * self.dtype.itemsize, unshared=True)
-        output, left = Ragged.packed(memory.view(self.dtype), shapes), np.ones(ctx.size, bool)
-        if (on_hardware | on_workers).any():
-            ctx.gpu.hold(encoded.data)
-            jobs = nvjpeg.describe_jobs(encoded, headers, window, output, self.output_type, self.routing.large(headers))
-            for decode, eligible in ((nvjpeg.decode_on_hardware, on_hardware), (nvjpeg.decode_on_workers, on_workers)):
-                if (chosen := eligible & left).any():
-                    left[chosen] = ~decode(ctx, jobs[chosen])
-        if left.any():
-            self._on_host(ctx, window, encoded, headers, reduction, left).upload(ctx, output, left)
-        return output, region.start - window.start
+        # Without libjpeg, the host makes grey from RGB, where a JPEG library takes the luma.
+        plain = self._plain and not (self.output_type == types.GRAY and libjpeg.obstacle())
+        images = on_gpu.Images(
+            *(encoded, headers, self._shapes(headers), self.output_type, self.dtype, plain),
+            widened=lambda: _widened(region, headers, axes=(0, 1)),
+            on_host=lambda window, wanted: self._on_host(ctx, window, encoded, headers, reduction, wanted),
+        )
+        return on_gpu.decode(ctx, self.routing, images, region)
 
     def _on_host(
         self, ctx: Context, region: Window, encoded: Ragged, headers: Array, reduction: Array | int, wanted: Array

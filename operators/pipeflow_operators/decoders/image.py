@@ -6,7 +6,7 @@ from typing import Any
 from pipeflow import types
 from pipeflow.custom import DataNode, DeviceName, Numbers, PerSample, add_node, emit, operator, require_nodes
 from pipeflow.types import DALIImageType, DataType, as_dtype
-from pipeflow_operators.codecs.jpeg.routing import JpegBackend, Routing
+from pipeflow_operators.codecs.jpeg.routing import LARGE_IMAGE, JpegBackend, Routing
 from pipeflow_operators.decoders.cache import ImageCache
 from pipeflow_operators.decoders.decode import DecodeImage
 from pipeflow_operators.decoders.peek import ReadHeaders
@@ -15,7 +15,6 @@ from pipeflow_operators.image.geometry.random_crop import RandomCrop
 from pipeflow_operators.image.geometry.slice import slice_image
 
 MAX_PIXELS = 250_000_000
-HUFFMAN_THRESHOLD = 1_000_000
 
 _HINTS = (
     *("affine", "jpeg_fancy_upsampling"),
@@ -39,7 +38,7 @@ def image(
     reduced_scale: bool = False,
     cache_size: float = 0,
     hw_decoder_load: float = 0.0,
-    hybrid_huffman_threshold: int = HUFFMAN_THRESHOLD,
+    hybrid_huffman_threshold: int = LARGE_IMAGE,
     jpeg_backend: JpegBackend = "auto",
     device: DeviceName | None = None,
     name: str | None = None,
@@ -49,6 +48,7 @@ def image(
     >>> fn.decoders.image(encoded, device=device)
     >>> fn.decoders.image(encoded, output_type=types.GRAY, device=device)
     >>> fn.decoders.image(encoded, output_type=types.BGR, jpeg_backend="nvjpeg", device=device)
+    >>> fn.decoders.image(encoded, jpeg_backend="cuda", device=device)
     >>> fn.decoders.image(encoded, output_type=types.ANY_DATA, dtype=types.FLOAT, device=device)
     >>> fn.decoders.image(encoded, cache_size=0.01, device=device)
 
@@ -65,9 +65,10 @@ def image(
             of its size, but never below the size needed. It is faster, and changes the pixels a little.
         cache_size: Megabytes of host memory in which to keep decoded images for later epochs. The output is the same.
         hw_decoder_load: For the GPU, the share of baseline JPEGs to give to its hardware engines, if it has any.
-        hybrid_huffman_threshold: For the GPU, the pixels above which nvJPEG does all of a baseline JPEG's work there.
-        jpeg_backend: For the GPU, what decodes the other JPEGs. With "auto" libjpeg does, on the workers, and the
-            region is uploaded. "nvjpeg" uses nvJPEG for them too, and "libjpeg" never uses nvJPEG.
+        hybrid_huffman_threshold: For the GPU, any value but the default gives nvJPEG the baseline JPEGs of more pixels.
+        jpeg_backend: For the GPU, what decodes the other JPEGs. "cuda" is pipeflow's own decoder, which gives exactly
+            the CPU's pixels. "libjpeg" decodes on the workers and uploads. "auto" takes whichever of those two a
+            self-test finds faster. "nvjpeg" is NVIDIA's decoder, whose pixels differ a little.
         device: "cpu", "mixed" (or "gpu") to decode into GPU memory, or "auto" for the GPU if one is usable.
     """
     require_nodes(encoded)
@@ -79,10 +80,10 @@ def image(
         raise ValueError(f"cache_size must be 0 or more megabytes, not {cache_size}")
     cache = ImageCache(max(int(cache_size * 2**20), 1)) if cache_size else None
     if cache or reduced_scale:
-        if jpeg_backend == "nvjpeg" or hw_decoder_load:
-            raise ValueError("cache_size and reduced_scale decode with libjpeg, so they cannot be used with nvJPEG")
+        if jpeg_backend in ("cuda", "nvjpeg") or hw_decoder_load:
+            raise ValueError('cache_size and reduced_scale decode with libjpeg, so they rule out nvJPEG and "cuda"')
         jpeg_backend = "libjpeg" if jpeg_backend == "auto" else jpeg_backend
-    routing = Routing(jpeg_backend, hw_decoder_load, hybrid_huffman_threshold)
+    routing = Routing(jpeg_backend, hw_decoder_load, hybrid_huffman_threshold, use_fast_idct)
     decoder = DecodeImage(
         DALIImageType(output_type), as_dtype(dtype), palette_indices, use_fast_idct, routing, reduced_scale, cache
     )

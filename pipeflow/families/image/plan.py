@@ -26,6 +26,7 @@ from pipeflow.families.image.mapping import Mapping
 from pipeflow.families.image.stacks import ImageStack, extent
 from pipeflow.families.image.steps import Change, Matrix, Steps
 from pipeflow.families.image.tables import View
+from pipeflow.families.image.unlabelled import warn_if_channels_first
 from pipeflow.graph.node import Node
 from pipeflow.runtime.context import Context
 
@@ -167,6 +168,8 @@ def plan_stage(ctx: Context, members: Sequence[Node], inputs: Sequence[Ragged], 
     given = [{name: arguments[f"{n}.{name}"] for name in member.arguments} for n, member in enumerate(members)]
     decoder = members[0].operator if isinstance(members[0].operator, Decoder) else None
     layout, frames = "HWC" if decoder else image_layout(members[0].inputs[0].spec), None
+    if not decoder:
+        warn_if_channels_first(members[0], inputs[0])
     if "F" in layout or "D" in layout:
         frames = ImageStack.of(extent(inputs[0], layout, "F"), _plan_depths(ctx, members, given, inputs[0], layout))
         given = [

@@ -12,6 +12,9 @@ from unittest import mock
 
 import pipeflow.cuda
 from pipeflow_operators.codecs.jpeg import nvjpeg, nvjpeg_abi
+from pipeflow_operators.codecs.jpeg.cuda import trial
+
+EXACT_BUT_SLOW = trial.Trial(None, gpu_rate=1, thread_rate=1000)
 
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _ENQUEUE = ctypes.CFUNCTYPE(None, ctypes.c_int64, _WORK, ctypes.c_void_p)
@@ -44,8 +47,11 @@ class Double:
 
 
 @contextlib.contextmanager
-def emulating(device):
-    """Pipelines built inside use `device` and the double, through the production executor."""
+def emulating(device, verdict=EXACT_BUT_SLOW):
+    """Pipelines built inside use `device` and the double, through the production executor.
+
+    `verdict` stands for the JPEG decoder's self-test, whose timing means nothing here. With None, that really runs.
+    """
     double = device.nvjpeg = Double()
     for name, value in _SETTINGS.items():
         setattr(double, name, value)
@@ -55,6 +61,8 @@ def emulating(device):
         mock.patch.object(pipeflow.cuda, "obstacle", lambda: None),
         mock.patch.object(pipeflow.cuda, "open_device", lambda device_id: device),
         mock.patch.dict(nvjpeg._engines, clear=True),
+        mock.patch.dict(trial._trials, clear=True),
+        mock.patch.object(trial, "trial_on", (lambda device: verdict) if verdict else trial.trial_on),
     ):
         yield device
     assert not device.faults, device.faults

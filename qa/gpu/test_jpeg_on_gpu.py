@@ -1,0 +1,3 @@
+"""The CUDA JPEG decoder against Pillow."""
+
+from qa.support.jpeg_checks import *  # noqa: F403
