@@ -1,0 +1,80 @@
+"""From a transform to the nodes that do its work."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from pipeflow.custom import DataNode, calling, require_nodes
+from pipeflow_plugins.transforms import geometry, policies, values  # noqa: F401, as they register their converters
+from pipeflow_plugins.transforms.containers import converted, flattened, name_of
+from pipeflow_plugins.transforms.known import converter_of
+from pipeflow_plugins.transforms.picture import Picture, Unknown
+from pipeflow_plugins.transforms.python import run_as_python
+
+
+def convert_transform(transform: Any, images: DataNode) -> Any:
+    """Do what a transform of torchvision's (v1 or v2) or timm's does, with pipeflow's operators.
+
+    Steps that are not known run as Python. One warning names them, and so does `explain()`.
+
+    Args:
+        transform: A `Compose`, one step, any other function of an image, or None.
+        images: uint8 images in HWC order, which stand for PIL images. In CHW order they stand for tensors.
+
+    Returns:
+        A node that holds what the transform returns: CHW for a tensor, and HWC for a PIL image. If a Python step
+        returns a list, a tuple or a dict, then nodes that are nested likewise.
+    """
+    with calling("convert_transform"):
+        value: Any = _picture(images)
+        steps = [] if transform is None else flattened(transform)
+        if odd := [step for step in steps if not callable(step)]:
+            raise TypeError(f"a transform must be callable, not {odd[0]!r:.60}. For a list, use Compose")
+    in_python: list[str] = []
+    while steps:
+        try:
+            value, steps = converted(steps[0], value), steps[1:]
+        except Unknown as reason:
+            names = [_explained(steps[0], reason), *_unknown_at_start(steps[1:])]
+            result = _in_python(steps[: len(names)], names, value)
+            if not isinstance(result, Picture) and steps[len(names) :]:  # only Python can go on from there
+                names += [f"{name_of(step)} (its input is no image)" for step in steps[len(names) :]]
+                result = _in_python(steps, names, value)
+            value, steps, in_python = result, steps[len(names) :], in_python + names
+    if in_python:
+        warnings.warn(
+            f"pipeflow runs these transforms as Python, which is slower: {', '.join(in_python)}", stacklevel=2
+        )
+    return value.result() if isinstance(value, Picture) else value
+
+
+def _picture(images: DataNode) -> Picture:
+    require_nodes(images)
+    spec = images.spec
+    if spec.layout == "CHW":
+        return Picture(images, "tensor", spec.dtype)
+    if spec.dtype != np.uint8 or spec.ndim != 3 or spec.layout not in ("", "HWC"):
+        hint = ". Decode it first" if spec.ndim == 1 else ""
+        raise ValueError(f"the input must be uint8 HWC, for PIL images, or CHW, for tensors, not {spec}{hint}")
+    return Picture(images, "PIL image", spec.dtype)
+
+
+def _explained(step: Any, reason: Unknown) -> str:
+    return name_of(step) + f" ({reason})" * bool(reason.args)
+
+
+def _unknown_at_start(steps: list[Any]) -> list[str]:
+    names = []
+    for step in steps:
+        try:
+            converter_of(step)
+            break
+        except Unknown as reason:
+            names.append(_explained(step, reason))
+    return names
+
+
+def _in_python(steps: list[Any], names: list[str], picture: Picture) -> Any:
+    with calling(" + ".join(map(name_of, steps))):
+        return run_as_python(steps, picture, f"runs as Python on a {picture.kind}: {', '.join(names)}")
