@@ -24,6 +24,7 @@ class Server:
         self.log = [] if keep_log else None  # the method, the target and the range of each request
         self.waiting = self.most_waiting = 0
         self.connections = set()
+        self.headers = lambda file: f'ETag: "{os.stat(file).st_ctime_ns}"\r\n'
         self.loop = asyncio.new_event_loop()
         listening = self.loop.create_server(lambda: _Connection(self), "127.0.0.1", 0, backlog=1024, ssl=tls)
         self._listener = self.loop.run_until_complete(listening)
@@ -88,7 +89,7 @@ class _Connection(asyncio.Protocol):
             page = "".join(f'<a href="{name}">{name}</a>' for name in names)
             return self.send(method, 200, page.encode(), "Content-Type: text/html\r\n")
         status = os.stat(file)
-        content, headers = _content(file, status.st_ctime_ns), f'ETag: "{status.st_ctime_ns}"\r\n'
+        content, headers = _content(file, status.st_ctime_ns), self.server.headers(file)
         if span and fault != "whole":
             body = content[span[0] : span[1]]
             headers += f"Content-Range: bytes {span[0]}-{span[0] + len(body) - 1}/{len(content)}\r\n"

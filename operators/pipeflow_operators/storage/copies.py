@@ -4,10 +4,13 @@ import contextlib
 import os
 import shutil
 import threading
+import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from pipeflow_operators.storage.disk import cache_folder, file_lock, locked, making, replacing
+from pipeflow.custom import log, progress
+from pipeflow_operators.storage.disk import cache_folder, digest, file_lock, locked, making, replacing
 
 _STEPS = 64  # the folder is measured again each time that this share of the budget has been written
 
@@ -22,7 +25,7 @@ class Copies:
     def __init__(self, budget: int | None) -> None:
         self._folder, self._budget = cache_folder("copies"), budget
         self._allowance, self._writing = 0, threading.Lock()
-        self._mine: set[str] = set()
+        self._mine: dict[tuple[str, str], Path] = {}
         with locked(self._folder / ".lock"):
             self._leased()
             self._lease = self._folder / f".lease-{os.urandom(8).hex()}"
@@ -31,26 +34,32 @@ class Copies:
                 self._hold.acquire()
 
     def obtain(self, key: str, version: str, pieces: Callable[[], Iterable[bytes]]) -> Path:
-        """The copy of this version of a file, written from `pieces()` unless it is there."""
+        """The copy of this version of a file, written from `pieces()` unless it is there and sound."""
         place = self._folder / key / version
-        if key in self._mine and place.exists():
-            return place
+        if (copy := self._mine.get((key, version))) and copy.exists():
+            return copy
         with locked(self._folder / ".lock"), open(self._lease, "a") as lease:
             lease.write(f"{key}\n")
-            self._mine.add(key)
             place.parent.mkdir(exist_ok=True)
             with contextlib.suppress(PermissionError):  # another user made it
                 os.utime(place.parent)
         with making(place):
-            if not place.exists():
-                for outdated in place.parent.glob("[!.]*"):
-                    outdated.unlink(missing_ok=True)
-                with replacing(place) as target:
-                    for piece in pieces():
-                        self._reserve(len(piece))
-                        target.write(piece)
-                        target.flush()
-        return place
+            copy = next(filter(_is_sound, place.parent.glob(f"{version}-*")), None) or self._write(place, pieces())
+        self._mine[key, version] = copy
+        return copy
+
+    def _write(self, place: Path, pieces: Iterable[bytes]) -> Path:
+        """A copy's name ends with its checksum."""
+        for outdated in (*place.parent.glob("[!.]*"), *place.parent.glob(".sound-*")):
+            outdated.unlink(missing_ok=True)
+        checksum, unnamed = 0, place.with_name(f"new-{os.urandom(6).hex()}")
+        with replacing(unnamed) as target:
+            for piece in pieces:
+                self._reserve(len(piece))
+                target.write(piece)
+                target.flush()
+                checksum = zlib.crc32(piece, checksum)
+        return unnamed.replace(f"{place}-{checksum:08x}")
 
     def _reserve(self, size: int) -> None:
         with self._writing:
@@ -85,8 +94,27 @@ class Copies:
                     path.unlink()
             except OSError:  # it is held, or the file system has no locks to tell by
                 with contextlib.suppress(FileNotFoundError):
-                    keys.update(path.read_text().split())
+                    keys.update(path.read_text(errors="replace").split())
         return keys
+
+
+def _is_sound(copy: Path) -> bool:
+    """Reading it all is slow, so a pass is noted. That holds until the copy is touched or the machine restarts."""
+    status, checksum = copy.stat(), 0
+    started = (time.time() - time.monotonic()) // 60
+    note = copy.with_name(f".sound-{digest(copy.name, status.st_mtime_ns, status.st_ctime_ns, started)}")
+    if note.exists():
+        return True
+    with open(copy, "rb") as file, progress("checking an unpacked copy", status.st_size, "bytes") as bar:
+        while piece := file.read(1 << 20):
+            checksum = zlib.crc32(piece, checksum)
+            bar.update(len(piece))
+    if not copy.name.endswith(f"-{checksum:08x}"):
+        log.warning("%s is damaged, so it is made again", copy)
+        return False
+    with contextlib.suppress(OSError):
+        note.touch()
+    return True
 
 
 def _sizes(folder: Path) -> Iterator[int]:

@@ -15,7 +15,7 @@ from pipeflow_operators.storage.storage import Storage
 
 Index: TypeAlias = Mapping[str, Array]  # numbers or fixed-width strings; never objects, which would need pickle
 
-_FORMAT = 1
+_FORMAT = 2
 _STAMP = "__stamp__"
 
 
@@ -35,7 +35,8 @@ def file_indexes(storage: Storage, kind: object, paths: Sequence[str], build: Ca
     def obtain(n: int, wait: bool) -> None:
         with making(places[n], wait=wait) as mine:
             if mine:
-                found[n] = _load_or_build(places[n], stamps[n], lambda: build(paths[n]))
+                watched = storage.watching([paths[n]])(lambda: build(paths[n]))
+                found[n] = _load_or_build(places[n], stamps[n], watched)
                 bar.update()
 
     # Ranks that start together share the work: each first passes over the files that another is busy with.
@@ -54,7 +55,7 @@ def cached_index(storage: Storage, kind: object, paths: Sequence[str], build: Ca
     if (index := _load(place, stamp)) is not None:
         return index
     with progress(_activity(paths)), making(place):
-        return _load_or_build(place, stamp, build)
+        return _load_or_build(place, stamp, storage.watching(paths)(build))
 
 
 def _activity(paths: Sequence[str]) -> str:

@@ -17,7 +17,8 @@ from pipeflow.types import Array
 _RANGE = record(
     path=np.int64, start=np.int64, size=np.int64, data=np.int64, limit=np.int64, whole=np.int32, resized=np.int32
 )
-_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # opening a named pipe would otherwise hang
+_IS_POSIX = all(hasattr(os, name) for name in ("O_CLOEXEC", "O_NONBLOCK", "pread"))
+_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK if _IS_POSIX else 0  # opening a named pipe would otherwise hang
 _SEEK_END = os.SEEK_END
 
 _open = c_function("open", INT, POINTER, INT)
@@ -31,6 +32,8 @@ class Resized(OSError):
 
 
 def prepare() -> None:
+    if not _IS_POSIX:
+        raise OSError("pipeflow reads local files with POSIX calls, which this system lacks: on Windows, run it in WSL")
     _measure.load()
     _load.load()
 

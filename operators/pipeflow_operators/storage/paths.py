@@ -2,9 +2,11 @@
 
 import fnmatch
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
+from urllib.parse import quote, unquote
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
@@ -13,8 +15,21 @@ _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]*://")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\0]*@")
 _QUERY = re.compile(r"(https?://[^?\0]*)\?[^\s\0'\"]*", re.IGNORECASE)
 _TAIL = re.compile(r"(https?://[^?]*)(\?.*)|(\w+://.*?)(::\w+://.*)")
+_MISREAD = re.compile(r"[#?]|%(?=[0-9A-Fa-f]{2})")  # in a name, by a web server
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{},]*(?:,[^{},]*)+))\}")
 _SYSTEM_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+
+
+class Linked(str):
+    """A name from a web folder's index page. `join` spells it as the page did, which is how saved states know it."""
+
+    link: str
+
+    @classmethod
+    def to(cls, link: str) -> "Linked":
+        name = cls(unquote(link, errors="surrogateescape"))
+        name.link = link
+        return name
 
 
 def is_url(path: str) -> bool:
@@ -23,6 +38,11 @@ def is_url(path: str) -> bool:
 
 def is_web(path: str) -> bool:
     return path.startswith(("http://", "https://"))
+
+
+def host(url: str) -> str:
+    """A URL's protocol and its server or bucket."""
+    return "/".join(url.split("/", 3)[:3]) if is_url(url) else ""
 
 
 def display(text: str) -> str:
@@ -42,16 +62,18 @@ def join(folder: str, name: str) -> str:
         return name
     if "://" not in folder:
         return folder + name if folder.endswith("/") or not folder else f"{folder}/{name}"
-    head, tail = _split(folder)
-    return os.path.join(head, name.replace("#", "%23").replace("?", "%3F") if is_web(head) else name) + tail
+    head, tail = split_tail(folder)
+    if is_web(head):
+        name = name.link if isinstance(name, Linked) else _MISREAD.sub(lambda match: quote(match[0]), name)
+    return posixpath.join(head, name) + tail
 
 
 def parent(path: str) -> str:
-    head, tail = _split(path)
+    head, tail = split_tail(path)
     return os.path.dirname(head) + tail
 
 
-def _split(path: str) -> tuple[str, str]:
+def split_tail(path: str) -> tuple[str, str]:
     """A path, and what must stay at its end: a web address's query, or the store that an archive is in."""
     match = _TAIL.fullmatch(path)
     return (match[1] or match[3], match[2] or match[4]) if match else (path, "")

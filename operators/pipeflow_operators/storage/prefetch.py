@@ -122,7 +122,10 @@ class Prefetcher:
             return entry.data
         if stamp is None and not entry and kept.is_full:
             return await self._remote.read(*request)
-        version = digest(*(stamp or await self._remote.version(request.url)))
+        size, marks = stamp or await self._remote.version(request.url)
+        if size is None and not marks:  # nothing would show that it has changed
+            return await self._remote.read(*request)
+        version = digest(size, marks)
         if entry and entry.version == version:
             kept.confirm(key)
             return entry.data

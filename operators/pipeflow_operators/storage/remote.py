@@ -8,15 +8,16 @@ import random
 import re
 import select
 import selectors
-import ssl
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pipeflow.errors import import_extra
+from pipeflow_operators.storage import refusals
+from pipeflow_operators.storage.hub import Hub
 from pipeflow_operators.storage.local import cut_short, too_large
-from pipeflow_operators.storage.paths import display, is_url, is_web
-from pipeflow_operators.storage.web import Oversized, WrongRange, get, open_session
+from pipeflow_operators.storage.paths import display, host, is_web
+from pipeflow_operators.storage.web import Oversized, Web, open_session, proxy_for
 
 if TYPE_CHECKING:
     from pipeflow_operators.storage.storage import Storage
@@ -25,7 +26,11 @@ T = TypeVar("T")
 Bytes: TypeAlias = bytes | bytearray
 
 _SECRET = re.compile("key|secret|token|passw|credential|auth|header|cookie|connection_string", re.IGNORECASE)
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+_MARKS = (  # what file systems call the things that change with a file
+    *("etag", "last-modified", "lastmodified", "last_modified", "mtime", "modify", "modificationtime", "updated"),
+    *("created", "crc", "crc32c", "md5hash", "content-md5", "generation", "blob_id", "xet_hash", "sha"),
+)
+_AIOHTTP_CONNECTIONS = 100
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 
 
@@ -39,21 +44,41 @@ class Remote:
         self._retries, self._timeout = storage.retries, storage.request_timeout
         self._limit, self._connections = int(storage.max_file_bytes), int(storage.max_requests)
         self._systems: dict[str, Any] = {}
+        self._webs: dict[str, Web | None] = {}
+        self._hub: Hub | None = None
+        self._downloads = storage.downloads
+        self.failures: dict[str, OSError] = {}  # of `RemoteFile`s, whose users may take them for damage
+        proxy_for.cache_clear()
 
     def locate(self, url: str) -> tuple[Any, str]:
         """The file system of a URL, and the path within it."""
         if "::" in url and ("::" in url.partition("://")[0] or re.search(r"::\w+://", url)):  # one store in another
             return self._connect(url, self._options)
-        if (host := _host(url)) not in self._systems:
-            self._systems[host] = self._connect(url, self._with_defaults(host) if host else {})[0]
-        return self._systems[host], self._systems[host]._strip_protocol(url)
+        if (place := host(url)) not in self._systems:
+            self._systems[place] = self._connect(url, self._with_defaults(place) if place else {})[0]
+        return self._systems[place], self._systems[place]._strip_protocol(url)
 
-    def _with_defaults(self, host: str) -> dict[str, Any]:
+    def web(self, url: str) -> Web | None:
+        """What makes the requests for a web address, unless the user has registered a file system for those."""
+        if not is_web(url):
+            return None
+        if (place := host(url)) not in self._webs:
+            system = self.locate(url)[0]
+            self._webs[place] = Web(system) if type(system).__module__ == "fsspec.implementations.http" else None
+        return self._webs[place]
+
+    def _with_defaults(self, place: str) -> dict[str, Any]:
+        """The options, with the libraries' own limits on connections and time raised to ours."""
         options: dict[str, Any] = {"use_listings_cache": False, **self._options}
-        if host.startswith(("s3://", "s3a://")):  # or it opens 10 connections, and asks each file's size first
-            pool = {"max_pool_connections": self._connections, **(options.get("config_kwargs") or {})}
-            options = {"max_concurrency": 1, **options, "config_kwargs": pool}
-        return {"get_client": open_session, **options} if is_web(host) else options
+        if place.startswith(("s3://", "s3a://")):  # `max_concurrency`, or it asks each file's size first
+            limits = {"max_pool_connections": self._connections, "read_timeout": self._timeout}
+            return {"max_concurrency": 1, **options, "config_kwargs": limits | (options.get("config_kwargs") or {})}
+        if place.startswith(("gs://", "gcs://")) and self._connections > _AIOHTTP_CONNECTIONS:
+            connector = import_extra("aiohttp", "formats").TCPConnector(limit=0, loop=self.loop)
+            return {**options, "session_kwargs": {"connector": connector, **(options.get("session_kwargs") or {})}}
+        if place.startswith("hf://"):  # it keeps its listings whatever it is told
+            return {"skip_instance_cache": True, **options}
+        return {"get_client": open_session, **options} if is_web(place) else options
 
     def _connect(self, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         try:
@@ -75,14 +100,21 @@ class Remote:
         return self.submit(work(url)).result()
 
     async def _ask(self, method: str, url: str, **arguments: Any) -> Any:
-        timeout = None if method in ("find", "glob") else self._timeout  # listing millions of files is many requests
+        timeout = None if method in ("find", "ls") else self._timeout  # listing millions of files is many requests
         return await self._with_retries(url, lambda: self._call(method, url, **arguments), timeout)
+
+    async def links(self, folder: str) -> list[str]:
+        web = self.web(folder)
+        assert web
+        return await self._with_retries(folder, lambda: web.links(folder), self._timeout)
 
     async def read(self, url: str, start: int, size: int | None) -> Bytes:
         """A range of a file, or with a size of None all of it."""
         return b"" if size == 0 else await self._with_retries(url, lambda: self._read(url, start, size), self._timeout)
 
     async def _call(self, method: str, url: str, **arguments: Any) -> Any:
+        if web := self.web(url):
+            return await web.info(url) if method == "info" else (await web.get(url, 0, None, self._limit))[0]
         system, path = self.locate(url)
         if system.async_impl:
             return await getattr(system, f"_{method}")(path, **arguments)
@@ -90,9 +122,15 @@ class Remote:
         return await self.loop.run_in_executor(_blocking_calls(os.getpid()), call)
 
     async def _read(self, url: str, start: int, size: int | None) -> Bytes:
-        system, most = self.locate(url)[0], self._limit if size is None else size
-        if is_web(url) and type(system).__module__ == "fsspec.implementations.http":  # users may register their own
-            data = await get(system, url, start, size, most)
+        most = self._limit if size is None else size
+        if url in self._downloads:
+            with open(self._downloads[url], "rb") as file:
+                file.seek(start)
+                data = file.read(size)
+        elif web := self.web(url):
+            data = (await web.get(url, start, size, most))[0]
+        elif url.startswith("hf://") and (hub := self._hub or self._open_hub(url)):
+            data = await hub.get(url, start, size, most)
         else:
             data = await self._call("cat_file", url, **({} if size is None else {"start": start, "end": start + size}))
         if len(data) > most:
@@ -101,6 +139,12 @@ class Remote:
             raise cut_short(start, size)
         return data
 
+    def _open_hub(self, url: str) -> Hub | None:
+        if type(system := self.locate(url)[0]).__module__.startswith("huggingface_hub."):
+            web = Web(self._fsspec.filesystem("https", get_client=open_session))
+            self._hub = Hub(system, web, functools.partial(self._call, "url"))
+        return self._hub
+
     async def _with_retries(self, url: str, attempt: Callable[[], Awaitable[T]], timeout: float | None) -> T:
         attempts = 0
         while True:
@@ -108,14 +152,15 @@ class Remote:
                 async with asyncio.timeout(timeout):
                     return await attempt()
             except Exception as error:
-                cause = _real_cause(error)
+                cause = refusals.real_cause(error)
             attempts += 1
-            if attempts > self._retries or _is_lasting(cause):
+            if attempts > self._retries or refusals.is_lasting(cause):
                 raise self._as_os_error(url, cause, attempts)  # outside `except`, so the original is not its context
-            await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(attempts, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
+            pause = min(_FIRST_PAUSE * 2 ** min(attempts, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+            await asyncio.sleep(refusals.wait_asked(cause) + pause)
 
     def _as_os_error(self, url: str, cause: BaseException, attempts: int) -> OSError:
-        status = getattr(cause, "status", None)
+        status = refusals.status_of(cause)
         if isinstance(cause, FileNotFoundError) or status == 404:
             return FileNotFoundError(2, "No such file", display(url))
         if isinstance(cause, Oversized):
@@ -125,18 +170,16 @@ class Remote:
         text = f"HTTP status {status}" if status else display(f"{type(cause).__name__}: {cause}").removesuffix(": ")
         for secret in _secrets(self._options):
             text = text.replace(secret, "***")
-        kind = PermissionError if isinstance(cause, PermissionError) or status in (401, 403) else OSError
+        kind = PermissionError if refusals.is_denied(cause) else OSError
         return kind(f"cannot read {display(url)}{f' in {attempts} attempts' if attempts > 1 else ''}: {text}")
 
-    async def version(self, url: str) -> tuple[int, str]:
-        """A file's size, and text that changes when the file does."""
+    async def version(self, url: str) -> tuple[int | None, str]:
+        """A file's size, if it can be read by ranges, and text that changes when it does, if the store has any."""
         info = await self._ask("info", url)
         if info["type"] == "directory":
             raise IsADirectoryError(21, "Is a directory", display(url))
-        if info["size"] is None:
-            info = {**info, "size": len(await self._ask("cat_file", url))}
-        marks = ("etag", "last-modified", "lastmodified", "last_modified", "mtime", "updated", "created", "crc")
-        return int(info["size"]), repr(sorted((k.lower(), str(v)) for k, v in info.items() if k.lower() in marks))
+        marks = sorted(f"{key.lower()}={value}" for key, value in info.items() if key.lower() in _MARKS and value)
+        return None if info["size"] is None else int(info["size"]), " ".join(marks)
 
 
 class RemoteFile(io.RawIOBase):
@@ -169,13 +212,13 @@ class RemoteFile(io.RawIOBase):
 
     def _take(self, most: int) -> Bytes:
         size = max(0, min(most, self._size - self._position))
-        data = self._remote.submit(self._remote.read(self._url, self._position, size)).result()
+        try:
+            data = self._remote.submit(self._remote.read(self._url, self._position, size)).result()
+        except OSError as error:
+            self._remote.failures[self._url] = type(error)(str(error))  # without the frames
+            raise
         self._position += size
         return data
-
-
-def _host(url: str) -> str:
-    return "/".join(url.split("/", 3)[:3]) if is_url(url) else ""
 
 
 def without_secrets(options: Mapping[str, Any]) -> list[tuple[str, object]]:
@@ -194,24 +237,6 @@ def _secrets(options: Mapping[str, Any], all_secret: bool = False) -> Iterator[s
             yield from _secrets(value, secret)
         elif secret and isinstance(value, str) and value:
             yield value
-
-
-def _real_cause(error: BaseException) -> BaseException:
-    """fsspec reports any failure to look a web file up as its absence."""
-    hidden = error.__cause__ if isinstance(error, FileNotFoundError) else None
-    from_web = type(hidden).__module__.startswith("aiohttp") or isinstance(hidden, TimeoutError)
-    return hidden if hidden is not None and from_web else error
-
-
-def _is_lasting(error: BaseException) -> bool:
-    if isinstance(status := getattr(error, "status", None), int):
-        return 400 <= status < 500 and status not in (408, 429)
-    return (
-        isinstance(
-            error, (*_LASTING, Oversized, WrongRange, ssl.SSLCertVerificationError, TypeError, NotImplementedError)
-        )
-        or "Credentials" in type(error).__name__
-    )
 
 
 @functools.cache

@@ -38,7 +38,8 @@ class KeptSamples:
                 head, data, touched = file.read(_HEAD), file.read(), os.fstat(file.fileno()).st_mtime
         except OSError:
             return None
-        return Entry(data, head[4:].decode(), touched >= self._began) if head == _head(head[4:], data) else None
+        is_sound = len(head) == _HEAD and head == _head(head[4:], data)
+        return Entry(data, head[4:].decode(), touched >= self._began) if is_sound else None
 
     def confirm(self, key: str) -> None:
         with contextlib.suppress(OSError):
@@ -60,7 +61,8 @@ class KeptSamples:
             while used + needed > self._budget and (freed := self._evict()):
                 used -= freed
             self.is_full = used + needed > self._budget
-            os.pwrite(ledger.fileno(), b"%020d" % max(0, used + needed * (not self.is_full)), 0)
+            ledger.seek(0)
+            ledger.write(b"%020d" % max(0, used + needed * (not self.is_full)))
             if not self.is_full:
                 path.parent.mkdir(exist_ok=True)
                 with replacing(path) as file:

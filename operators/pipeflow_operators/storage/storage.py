@@ -1,6 +1,9 @@
 """The settings that readers share, and single operations on files wherever they are."""
 
+import contextlib
+import functools
 import glob
+import hashlib
 import io
 import itertools
 import os
@@ -12,6 +15,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar, cast
 
 from pipeflow.custom import progress
 from pipeflow.errors import DatasetError
+from pipeflow_operators.storage import folders
 from pipeflow_operators.storage import paths as text
 from pipeflow_operators.storage.copies import Copies
 from pipeflow_operators.storage.disk import digest
@@ -25,6 +29,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _COPY_CHUNK = 8 << 20
+_PROBE = 1 << 16
 
 
 class Stamp(NamedTuple):
@@ -59,6 +64,8 @@ class Storage:
     _prefetchers: dict[int, "Prefetcher"] = field(default_factory=dict, init=False)
     _copies: dict[int, Copies] = field(default_factory=dict, init=False)
     _stamps: dict[str, Stamp] = field(default_factory=dict, init=False)
+    downloads: dict[str, str] = field(default_factory=dict, init=False)  # copies of the URLs that have no ranges
+    _versions: dict[str, tuple[int | None, str]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.storage_options, Mapping | None):
@@ -74,7 +81,7 @@ class Storage:
         return "Storage()"  # the options hold credentials
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_remotes": {}, "_prefetchers": {}, "_copies": {}}
+        return vars(self) | {"_remotes": {}, "_prefetchers": {}, "_copies": {}, "downloads": {}}
 
     @property
     def remote(self) -> "Remote":
@@ -125,35 +132,31 @@ class Storage:
     def _glob(self, pattern: str) -> list[str]:
         if not is_url(pattern):
             return sorted(path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path))
-        fixed = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-        found = self.remote.ask("glob", pattern, detail=True)
-        files = [path for path, info in found.items() if info["type"] != "directory"]
-        return [text.join(fixed, name) for name in self._relative(fixed, files)]
+        root, within = folders.split_glob(pattern)
+        return [text.join(root, name) for name in folders.files_below(self, root, within)]
 
     def is_folder(self, path: str) -> bool:
         if text.is_web(path):  # a web server cannot be asked
             return path.endswith("/")
         try:
-            self.stamp(path)
+            self._version(path) if is_url(path) else os.stat(path)
         except IsADirectoryError:
             return True
         return os.path.isdir(path)
 
     def walk(self, folder: str) -> list[str]:
         """The relative names of a folder's files, at any depth, in sorted order and without hidden ones."""
-        if is_url(folder):
-            return self._relative(folder, self.remote.ask("find", folder))
-        return list(text.files_under(folder))
+        return folders.files_below(self, folder) if is_url(folder) else list(text.files_under(folder))
 
-    def _relative(self, folder: str, paths: Iterable[str]) -> list[str]:
-        inner = self.remote.locate(folder)[1]
-        prefix = inner.rstrip("/") + "/" if inner else ""
-        parts = (path.removeprefix(prefix).split("/") for path in paths if path.startswith(prefix))
-        return ["/".join(name) for name in sorted(parts) if name[-1] and not any(map(text.is_junk, name))]
+    def subfolders(self, folder: str) -> list[str]:
+        """The sorted names of the folders in a folder, empty ones too, without hidden ones."""
+        if is_url(folder):
+            return sorted({name.partition("/")[0] for name in folders.contents(self, folder) if "/" in name})
+        return [entry.name for entry in text.entries(folder) if entry.is_dir()]
 
     def exists(self, path: str) -> bool:
         try:
-            self.stamp(path)
+            self._version(path) if is_url(path) else os.stat(path)
         except IsADirectoryError:
             return True
         except (FileNotFoundError, NotADirectoryError):
@@ -162,12 +165,46 @@ class Storage:
 
     def stamp(self, path: str) -> Stamp:
         """A remote file is asked once: it is taken not to change while a pipeline lasts."""
-        if is_url(path):
-            if path not in self._stamps:
-                self._stamps[path] = Stamp(*self.remote.wait_for(path, self.remote.version))
-            return self._stamps[path]
-        status = os.stat(path)
-        return Stamp(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+        if not is_url(path):
+            status = os.stat(path)
+            return Stamp(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+        size, marks = self._version(path)
+        if size is None and path not in self.downloads:
+            self._stamps[path] = self._download(path, marks)
+        elif size is not None and path not in self._stamps:
+            self._stamps[path] = Stamp(size, marks or self._probe(path, size))
+        return self._stamps[path]
+
+    def _version(self, url: str) -> tuple[int | None, str]:
+        if url not in self._versions:
+            self._versions[url] = self.remote.wait_for(url, self.remote.version)
+        return self._versions[url]
+
+    def _probe(self, url: str, size: int) -> str:
+        """Where a store has no times or checksums, a file is known by its two ends."""
+        remote, length = self.remote, min(size, _PROBE)
+        ends = [remote.submit(remote.read(url, start, length)) for start in sorted({0, size - length})]
+        return digest(*(bytes(end.result()) for end in ends))
+
+    def _download(self, url: str, marks: str) -> Stamp:
+        """Copy a file that its server encodes or gives no size for, and so has no ranges."""
+        content = functools.cache(lambda: self.read_bytes(url))
+        version = marks or hashlib.blake2b(content()).hexdigest()
+        copy = self._obtain(url, "downloading", version, lambda: [content()])
+        self.downloads[url] = copy
+        return Stamp(os.path.getsize(copy), version)
+
+    @contextlib.contextmanager
+    def watching(self, paths: Sequence[str]) -> Iterator[None]:
+        """Raise any failure to read these files, even if the block has caught it and taken it for damage."""
+        failures = self.remote.failures if any(map(is_url, paths)) else {}
+        for path in paths if failures else ():
+            failures.pop(path, None)
+        try:
+            yield
+        finally:
+            if failures and (failure := next(filter(None, map(failures.get, paths)), None)):
+                raise failure from None
 
     def stamps(self, paths: Sequence[str]) -> list[Stamp]:
         return self.each(self.stamp, paths, paths)
@@ -243,9 +280,12 @@ class Storage:
                     yield piece
                     bar.update(source.tell() - bar.n)
 
+        return self._obtain(path, activity, stamp, pieces)
+
+    def _obtain(self, path: str, activity: str, version: object, pieces: Callable[[], Iterable[bytes]]) -> str:
         if os.getpid() not in self._copies:
             self._copies.setdefault(os.getpid(), Copies(self.copy_bytes))
-        return str(self._copies[os.getpid()].obtain(digest(self.key(path), activity), digest(stamp), pieces))
+        return str(self._copies[os.getpid()].obtain(digest(self.key(path), activity), digest(version), pieces))
 
 
 def _has_wildcard(path: str) -> bool:
