@@ -5,6 +5,7 @@ import gc
 import gzip
 import lzma
 import os
+import re
 import threading
 import zlib
 from collections import Counter
@@ -40,6 +41,10 @@ def images(suffix, path, **options):
     return [image for image, _ in read_bytes(FORMATS[suffix], path, **options)]
 
 
+def names(message, shard, number):
+    return re.match(rf"{re.escape(str(shard))}(, record {number} at byte |:\d+:{number:05}\.jpg)", message)
+
+
 def test_shards_by_list_glob_braces_and_folder(tmp_path, suffix):
     write_formats(tmp_path, IMAGES, range(12), shards=3)
     paths = sorted(tmp_path.glob(f"*.{suffix}"))
@@ -70,7 +75,7 @@ def test_a_compressed_shard_is_unpacked_once(shard, suffix, packer, monkeypatch)
     assert images(suffix, path) == IMAGES
     with Loader(pipeline(FORMATS[suffix], path, random_shuffle=True, batch_size=1)) as loader:
         assert sorted(image.tobytes() for image, _ in samples_of(loader)) == sorted(IMAGES)
-        assert loader.info.sources[0].startswith(f"{path}, ")
+        assert loader.info.sources[0].startswith((f"{path}, ", f"{path}:"))
     assert passes == [1]
 
 
@@ -115,7 +120,7 @@ def test_a_truncated_shard_loses_only_what_was_cut(shard, suffix):
     content = shard.read_bytes()
     shard.write_bytes(content[: content.index(IMAGES[9]) + 100])
     good, (failure,) = salvage(FORMATS[suffix], shard)
-    assert good == IMAGES[:9] and f"{shard}, " in failure and "9 at byte " in failure and "cut short" in failure
+    assert good == IMAGES[:9] and names(failure, shard, 9) and "cut short" in failure
     with pytest.raises(SampleError, match="cut short"):
         read(FORMATS[suffix], shard)
 
@@ -124,7 +129,7 @@ def test_truncation_after_indexing_follows_on_error(shard, suffix):
     pipe = pipeline(FORMATS[suffix], shard)
     pipe.build()
     os.truncate(shard, shard.read_bytes().index(IMAGES[11]))
-    with Loader(pipe) as loader, pytest.raises(SampleError, match=r"11 at byte.*cut short"):
+    with Loader(pipe) as loader, pytest.raises(SampleError, match=r"11( at byte|\.jpg).*cut short"):
         samples_of(loader)
 
 
@@ -132,13 +137,14 @@ def test_truncation_after_indexing_follows_on_error(shard, suffix):
 def test_a_damaged_header_costs_one_sample(shard, suffix, victim):
     with Loader(pipeline(FORMATS[suffix], shard)) as loader:
         samples_of(loader)
-        position = int(loader.info.sources[victim].rpartition(" ")[2]) - 512 * (suffix == "tar")
+        position = int(re.search(r"(?:byte |tar:)(\d+)", loader.info.sources[victim])[1])
+        position -= 1536 * (suffix == "tar")  # the label's header
     content = bytearray(shard.read_bytes())
     content[position : position + 8] = b"\xff" * 7 + b"\x0f"  # as a length, far beyond the file
     shard.write_bytes(content)
     good, (failure,) = salvage(FORMATS[suffix], shard)
     assert good == IMAGES[:victim] + IMAGES[victim + 1 :]
-    assert f"{victim} at byte " in failure and "header is damaged" in failure
+    assert names(failure, shard, victim) and "header is damaged" in failure
 
 
 @pytest.mark.filterwarnings("ignore:.*has no end marker")

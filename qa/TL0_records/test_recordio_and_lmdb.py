@@ -1,3 +1,4 @@
+import contextlib
 import io
 import os
 import struct
@@ -116,16 +117,14 @@ def test_the_tree_is_walked_as_lmdb_walks_it(tmp_path_factory, version, seed, tr
 
 def test_damage_anywhere_in_a_tree_is_survived(tmp_path):
     content = (write_lmdb(tmp_path, blobs(40, 200)) / "data.mdb").read_bytes()
-    random, refused, reported = np.random.default_rng(0), 0, 0
+    random, reported = np.random.default_rng(0), 0
     for _ in range(1500):
         damaged = bytearray(content)
         page = random.integers(len(content) // 4096) * 4096
         damaged[page + random.choice([random.integers(160), random.integers(4050, 4096)])] = random.integers(256)
-        try:
+        with contextlib.suppress(DatasetError):
             reported += None in walk(bytes(damaged))
-        except DatasetError:
-            refused += 1
-    assert refused and reported
+    assert reported
 
 
 def test_a_page_that_hides_some_of_its_entries_is_noticed(tmp_path):

@@ -41,7 +41,7 @@ def test_members_are_those_that_tarfile_wrote(files, form):
     if form == tarfile.USTAR_FORMAT:  # it has room for 155 bytes of folder and 100 of name
         files = [("folder" * 20 + "/" + name.replace("/", "")[:30], content) for name, content in files]
     assert listed(tar(files, form)) == files
-    assert listed(tar(files, form) * 2) == files * 2
+    assert not files or listed(tar(files, form) * 2) == files * 2  # empty ones, joined, are a file of zeros
 
 
 @pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -86,7 +86,7 @@ def test_a_sparse_member_fails_its_sample(tmp_path):
     if not tarfile.open(tmp_path / "a.tar").getmember("b.bin").issparse():  # noqa: SIM115
         pytest.skip("this file system has no holes")
     good, (failure,) = salvage(webdataset, paths=tmp_path / "a.tar", ext="bin")
-    assert good == [b"whole"] and "sample b at" in failure and "sparse" in failure
+    assert good == [b"whole"] and ":b.bin" in failure and "sparse" in failure
 
 
 def test_missing_components(archive):
@@ -94,7 +94,7 @@ def test_missing_components(archive):
     reading = {"paths": path, "ext": ["jpg", "cls"]}
     assert read_bytes(webdataset, **reading) == [(b"A", b"1"), (b"B", b""), (b"", b"3"), (b"", b"")]
     assert read_bytes(webdataset, **reading, missing_component_behavior="SKIP") == [(b"A", b"1")]
-    with pytest.raises(SampleError, match=r"a\.tar, sample b at byte 2560.*no cls component"):
+    with pytest.raises(SampleError, match=r"a\.tar:2560:b\.jpg.*no cls component"):
         read(webdataset, **reading, missing_component_behavior="error")
     with pytest.raises(DatasetError, match=r"no sample has any of jpeg\. .*a\.tar has cls, jpg, txt"):
         read(webdataset, paths=path, ext="jpeg")
@@ -131,7 +131,7 @@ def test_an_archive_cut_between_a_samples_members(archive):
     os.truncate(path, 6 * 512)
     with pytest.warns(match="no end marker"):
         good, (failure,) = salvage(webdataset, paths=path, ext=["jpg", "cls"])
-    assert good == [b"A"] and "sample b" in failure and "cut short" in failure
+    assert good == [b"A"] and ":b.jpg" in failure and "cut short" in failure
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 2**60) | st.sampled_from([0, 512, 1024])] * 4), min_size=1, max_size=5))
@@ -152,7 +152,7 @@ def test_index_files(archive, tmp_path):
         assert read_bytes(webdataset, **with_index(text)) == [(b"AA", b"1"), (b"C", b"")]
     with Loader(pipeline(webdataset, **with_index(named))) as loader:
         samples_of(loader)
-        assert loader.info.sources[0] == f"{path}, sample a b at byte 512"
+        assert loader.info.sources[0] == f"{path}:512:a b.jpg"
     assert "cut short" in salvage(webdataset, **with_index(named.replace("2560 1", f"2560 {2**50}")))[1][0]
     broken = {"0 512\n": "not an index", "v1.2 3\n": "promises 3 samples but lists 0", "v1.1 1\njpg 5 x": "line 2"}
     for text, message in broken.items():

@@ -249,7 +249,7 @@ def test_credentials_are_never_shown(server, cache, capfd, tmp_path):
                 read(reader, **{argument: signed.format("train-0.rec")}, **secret)
             shown += traceback.format_exception(caught.value, limit=0)
     shown += [*capfd.readouterr(), *(f"{path} {path.is_file() and path.read_bytes()}" for path in cache.rglob("*"))]
-    assert f"{server.url}/train-0.tar, sample 00000" in shown[0] and "hunter2" not in "".join(shown)
+    assert f"{server.url}/train-0.tar:1536:00000.jpg" in shown[0] and "hunter2" not in "".join(shown)
 
 
 def test_the_local_cache_serves_later_runs_and_notices_changes(server, tmp_path, cache):

@@ -40,7 +40,7 @@ class DatabaseReader(StoredSource):
 class Databases(Shards):
     def __init__(self, reader: DatabaseReader, paths: list[str]) -> None:
         storage = reader.storage
-        super().__init__(storage, paths, file_indexes(storage, ("lmdb", 2), paths, lambda p: lmdb.index(storage, p)))
+        super().__init__(storage, paths, file_indexes(storage, ("lmdb", 3), paths, lambda p: lmdb.index(storage, p)))
         self._reader = reader
 
     def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from pipeflow.errors import DatasetError
+from pipeflow_operators.readers.records.zeros import zeros_from
 from pipeflow_operators.storage import Storage, display
 
 _SIGNATURES = re.compile(
@@ -15,7 +16,9 @@ _SIGNATURES = re.compile(
 )
 _INPUT_CHUNK, _OUTPUT_CHUNK = 1 << 16, 1 << 20
 _HEAD = 512
+_TRAILER, _PADDING = 32, 1 << 16  # the most zeros that end a stream, and that follow the last one
 # A copy's last byte says how its stream ended.
+_WHOLE, _CUT, _DAMAGED = range(3)
 _ENDINGS = (
     None,
     "the compressed stream is cut short here",
@@ -50,23 +53,40 @@ def unpacked(storage: Storage, path: str) -> str:
 
 
 def _unpack(file: BinaryIO) -> Iterator[bytes]:
-    pending = file.read(_INPUT_CHUNK)
-    match, ending = _SIGNATURES.match(pending), 0
+    # Zeros decode to nonsense, so those at the end are held back: they count only if they complete a stream.
+    size = file.seek(0, os.SEEK_END)
+    end = zeros_from(file, size)
+    file.seek(0)
+
+    def read() -> bytes:
+        return file.read(min(_INPUT_CHUNK, end - file.tell()))
+
+    pending = read()
+    match, ending = _SIGNATURES.match(pending), _WHOLE
     while pending and not ending:  # a file may be several streams, end to end
         decoder = _decoder(match.lastgroup if match else None)
         while not decoder.eof and not ending:
             try:
                 piece = decoder.decompress(pending, _OUTPUT_CHUNK)
+                pending = getattr(decoder, "unconsumed_tail", b"")
             except Exception:  # each library has its own
-                piece, ending = b"", 2
+                piece, ending = b"", _DAMAGED
+            if not (piece or pending or decoder.eof or ending or (pending := read())):
+                piece, ending = _finish(decoder, size - end)
             yield piece
-            pending = getattr(decoder, "unconsumed_tail", b"")
-            if not (piece or pending or decoder.eof or ending or (pending := file.read(_INPUT_CHUNK))):
-                ending = 1
         pending = decoder.unused_data.lstrip(b"\0")
-        while not pending and (padded := file.read(_INPUT_CHUNK)):
+        while not ending and not pending and (padded := read()):
             pending = padded.lstrip(b"\0")
-    yield bytes([ending])
+    yield bytes([ending or (_CUT if size - end > _PADDING else _WHOLE)])
+
+
+def _finish(decoder: Any, zeros: int) -> tuple[bytes, int]:
+    """The last piece of a stream whose remaining bytes are zeros, and its ending."""
+    try:
+        piece = decoder.decompress(bytes(min(zeros, _TRAILER)), _OUTPUT_CHUNK)
+    except Exception:
+        return b"", _CUT if zeros > _TRAILER else _DAMAGED
+    return (piece, _WHOLE) if decoder.eof else (b"", _CUT)
 
 
 def _decoder(kind: str | None) -> Any:

@@ -12,6 +12,7 @@ from pipeflow.errors import DatasetError
 from pipeflow.types import Array
 from pipeflow_operators.readers.records.compressed import plain
 from pipeflow_operators.readers.records.shards import cut_short, shard_index
+from pipeflow_operators.readers.records.zeros import ZEROED, zeros_from
 from pipeflow_operators.storage import Index, Storage, display
 
 _SMALL_READ, _LARGE_READ, _REMOTE_READ = 1 << 12, 1 << 20, 8 << 20
@@ -25,6 +26,11 @@ def little_endian(data: Array, at: int, count: int) -> int:
     for n in range(count):
         number |= np.int64(data[at + n]) << 8 * n  # type: ignore[assignment]
     return number
+
+
+def _follows_zeros(file: BinaryIO, position: int) -> bool:
+    file.seek(max(0, position - 4))  # more than a record's padding
+    return not any(file.read(4))
 
 
 class Framing:
@@ -63,13 +69,16 @@ class Framing:
         with storage.open(source.path, _REMOTE_READ) as file:
             starts, damage = self._scan(file, source.size)
             file.seek(0)
-            if source.size and len(damage) == len(starts) and not self._claimed_length(file.read(self._header)):
+            is_foreign = source.size and len(damage) == len(starts) and not self.begins(file.read(self._header))
+            if is_foreign and zeros_from(file, source.size):
                 raise DatasetError(f"{display(path)} is not a {self._name} file")
+            # Where zeros have replaced a header, they may have begun in the record before it.
+            zeroed = [row - 1 for row in damage if row and damage[row] == ZEROED and _follows_zeros(file, starts[row])]
         if source.damage:
             if len(starts) - 1 not in damage:
                 starts = np.append(starts, source.size)
             damage[len(starts) - 1] = source.damage
-        return shard_index(starts, np.diff(starts, append=source.size), damage, source.packed)
+        return shard_index(starts, np.diff(starts, append=source.size), damage, source.packed, zeroed)
 
     def _scan(self, file: BinaryIO, size: int) -> tuple[Array, dict[int, str]]:
         pieces, reasons = [np.zeros(0, np.int64)], {}
@@ -81,9 +90,9 @@ class Framing:
                 reached = self._search(file, last + 1, size)
                 if reached > position:
                     file.seek(position)
-                    length = self._claimed_length(file.read(min(self._header, size - position)))
-                    found = np.array([position])
-                    reasons[position] = self._complaint(position, length, reached, size)
+                    head, found = file.read(min(self._header, size - position)), np.array([position])
+                    complaint = self._complaint(position, self._claimed_length(head), reached, size)
+                    reasons[position] = complaint if any(head) else ZEROED
             pieces.append(found)
             amount = _SMALL_READ if reached - position > 4 * _SMALL_READ * len(found) else _LARGE_READ
             position, last = reached, int(found[-1]) if len(found) else last

@@ -18,16 +18,16 @@ from pipeflow_operators.readers.records.compressed import Plain, plain
 from pipeflow_operators.readers.records.framing import Framing, little_endian
 from pipeflow_operators.readers.records.shards import (
     Shards,
-    beyond_the_file,
     find_index_files,
     find_shards,
+    listed_index,
     number_pairs,
-    shard_index,
 )
 from pipeflow_operators.storage import (
     STORED_READER,
     Index,
     Paths,
+    Storage,
     StoredSource,
     display,
     emit_stored,
@@ -135,7 +135,7 @@ class RecordIOReader(StoredSource):
         storage, paths = self.storage, find_shards(self.storage, self.paths, ("*.rec", "*.rec.*", "*.recordio"))
         _join.load()
         if self.index_paths is None:
-            indexes = file_indexes(storage, ("recordio", 2), paths, lambda path: _FRAMING.index(storage, path))
+            indexes = file_indexes(storage, ("recordio", 3), paths, lambda path: _FRAMING.index(storage, path))
             return Records(storage, paths, indexes)
         sources = storage.each(lambda path: plain(storage, path, _FRAMING.begins), paths, paths)
         index_paths = find_index_files(storage, self.index_paths, [len(paths), 1])
@@ -145,7 +145,8 @@ class RecordIOReader(StoredSource):
             firsts = starts(np.array([source.size for source in sources]))
             pieces = np.split(offsets[0], np.searchsorted(offsets[0], firsts[1:]))
             offsets = [piece - first for piece, first in zip(pieces, firsts, strict=True)]
-        return Records(storage, paths, list(map(_given_index, offsets, sources)))
+        listed = list(zip(offsets, sources, strict=True))
+        return Records(storage, paths, storage.each(lambda pair: _given_index(storage, *pair), listed, paths))
 
     def _offsets(self, index_path: str, source: Plain) -> Array:
         offsets = np.sort(number_pairs(self.storage, index_path, "a record's key and offset", source.size)[:, 1])
@@ -154,10 +155,10 @@ class RecordIOReader(StoredSource):
         return offsets
 
 
-def _given_index(offsets: Array, source: Plain) -> Index:
+def _given_index(storage: Storage, offsets: Array, source: Plain) -> Index:
     """An index gives no sizes, so a record is read up to the next one that is listed."""
     sizes = np.maximum(np.minimum(np.diff(offsets, append=source.size), source.size - offsets), _PART_HEADER)
-    return shard_index(offsets, sizes, beyond_the_file(offsets, sizes, source.size), source.packed)
+    return listed_index(storage, source, offsets, sizes)
 
 
 @operator(name="readers.mxnet", forwards=STORED_READER)

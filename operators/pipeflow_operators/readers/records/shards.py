@@ -1,7 +1,7 @@
 """What the record formats share: samples are byte ranges of a few large files."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,25 @@ from pipeflow.custom import Context
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array
 from pipeflow_operators.readers.listing import text_lines
-from pipeflow_operators.readers.records.compressed import unpacked
+from pipeflow_operators.readers.records.compressed import Plain, unpacked
 from pipeflow_operators.readers.records.spans import Spans
+from pipeflow_operators.readers.records.zeros import ZEROED, zeros_from
 from pipeflow_operators.storage import FileSet, Index, Storage, StoredDataset, display
 
 _INDEX_SUFFIXES = (".idx", ".index", ".json", ".txt", ".lst", ".pbtxt")
 _TWO_NUMBERS = re.compile(r"([0-9]{1,18})\s+([0-9]{1,18})")
 
 
-def shard_index(starts: Any, sizes: Any, damage: Mapping[int, str], packed: bool = False) -> dict[str, Array]:
-    """One shard's index. `damage` says why some rows cannot be read; nothing is allocated or requested for those."""
+def shard_index(
+    starts: Any, sizes: Any, damage: Mapping[int, str], packed: bool = False, zeroed: Iterable[int] = ()
+) -> dict[str, Array]:
+    """One shard's index. `damage` says why some rows cannot be read; nothing is allocated or requested for those.
+
+    The `zeroed` rows fail too, but keep their sizes, which are part of the data set's identity.
+    """
     sizes = np.array(sizes, np.int64)
     sizes[list(damage)] = 0
+    damage = {**dict.fromkeys(zeroed, ZEROED), **damage}
     return {
         "starts": narrowed(starts),
         "sizes": narrowed(sizes),
@@ -42,6 +49,15 @@ def beyond_the_file(starts: Array, sizes: Array, file_size: int) -> dict[int, st
     return {row: cut_short(int(ends[row]), file_size) for row in np.flatnonzero(ends > file_size).tolist()}
 
 
+def listed_index(storage: Storage, source: Plain, starts: Array, sizes: Array) -> Index:
+    """From an index file. A record's header is never zeros, so one that is shows that the file's end is missing."""
+    with storage.open(source.path, 1) as file:
+        end = zeros_from(file, source.size)
+    # The last three bytes of a record may be padding.
+    zeroed = np.flatnonzero(starts + sizes - 3 > end) if ((end <= starts) & (starts < source.size)).any() else ()
+    return shard_index(starts, sizes, beyond_the_file(starts, sizes, source.size), source.packed, zeroed)
+
+
 def cut_short(end: int, file_size: int) -> str:
     return f"the file is cut short: the sample would end at byte {end:,}, but there are only {file_size:,}"
 
@@ -49,7 +65,7 @@ def cut_short(end: int, file_size: int) -> str:
 def find_shards(storage: Storage, paths: Sequence[str], patterns: Sequence[str] = ("*",)) -> list[str]:
     """The data files. Index files and notes that a glob or a folder brings along are left out."""
     found = storage.expand(paths, patterns)
-    return [path for path in found if not display(path).endswith(_INDEX_SUFFIXES)] or found
+    return [path for path in found if not display(path).lower().endswith(_INDEX_SUFFIXES)] or found
 
 
 def find_index_files(storage: Storage, paths: Sequence[str], counts: Sequence[int]) -> list[str]:
@@ -95,11 +111,11 @@ class Shards(StoredDataset):
 
     def name(self, index: int) -> str:
         shard = self.shard_of(index)
-        return f"{self._as_given.name(shard)}, {self.place(index, shard, index - self._firsts[shard])}"
+        return self._as_given.name(shard) + self.place(index, shard, index - self._firsts[shard])
 
     def place(self, index: int, shard: int, row: int) -> str:
-        """Where a sample is within its shard."""
-        return f"record {row} at byte {self.start(index)}"
+        """Where a sample is within its shard, to follow the shard's name."""
+        return f", record {row} at byte {self.start(index)}"
 
     def start(self, index: int) -> int:
         return int(self.spans[np.array([index])][0].min())

@@ -7,7 +7,7 @@ from pipeflow.types import Array
 _BLOCK = 512  # tar pads its members to this
 
 
-class _Column:
+class Column:
     """Integers, each in as few bytes as their range and their common divisor allow: none if all are equal."""
 
     def __init__(self, values: Array) -> None:
@@ -33,11 +33,11 @@ class Spans:
     def __init__(self, starts: Array, sizes: Array) -> None:
         some = starts[:: len(starts) // 4096 + 1].astype(np.int64)
         order = np.argsort(np.median(some - some[:, :1], axis=0)).tolist()
-        self._columns: dict[int, tuple[_Column, _Column]] = {}
+        self._columns: dict[int, tuple[Column, Column]] = {}
         end: Array | int = 0
         for n in order:
             start, size = starts[:, n].astype(np.int64), sizes[:, n].astype(np.int64)
-            self._columns[n] = _Column(start - end), _Column(size)
+            self._columns[n] = Column(start - end), Column(size)
             end = start + (size + _BLOCK - 1 & -_BLOCK)
 
     def __getitem__(self, rows: Array) -> tuple[Array, Array]:

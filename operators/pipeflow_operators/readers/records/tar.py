@@ -6,10 +6,10 @@ The standard library's reader takes a damaged header for the end of the archive,
 import os
 import re
 import zlib
-from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from pipeflow_operators.readers.records.shards import cut_short
+from pipeflow_operators.readers.records.zeros import ZEROED
 
 BLOCK = 512
 _ZEROS = bytes(BLOCK)
@@ -17,6 +17,8 @@ _REGULAR, _HARD_LINK, _SPARSE, _WITHOUT_DATA = b"07\0", b"1", b"S", b"123456"
 _LONG_FIELDS = {b"L": b"path", b"K": b"linkpath"}
 _PAX, _PAX_FIELD = b"xX", re.compile(rb"(\d{1,9}) ([^=]*)=")
 _MAX_EXTENSION = 1 << 20
+_MARKER, _RECORD = 2 * BLOCK, 20 * BLOCK  # an archive ends with this many zeros, and is padded to a multiple of this
+_LARGE_RECORDS = [1 << power for power in range(15, 23)]  # as `tar -b` is used
 
 
 class Member(NamedTuple):
@@ -37,20 +39,33 @@ def is_header(block: bytes) -> bool:
         return False
 
 
-def members(file: BinaryIO, size: int) -> Iterator[Member]:
+def members(file: BinaryIO, size: int) -> list[Member]:
     """The regular files and the hard links to them, in order."""
-    position, closed, lost = 0, False, False
+    position, lost = 0, False
+    began = zeros = 0  # where this archive began, since several may be joined, and how many zeros precede `position`
+    found: list[Member] = []
     extended: dict[bytes, bytes] = {}
     seen: dict[bytes, Member] = {}
     while position < size:
         file.seek(position)
         header, start = file.read(min(BLOCK, size - position)), position + BLOCK
-        closed = _ZEROS.startswith(header)  # archives that were joined go on after their end
-        if closed or not is_header(header):
-            if not closed and not lost:
-                yield Member("", position, 0, cut_short(start, size) if start > size else "a tar header is damaged")
-            position, lost, extended = start, lost or not closed, {}
+        if _ZEROS.startswith(header):
+            position, zeros, extended = start, zeros + len(header), {}
             continue
+        is_sound = is_header(header)
+        if zeros and not lost:
+            is_end = is_sound and (zeros <= _MARKER or (zeros < _MARKER + _RECORD and not (position - began) % _RECORD))
+            if not is_end:
+                _account_for_zeros(file, found, position - zeros, zeros, position - began if is_sound else None)
+            began = position
+        zeros = 0
+        if not is_sound:
+            if not lost:
+                reason = cut_short(start, size) if start > size else "a tar header is damaged"
+                found.append(Member("", position, 0, reason))
+            position, lost, extended = start, True, {}
+            continue
+        file.seek(start)
         kind, length, lost = header[156:157], _number(header[124:136]), False
         if kind in _PAX or kind in _LONG_FIELDS:
             content = file.read(min(length, _MAX_EXTENSION))
@@ -60,17 +75,36 @@ def members(file: BinaryIO, size: int) -> Iterator[Member]:
             length = 0 if kind in _WITHOUT_DATA else int(given) if given.isdigit() and len(given) < 19 else length
             name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or _name(header)
             if kind == _SPARSE or (extended and any(key.startswith(b"GNU.sparse") for key in extended)):
-                yield Member(os.fsdecode(name), start, 0, "it is stored as a sparse file, which is not supported")
+                found.append(
+                    Member(os.fsdecode(name), start, 0, "it is stored as a sparse file, which is not supported")
+                )
             elif kind in _REGULAR and name and not name.endswith(b"/"):
                 damage = cut_short(start + length, size) if start + length > size else None
                 seen[name] = Member(os.fsdecode(name), start, 0 if damage else length, damage)
-                yield seen[name]
+                found.append(seen[name])
             elif kind == _HARD_LINK and (target := seen.get(extended.get(b"linkpath") or _text(header[157:257]))):
-                yield target._replace(name=os.fsdecode(name))
+                found.append(target._replace(name=os.fsdecode(name)))
             extended = {}
         position = start + -(-length // BLOCK) * BLOCK
-    if not closed:
-        yield Member("", size, 0, "the file is cut short after a member's long header" if extended else None)
+    if not zeros:
+        found.append(Member("", size, 0, "the file is cut short after a member's long header" if extended else None))
+    elif zeros >= _MARKER + _RECORD and not lost:
+        _account_for_zeros(file, found, size - zeros, zeros, size - began)
+    return found
+
+
+def _account_for_zeros(file: BinaryIO, found: list[Member], start: int, count: int, archive_size: int | None) -> None:
+    """Add what follows from zeros that are no ordinary end marker. `archive_size` is None if no end can be here."""
+    last = found[-1] if found else Member("", 0)
+    file.seek(max(0, last.start + last.size - 1))
+    may_be_hurt = last.size and 0 <= start - last.start - last.size < BLOCK and file.read(1) == b"\0"
+    is_padding = archive_size and any(count < _MARKER + n and not archive_size % n for n in _LARGE_RECORDS)
+    if not start and archive_size == count:
+        found.append(Member("", 0, 0, ZEROED))
+    elif may_be_hurt and not is_padding:
+        found[-1] = last._replace(size=0, damage=ZEROED)
+    elif may_be_hurt or (archive_size and not is_padding):
+        found.append(Member("", start))
 
 
 def _text(field: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -13,6 +14,7 @@ from pipeflow_operators.readers.listing import text_lines
 from pipeflow_operators.readers.records import tar
 from pipeflow_operators.readers.records.compressed import Plain, plain
 from pipeflow_operators.readers.records.shards import cut_short, narrowed, shard_index
+from pipeflow_operators.readers.records.zeros import ZEROED, zeros_from
 from pipeflow_operators.storage import Index, Storage, display
 
 Missing: TypeAlias = Literal["empty", "skip", "error"]
@@ -40,19 +42,35 @@ class Components:
     def index(self, storage: Storage, path: str, index_path: str | None = None) -> Index:
         source = plain(storage, path, tar.is_header)
         if index_path is not None:
-            return self._table(_listed(storage.read_bytes(index_path), display(index_path), source.size), source)
+            samples = list(_listed(storage.read_bytes(index_path), display(index_path), source.size))
+            with storage.open(source.path, 1) as file:
+                _fail_zeroed(samples, zeros_from(file, source.size), source.size)
+            return self._table(samples, source)
         with storage.open(source.path, _REMOTE_READ) as file:
-            found = list(tar.members(file, source.size))
-        if found and found[0].damage and source.size and not source.damage and not any(m.name for m in found):
+            found = tar.members(file, source.size)
+        is_foreign = found and found[0].damage not in (None, ZEROED) and not any(member.name for member in found)
+        if is_foreign and source.size and not source.damage:
             raise DatasetError(f"{display(path)} is not a tar file")
         if source.damage:
             found.append(tar.Member("", source.size, 0, source.damage))
-        unclosed = bool(found) and not found[-1].name and not any(member.damage for member in found[-2:])
-        return self._table(self._group(found), source, unclosed)
+        # Where samples may be missing without any having failed.
+        gaps = (n for n, member in enumerate(found) if not member.name)
+        doubt = next((found[n].start for n in gaps if not any(m.damage for m in found[max(0, n - 1) : n + 2])), -1)
+        return self._table(self._group(found), source, doubt)
 
-    def _choose(self, sample: _Sample) -> list[tar.Member | None]:
-        held = [(name if self.case_sensitive else name.lower(), member) for name, member in sample.components.items()]
-        return [next((member for name, member in held if name in wanted), None) for wanted in self.extensions]
+    def _choose(self, sample: _Sample) -> list[str | None]:
+        """The extension of each output's member."""
+        held = [(name if self.case_sensitive else name.lower(), name) for name in sample.components]
+        return [next((name for form, name in held if form in wanted), None) for wanted in self.extensions]
+
+    def _members(self, sample: _Sample) -> list[tar.Member | None]:
+        return [None if name is None else sample.components[name] for name in self._choose(sample)]
+
+    def _near_misses(self, sample: _Sample, chosen: list[str | None]) -> Iterator[str]:
+        """The extensions that an output is left empty despite: they differ in case, or by a dot in the name."""
+        absent = (wanted for wanted, name in zip(self.extensions, chosen, strict=True) if name is None)
+        endings = tuple(f".{extension.lower()}" for wanted in absent for extension in wanted)
+        return (name for name in sample.components if name not in chosen and f".{name.lower()}".endswith(endings))
 
     def _group(self, members: Iterable[tar.Member]) -> list[_Sample]:
         samples: list[_Sample] = []
@@ -79,23 +97,29 @@ class Components:
     def _blame(self, samples: list[_Sample], place: int, gap: tar.Member) -> None:
         """Fail the samples beside a gap that it has hurt. If there are none, the gap itself is a failed sample."""
         beside = samples[max(0, place - 1) : place + 1]
-        hurt = [s for s in beside if s.damage or any(m is None or m.damage for m in self._choose(s))]
+        hurt = [s for s in beside if s.damage or any(m is None or m.damage for m in self._members(s))]
         for sample in hurt:
             sample.damage = sample.damage or gap.damage or "the file is cut short in this sample"
         if gap.damage and not hurt:
             samples.insert(place, _Sample("", gap.start, damage=gap.damage))
 
-    def _table(self, samples: Iterable[_Sample], source: Plain, unclosed: bool = False) -> Index:
+    def _table(self, samples: Iterable[_Sample], source: Plain, doubt: int = -1) -> Index:
         keys: list[bytes] = []
         ranges: list[int] = []
         damage: dict[int, str] = {}
         seen: set[str] = set()
+        missed: Counter[str] = Counter()
+        spellings: dict[str, int] = {}
+        spelt: list[int] = []
         complete = [False] * len(self.extensions)
         for sample in samples:
-            chosen = self._choose(sample)
+            names = self._choose(sample)
+            chosen = [None if name is None else sample.components[name] for name in names]
             reason = sample.damage or next((member.damage for member in chosen if member and member.damage), None)
             seen.update(sample.components if len(seen) < 20 else ())
             complete = [was or member is not None for was, member in zip(complete, chosen, strict=True)]
+            if None in names:
+                missed.update(self._near_misses(sample, names))
             if None in chosen and not reason and self.missing != "empty":
                 if self.missing == "skip":
                     continue
@@ -103,16 +127,31 @@ class Components:
             if reason:
                 damage[len(keys)] = reason
             keys.append(os.fsencode(sample.key))
-            for member in chosen:
+            for name, member in zip(names, chosen, strict=True):
                 ranges += (member.start, member.size) if member else (sample.start, 0)
+                spelt.append(spellings.setdefault(name or "", len(spellings)))
         starts, sizes = np.array(ranges, np.int64).reshape(len(keys), len(self.extensions), 2).transpose(2, 0, 1)
         return shard_index(starts, sizes, damage, source.packed) | {
             "keys": np.frombuffer(b"".join(keys), np.uint8),
             "key_ends": narrowed(np.cumsum([len(key) for key in keys])),
-            "unclosed": np.array(unclosed),
+            "spellings": np.array(list(spellings), np.str_),
+            "spelt": np.array(spelt, np.min_scalar_type(len(spellings))).reshape(starts.shape),
+            "missed": np.array(list(missed)[:20], np.str_),
+            "misses": np.array(missed.total()),
+            "doubt": np.array(doubt),
+            "unclosed": np.array(doubt == source.size),
             "found": np.array(complete),
             "extensions": np.array(sorted(seen), np.str_),
         }
+
+
+def _fail_zeroed(samples: list[_Sample], zeros: int, file_size: int) -> None:
+    """If a listed member's header is among the zeros that end the file, every member that reaches them is lost."""
+    if any(zeros <= m.start - tar.BLOCK and m.start <= file_size for s in samples for m in s.components.values()):
+        for sample in samples:
+            for name, member in sample.components.items():
+                if member.start + member.size > zeros and not member.damage:
+                    sample.components[name] = member._replace(damage=ZEROED)
 
 
 def _listed(text: bytes, name: str, file_size: int) -> Iterator[_Sample]:

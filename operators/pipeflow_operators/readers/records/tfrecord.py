@@ -17,11 +17,10 @@ from pipeflow_operators.readers.records.features import Feature
 from pipeflow_operators.readers.records.framing import Framing, little_endian
 from pipeflow_operators.readers.records.shards import (
     Shards,
-    beyond_the_file,
     find_index_files,
     find_shards,
+    listed_index,
     number_pairs,
-    shard_index,
 )
 from pipeflow_operators.storage import (
     STORED_READER,
@@ -104,7 +103,7 @@ class TFRecordReader(StoredSource):
     def open(self) -> "Examples":
         storage, paths = self.storage, find_shards(self.storage, self.paths)
         if self.index_paths is None:
-            indexes = file_indexes(storage, ("tfrecord", 1), paths, lambda path: _FRAMING.index(storage, path))
+            indexes = file_indexes(storage, ("tfrecord", 2), paths, lambda path: _FRAMING.index(storage, path))
         else:
             pairs = list(zip(paths, find_index_files(storage, self.index_paths, [len(paths)]), strict=True))
             indexes = storage.each(lambda pair: self._given_index(*pair), pairs, paths)
@@ -113,7 +112,7 @@ class TFRecordReader(StoredSource):
     def _given_index(self, path: str, index_path: str) -> Index:
         source = plain(self.storage, path, _FRAMING.begins)
         starts, sizes = number_pairs(self.storage, index_path, "a record's offset and size", source.size).T
-        return shard_index(starts, sizes, beyond_the_file(starts, sizes, source.size), source.packed)
+        return listed_index(self.storage, source, starts, sizes)
 
 
 class Examples(Shards):

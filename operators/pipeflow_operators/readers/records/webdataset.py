@@ -12,6 +12,7 @@ from pipeflow.custom import Context, DataNode, Ragged, Spec, operator
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.readers.records.shards import Shards, find_index_files, find_shards
+from pipeflow_operators.readers.records.spans import Column
 from pipeflow_operators.readers.records.tar_index import Components, Missing
 from pipeflow_operators.storage import (
     STORED_READER,
@@ -36,15 +37,23 @@ class Archives(Shards):
         super().__init__(storage, paths, indexes)
         self._dtypes = dtypes
         self._keys = [(index["keys"], index["key_ends"]) for index in indexes]
+        self._extensions = [
+            (index["spellings"].tolist(), [Column(column) for column in index["spelt"].T if len(column)])
+            for index in indexes
+        ]
         # One read for a whole sample, unless much lies between its components or they must be aligned.
         some = np.arange(0, len(self), len(self) // 4096 + 1)
         wanted, spanned = self.spans[some][1].sum(), _whole(*self.spans[some])[1].sum()
         self._at_once = all(dtype == np.uint8 for dtype in dtypes) and spanned <= 1.25 * wanted + _SLACK * len(some)
 
     def place(self, index: int, shard: int, row: int) -> str:
-        keys, ends = self._keys[shard]
+        """The offset and name of the first output's member that the sample has."""
+        (keys, ends), (spellings, columns) = self._keys[shard], self._extensions[shard]
         key = os.fsdecode(keys[ends[row - 1] if row else 0 : ends[row]].tobytes())
-        return f"sample {key or row} at byte {self.start(index)}"
+        for start, column in zip(self.spans[np.array([index])][0][0], columns, strict=True):
+            if extension := spellings[column[np.array([row])][0]]:
+                return f":{start}:{key and f'{key}.{extension}'}"
+        return f":{self.start(index)}:{key}"
 
     def identity(self) -> bytes:
         """Without the components, so that a run can resume with other outputs."""
@@ -90,23 +99,50 @@ class WebDatasetReader(StoredSource):
     def open(self) -> Archives:
         storage, components, paths = self.storage, self.components, find_shards(self.storage, self.paths, _ARCHIVES)
         if self.index_paths is None:
-            indexes = file_indexes(storage, ("tar", 2, components), paths, lambda path: components.index(storage, path))
+            indexes = file_indexes(storage, ("tar", 3, components), paths, lambda path: components.index(storage, path))
         else:
             pairs = list(zip(paths, find_index_files(storage, self.index_paths, [len(paths)]), strict=True))
             indexes = storage.each(lambda pair: components.index(storage, *pair), pairs, paths)
-        held = sorted({name for index in indexes for name in index["extensions"].tolist()})
-        found = np.any([index["found"] for index in indexes], axis=0)
-        if held and not found.all():
-            absent = ", ".join(";".join(components.extensions[n]) for n in np.flatnonzero(~found))
-            message = f"no sample has any of {absent}. {display(paths[0])} has {', '.join(held[:20])}"
-            if not found.any():
-                raise DatasetError(message)
-            warnings.warn(message, stacklevel=1)
-        if unclosed := [path for path, index in zip(paths, indexes, strict=True) if index["unclosed"]]:
-            others = f" (nor have {len(unclosed) - 1:,} more)" * (len(unclosed) > 1)
-            cause = "it was cut short or its writer was not closed, so samples may be missing"
-            warnings.warn(f"{display(unclosed[0])} has no end marker{others}: {cause}", stacklevel=1)
+        _report_absent(components, paths, indexes)
+        _report_gaps(paths, indexes)
         return Archives(storage, paths, indexes, self.dtypes)
+
+
+def _report_absent(components: Components, paths: list[str], indexes: list[Index]) -> None:
+    held = sorted({name for index in indexes for name in index["extensions"].tolist()})
+    found, messages = np.any([index["found"] for index in indexes], axis=0), []
+    if held and not found.all():
+        absent = ", ".join(";".join(components.extensions[n]) for n in np.flatnonzero(~found))
+        messages.append(f"no sample has any of {absent}. {display(paths[0])} has {', '.join(held[:20])}")
+    if misses := sum(int(index["misses"]) for index in indexes):
+        missed = sorted({name for index in indexes for name in index["missed"].tolist()})
+        first = next(path for path, index in zip(paths, indexes, strict=True) if index["misses"])
+        wanted = {extension.lower() for extensions in components.extensions for extension in extensions}
+        remedy = (
+            "Pass case_sensitive_extensions=False"
+            if all(name.lower() in wanted for name in missed)
+            else "An extension is all after a name's first dot: rename the members, or add these to ext after a ;"
+        )
+        messages.append(
+            f"{misses:,} member{'s are' if misses > 1 else ' is'} left out, first in {display(first)}, "
+            f"since ext does not name {', '.join(missed[:20])}. {remedy}"
+        )
+    if held and not found.any():
+        raise DatasetError("; ".join(messages))
+    for message in messages:
+        warnings.warn(message, stacklevel=1)
+
+
+def _report_gaps(paths: list[str], indexes: list[Index]) -> None:
+    if doubted := [(path, index) for path, index in zip(paths, indexes, strict=True) if index["doubt"] >= 0]:
+        path, index = doubted[0]
+        cause = (
+            "has no end marker: it was cut short or its writer was not closed"
+            if index["unclosed"]
+            else f"has zeros in place of a header at byte {int(index['doubt']):,}, as if cut short in downloading"
+        )
+        others = f" (and from {len(doubted) - 1:,} more files)" * (len(doubted) > 1)
+        warnings.warn(f"{display(path)} {cause}, so samples may be missing{others}", stacklevel=1)
 
 
 @operator(name="readers.webdataset", forwards=STORED_READER)
