@@ -22,8 +22,12 @@ class _Bar(tqdm):  # type: ignore[misc]
 
 
 class _LoggedBar(_Bar):
+    _logged = -1
+
     def display(self, *where: Any, **more: Any) -> None:
-        log.info("%s", str(self))
+        if self.n != self._logged:
+            self._logged = self.n
+            log.info("%s", str(self))
 
 
 class _UnlessRedirected(logging.Handler):

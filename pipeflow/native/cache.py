@@ -1,16 +1,18 @@
 """Where compiled kernels are kept between runs.
 
-Numba's own cache notices an edit only in the kernel's file, not in its helpers'. So each kernel gets a directory
-named by a hash of everything that it reaches.
+Numba's own cache notices an edit only in the kernel's file, not in its helpers', and trusts what it reads. So each
+kernel gets a directory named by a hash of everything that it reaches, and its code is stored with a checksum.
 """
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import logging
 import os
 import sys
-import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -22,69 +24,82 @@ import numpy as np
 
 from pipeflow.core.cache import cache_root
 from pipeflow.core.notices import log
+from pipeflow.native.private import compiler_lock as compiler_lock
 
-obstacle: str | None = None  # why this Numba's kernels cannot be cached
-try:  # these are private to Numba
-    from numba.core import caching
-    from numba.core.compiler_lock import global_compiler_lock
+PATIENCE_SECONDS = 60.0  # with another process that is compiling the same kernel, and may have been stopped
 
-    class Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
-        """The directory names the code, so the same kernel serves wherever its source is installed."""
 
-        @classmethod
-        def get_suitable_cache_subpath(cls, source: str) -> str:
-            return "code"
+class Entry:
+    """The place of one version of a kernel in the cache."""
 
-    compiler_lock = global_compiler_lock
-    _index_key, _save, _ = caching.Cache._index_key, caching.Cache.save_overload, numba.config.CACHE_LOCATOR_CLASSES
-except (ImportError, AttributeError) as error:
-    obstacle, compiler_lock = str(error), threading.RLock()
+    def __init__(self, function: Callable[..., Any], *settings: object) -> None:
+        digest = hashlib.sha256(repr((sys.version, numba.__version__, numba.config.BOUNDSCHECK, settings)).encode())
+        reached: dict[FunctionType, int] = {}
+        for ingredient in _ingredients(function, reached):
+            digest.update(ingredient)
+        self.key = digest.hexdigest()[:24]
+        self.directory = cache_root() / "kernels" / f"{function.__name__}-{self.key}"
+        self.effort = sum(len(each.__code__.co_code) for each in reached)  # a guess at the time that compiling takes
+
+    def is_writable(self) -> bool:
+        with contextlib.suppress(OSError):
+            self.directory.mkdir(parents=True, exist_ok=True)
+            return os.access(self.directory, os.W_OK)
+        return False
+
+    def read(self) -> bytes | None:
+        """The code, if it is there and intact."""
+        with contextlib.suppress(OSError):
+            stored = (self.directory / "code").read_bytes()
+            return stored[32:] if stored[:32] == self._checksum(stored[32:]) else None
+        return None
+
+    def write(self, code: bytes) -> None:
+        partial = self.directory / f"{uuid.uuid4().hex}.partial"
+        try:
+            partial.write_bytes(self._checksum(code) + code)
+            partial.replace(self.directory / "code")
+        except OSError:  # a full disk costs only time
+            announce_compilation(False)
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    @contextlib.contextmanager
+    def claim(self, *, wait: bool) -> Iterator[bool]:
+        """Gives whether no other process is compiling this kernel. The claim only saves work, so it may fail."""
+        deadline, free = time.monotonic() + PATIENCE_SECONDS * wait, True
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                file = stack.enter_context((self.directory / "lock").open("ab"))
+                while not (free := _lock(file)) and time.monotonic() < deadline:
+                    time.sleep(0.02)
+            yield free
+
+    def _checksum(self, code: bytes) -> bytes:
+        return hashlib.sha256(self.key.encode() + code).digest()
+
+
+def _lock(file: Any) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def kernel_directory(function: Callable[..., Any], *settings: object) -> Path | None:
     """The cache directory for this version of a kernel, or None if nothing can be written."""
-    digest = hashlib.sha256(repr((sys.version, numba.__version__, numba.config.BOUNDSCHECK, settings)).encode())
-    for ingredient in _ingredients(function, {}):
-        digest.update(ingredient)
-    directory = cache_root() / "kernels" / f"{function.__name__}-{digest.hexdigest()[:24]}"
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return None
-    return directory if os.access(directory, os.W_OK) else None
+    entry = Entry(function, *settings)
+    return entry.directory if entry.is_writable() else None
 
 
 def processor() -> tuple[str, str, str]:
     """What Numba compiles for."""
-    features = numba.config.CPU_FEATURES or ""
-    with contextlib.suppress(RuntimeError):  # LLVM cannot list them on every system
-        features = features or llvm.get_host_cpu_features().flatten()
+    if (features := numba.config.CPU_FEATURES) is None:
+        features = f"avx={numba.config.ENABLE_AVX}"
+        with contextlib.suppress(RuntimeError):  # LLVM cannot list them on every system
+            features += "," + llvm.get_host_cpu_features().flatten()
     return llvm.get_process_triple(), numba.config.CPU_NAME or llvm.get_host_cpu_name(), features
-
-
-@contextlib.contextmanager
-def caching_in(directory: Path) -> Iterator[None]:
-    """Point Numba's cache at a kernel's directory. Hold the compiler's lock."""
-
-    def save_if_there_is_room(*arguments: Any) -> None:
-        try:
-            _save(*arguments)
-        except OSError:
-            announce_compilation(False)
-
-    changes = [
-        (numba.config, "CACHE_DIR", str(directory)),
-        # Numba would also key on a pickle of the closure. That differs between runs, and the directory covers it.
-        (caching.Cache, "_index_key", lambda *arguments: _index_key(*arguments)[:2]),
-        # So it must never turn to `__pycache__`, as it would on a full disk: closures would get each other's code.
-        (numba.config, "CACHE_LOCATOR_CLASSES", f"{__name__}.{Locator.__name__}"),
-        (caching.Cache, "save_overload", save_if_there_is_room),
-    ]
-    with contextlib.ExitStack() as undo:
-        for owner, name, value in changes:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-        yield
 
 
 @functools.cache
@@ -103,7 +118,7 @@ def announce_fallback(cost: str, reason: str, /) -> None:
     log.warning("%s, because this release of Numba is not as expected (%s). %s", cost, reason, advice)
 
 
-def _ingredients(value: object, seen: dict[int, int]) -> Iterator[bytes]:
+def _ingredients(value: object, seen: dict[FunctionType, int]) -> Iterator[bytes]:
     """The source files of the functions that `value` reaches, and the constants that they read."""
     if isinstance(value, int | float | str | np.dtype | np.generic | type | numba.types.Type):
         yield repr(value).encode()
@@ -116,10 +131,10 @@ def _ingredients(value: object, seen: dict[int, int]) -> Iterator[bytes]:
     function = _definition(value)
     if not isinstance(function, FunctionType):
         return
-    if id(function) in seen:
-        yield str(seen[id(function)]).encode()
+    if function in seen:
+        yield str(seen[function]).encode()
         return
-    seen[id(function)] = len(seen)
+    seen[function] = len(seen)
     code = function.__code__
     yield function.__qualname__.encode() + _source(code.co_filename)
     for part in _code_objects(code):  # the file may have been edited since it was imported, or may not exist

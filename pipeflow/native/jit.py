@@ -1,10 +1,13 @@
 """Decorators for compiled code. Each kernel has one signature and is compiled on first use, or by `load()`."""
 
+import contextlib
 import os
-import shutil
-from collections.abc import Callable
-from functools import partial
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import cached_property
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
@@ -12,21 +15,18 @@ import numpy as np
 from numba import types
 from numba.extending import register_jitable
 
-from pipeflow.native.cache import (
-    announce_compilation,
-    announce_fallback,
-    caching_in,
-    compiler_lock,
-    kernel_directory,
-    obstacle,
-    processor,
-)
+from pipeflow.core.notices import progress
+from pipeflow.native import half, private
+from pipeflow.native.cache import Entry, announce_compilation, announce_fallback, processor
+from pipeflow.native.forks import forked
+from pipeflow.native.private import compiler_lock
 
 Row: TypeAlias = Any  # one record of a descriptor table, whose fields are attributes in compiled code
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Fused multiply-add is allowed. Assuming that there are no NaNs is not: float images may hold them.
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
+_MOST_PROCESSES = 8  # the largest kernel takes longer than all others would on so many
 
 # A child forked while another thread compiles would wait for that thread's lock for ever.
 os.register_at_fork(
@@ -35,60 +35,133 @@ os.register_at_fork(
 
 
 class Kernel:
-    """A function that Numba compiles. It cannot allocate: the caller provides all memory."""
+    """A function that Numba compiles. It cannot allocate: the caller provides all memory.
 
-    def __init__(self, function: Callable[..., Any], compiler: Callable[..., Any], signature: Any, **options: Any):
+    With a tuple of types as its signature it is called from Python, and otherwise through its address.
+    """
+
+    def __init__(self, function: Callable[..., Any], signature: Any, **options: Any):
         self.function = function
-        self._decorator = partial(compiler, signature, **_OPTIONS, **options)
-        self._settings = (str(signature), options)
+        self._signature = signature
+        self._options = _OPTIONS | options
         self._compiled: Any = None
 
-    def load(self) -> Any:
+    def load(self) -> None:
+        """Have the kernel ready: now, or by the end of the `compiling_together` that this is called in."""
         if self._compiled is None:
-            with compiler_lock:
-                self._compiled = self._compiled or self._build()
+            if (backlog := _backlog.get()) and self._is_missing():
+                backlog.kernels.add(self)
+            else:
+                self._build(wait=True)
+
+    @property
+    def compiled(self) -> Any:
+        """Numba's object."""
+        if self._compiled is None:
+            self.load()
+            if self._compiled is None and (backlog := _backlog.get()):
+                backlog.work_off()
         return self._compiled
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.load()(*arguments)
+        return self.compiled(*arguments)
 
     @property
     def address(self) -> int:
         """The C function pointer of a task or a callback."""
-        return int(self.load().address)
+        return int(self.compiled.address)
 
-    def _build(self) -> Any:
-        if obstacle:
-            announce_fallback("kernels are compiled anew in every run", obstacle)
-            return self._decorator(cache=False)(self.function)
-        # Numba numbers a kernel's variants without a lock, so unlike machines that share a folder could swap theirs.
-        directory = kernel_directory(self.function, self._settings, processor())
-        if directory is None:
-            announce_compilation(False)
-        elif not any(directory.glob("*")):
-            announce_compilation(True)
-        if directory is not None and Path(self.function.__code__.co_filename).exists():
-            try:
-                with caching_in(directory):
-                    return self._decorator(cache=True)(self.function)
-            except numba.errors.NumbaError:
-                raise
-            except Exception:  # a damaged cache file costs only time, and only once
-                if not any(directory.rglob("*.nbi")):  # then there was no room for Numba's own folder
-                    announce_compilation(False)
-                shutil.rmtree(directory, ignore_errors=True)
-        return self._decorator(cache=False)(self.function)
+    @cached_property
+    def _entry(self) -> Entry:
+        return Entry(self.function, self.function.__module__, str(self._signature), self._options, processor())
+
+    @property
+    def _is_cacheable(self) -> bool:
+        return not private.obstacle and Path(self.function.__code__.co_filename).exists()
+
+    def _is_missing(self) -> bool:
+        """Whether it must be compiled, and another process could do that for this one."""
+        return self._is_cacheable and self._entry.read() is None and self._entry.is_writable()
+
+    def _build(self, *, wait: bool) -> None:
+        """Without `wait`, only compile what is missing, and leave alone what another process is compiling."""
+        with compiler_lock:
+            if self._compiled is not None:
+                return
+            half.provide_conversions()
+            if private.obstacle:
+                announce_fallback("kernels are compiled anew in every run", private.obstacle)
+                compiler = numba.njit if isinstance(self._signature, tuple) else numba.cfunc
+                self._compiled = compiler(self._signature, **self._options)(self.function)
+                return
+            if (code := self._entry.read()) is None:
+                announce_compilation(self._entry.is_writable())
+                with self._entry.claim(wait=wait) as free:
+                    if (code := self._entry.read()) is None and (free or wait):
+                        self._make(None)
+            if code and wait:
+                self._make(code)
+
+    def _make(self, code: bytes | None) -> None:
+        # Numba tells a closure's variants apart by a counter, which those made in other processes may share.
+        old = cast(FunctionType, self.function)
+        function = FunctionType(old.__code__, old.__globals__, old.__name__, old.__defaults__, old.__closure__)
+        function.__qualname__ = f"{old.__qualname__}_{self._entry.key}"
+        save = self._entry.write if self._is_cacheable else None
+        self._compiled = private.build(function, self._signature, self._options, code, save)
+
+
+class _Backlog:
+    """Kernels that are wanted soon. Processes claim them one by one, and hand them over through the cache."""
+
+    def __init__(self, processes: int) -> None:
+        self.kernels: set[Kernel] = set()
+        self._processes = min(processes, _MOST_PROCESSES) if sys.platform == "linux" else 1
+
+    def work_off(self) -> None:
+        kernels = sorted(self.kernels, key=lambda kernel: -kernel._entry.effort)
+        self.kernels.clear()
+        if len(kernels) < 2:
+            for kernel in kernels:
+                kernel._build(wait=True)
+            return
+        announce_compilation(True)
+        with compiler_lock:
+            private.start_compiler()
+        helpers = min(self._processes, len(kernels)) - 1
+        with (
+            forked(helpers, lambda kernel: kernel._build(wait=False), kernels[1:]),
+            progress(f"compiling {len(kernels)} kernels", len(kernels), "kernels") as bar,
+        ):
+            for wait in (False, True):
+                for kernel in kernels:
+                    kernel._build(wait=wait)
+                    bar.update(sum(not other._is_missing() for other in kernels) - bar.n)
+
+
+_backlog: ContextVar[_Backlog | None] = ContextVar("backlog", default=None)
+
+
+@contextlib.contextmanager
+def compiling_together(processes: int) -> Iterator[None]:
+    """Put off `Kernel.load` until the block ends or a kernel is used, and then compile on so many processes at once."""
+    token = _backlog.set(backlog := _Backlog(processes))
+    try:
+        yield
+    finally:
+        _backlog.reset(token)
+    backlog.work_off()
 
 
 def compiled(*parameters: Any, nogil: bool = False) -> Callable[[Callable[..., Any]], Kernel]:
     """A kernel called from Python. Short ones should keep the GIL: taking it back can cost 5 ms."""
-    return lambda function: Kernel(function, numba.njit, parameters, nogil=nogil)
+    return lambda function: Kernel(function, parameters, nogil=nogil)
 
 
 def callback(*parameters: Any) -> Callable[[Callable[..., Any]], Kernel]:
     """A kernel called through a C function pointer, with scalars and records of these dtypes. It returns an int64."""
     signature = types.int64(*(numba.from_dtype(np.dtype(parameter)) for parameter in parameters))
-    return lambda function: Kernel(function, numba.cfunc, signature)
+    return lambda function: Kernel(function, signature)
 
 
 def task(row: np.dtype[Any]) -> Callable[[Callable[..., bool]], Kernel]:

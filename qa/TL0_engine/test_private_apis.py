@@ -12,7 +12,7 @@ import pytest
 from pipeflow import fn, pipeline_def, types
 from pipeflow.custom import record
 from pipeflow.external import decorator
-from pipeflow.native import cache
+from pipeflow.native import cache, private
 from pipeflow_operators.codecs.audio import sndfile
 from qa.support.files import run_python, write_tree
 
@@ -31,9 +31,8 @@ def times(factor):
 @pytest.mark.parametrize(
     ("owner", "name", "notice"),
     [
-        ("core.caching.Cache", "_index_key", "compiled anew"),
-        ("core.caching.Cache", "save_overload", "compiled anew"),
-        ("core.caching", "UserProvidedCacheLocator", "compiled anew"),
+        ("core.compiler.CompileResult", "_rebuild", "compiled anew"),
+        ("core.codegen.CPUCodeLibrary", "_optimize_functions", "compiled anew"),
         ("core.compiler_lock", "global_compiler_lock", "compiled anew"),
         ("extending.models", "RecordModel", "RGB images are slower"),
     ],
@@ -59,7 +58,7 @@ def test_with_this_numba_the_channels_are_a_constant():
 
     rows = np.array([(7, 10)], record(channels=np.int64, value=np.int64))
     assert numba.njit(lambda rows: (as_rgb(rows[0]).channels, as_rgb(rows[0]).value))(rows) == (3, 10)
-    assert cache.obstacle is None
+    assert private.obstacle is None
 
 
 def test_a_numba_function_that_cannot_be_inspected_keeps_the_gil(monkeypatch, caplog):
