@@ -29,7 +29,7 @@ _LARGEST_TERM, _LARGEST_SAMPLE = 1 << 14, 512
 
 def _fixed(*terms: int) -> int:
     """The sum of sqrt(2) cos(k pi / 16) over these k, each with its sign, in fixed point."""
-    return round(sum(math.copysign(1, k) * math.cos(k * math.pi / 16) for k in terms) * math.sqrt(2) * 2**_FRACTION)
+    return round(sum(math.copysign(1, k) * math.cos(k * math.pi / 16) for k in terms) * math.sqrt(2) * (1 << _FRACTION))
 
 
 # The multipliers of Loeffler, Ligtenberg and Moschytz's transform (1989).
