@@ -10,6 +10,7 @@ from pipeflow.core.dtypes import Array, fits_float32
 from pipeflow.core.ragged import Ragged, address
 from pipeflow.families.image import copying, cpu, gpu, warp, warp_cpu
 from pipeflow.families.image.base import Arrangement, Decoder, Geometry, Pointwise, Warp
+from pipeflow.families.image.mapping import Mapping
 from pipeflow.families.image.plan import plan_stage, source_dtype
 from pipeflow.families.image.tables import dense_view
 from pipeflow.graph.node import DataNode, Node
@@ -72,11 +73,13 @@ class Fused(Operator):
     def prepare(self, node: Node, device: "Gpu | None") -> None:
         for member in self.members:
             member.operator.prepare(member, device)
+        Mapping.prepare()
         source, target = source_dtype(self.members), node.specs[0].dtype
         copies = not self.computes or any(_pads(member.operator) for member in self.members)
         renders = self.computes and not self.warp
         if device and node.device == "gpu":
             warping = [warp.gpu_warper(self.warp.map, source, target)] if self.warp else []
+            gpu.lay_out.load()
             rendering = gpu.kernels(source, target, affine=self.affine) if renders else []
             for kernel in warping + rendering + [copy_kernels.on_gpu(target.itemsize)] * copies:
                 device.load(kernel)

@@ -8,16 +8,16 @@ threads read neighbouring source pixels and write neighbouring output pixels.
 import functools
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numba
 import numpy as np
 
 from pipeflow.core.dtypes import Array
-from pipeflow.core.ragged import starts
 from pipeflow.cuda.kernel import GpuKernel, gpu_kernel
 from pipeflow.families.image.filters import ONE, f32, first_tap, write_weights
 from pipeflow.families.image.steps import STEP, Steps, apply_to_pixel
 from pipeflow.families.image.tables import IMAGE
 from pipeflow.native.intrinsics import aligned_quad, prefetch
-from pipeflow.native.jit import Row, helper, record
+from pipeflow.native.jit import Row, array_of, compiled, helper, record
 from pipeflow.native.values import converters, rounded, storage_type
 
 if TYPE_CHECKING:
@@ -46,33 +46,44 @@ def kernels(source: np.dtype[Any], target: np.dtype[Any], *, affine: bool) -> li
 
 
 def render(queue: "Queue", images: Array, steps: Steps, source: Any, target: Any, *, affine: bool) -> None:
-    view, width, groups = images["source"], images["target"]["width"], (images["target"]["height"] + 3) // 4
-    # Unrolling pads the taps with zero weights, which would spread a float image's NaNs.
-    packed = (images["channels"] == 3) & (view["stride_x"] == 3) & (view["stride_c"] == 1)
-    rgb, taps = bool(source.dtype == np.uint8 and packed.all()), images["x"]["taps"].astype(np.int64)
-    unrolled = np.where(taps <= 2, 2, np.where(-taps % 3 < -taps % 4, 3, 4))
-    unrolled = np.where(rgb & (taps > 1) & (taps + -taps % unrolled <= view["width"]), unrolled, 1)
-    taps += -taps % unrolled
-    spread = (3 * abs(images["y"]["step"]) + ONE - 1) >> 32
-    source_rows = np.minimum(images["y"]["taps"] + spread, view["height"])
-    first_counts, y_counts, x_counts = width + groups, 4 * source_rows * groups, taps * width
-    if (weight_count := int((y_counts + x_counts).sum())) >= 1 << 31:
-        raise ValueError("the batch's images are too large to be resampled together on the GPU")
-
     rows = np.empty(len(images), _ROW)
-    rows["image"], rows["unrolled"], rows["source_rows"] = images, unrolled, source_rows
-    rows["image"]["x"]["taps"] = taps
-    rows["firsts"], rows["y_weights"] = starts(first_counts), starts(y_counts)
-    rows["x_weights"] = y_counts.sum() + starts(x_counts)
-    rows["steps"] = np.arange(len(rows)) * steps.table[0].size
-    rows["step_count"], rows["step_stride"] = steps.table.shape[1:]
-
+    rgb, first_count, weight_count, most_groups, widest = lay_out(
+        images, rows, source.dtype == np.uint8, *steps.table.shape[1:]
+    )
+    if weight_count >= 1 << 31:
+        raise ValueError("the batch's images are too large to be resampled together on the GPU")
     table, step_table, lookups = queue.upload_tables(rows, steps.table, steps.lookups)
-    firsts, weights = queue.allocate(8 * int(first_counts.sum())), queue.allocate(4 * weight_count)
-    most_groups, widest = int(groups.max()), int(width.max())
+    memory = queue.allocate(4 * weight_count + 8 * first_count)
+    weights, firsts = memory[: 4 * weight_count], memory[4 * weight_count :]
     queue.launch(_tabulate, (len(rows), 2, max(4 * most_groups, widest)), table, firsts, weights)
     arrays = table, step_table, lookups, firsts, weights, source, target
     queue.launch(_renderer(source.dtype, target.dtype, affine, rgb), (len(rows), most_groups, widest), *arrays)
+
+
+@compiled(array_of(IMAGE), array_of(_ROW, writable=True), numba.boolean, numba.int64, numba.int64)
+def lay_out(
+    images: Array, rows: Array, rgb: bool, step_count: int, step_stride: int
+) -> tuple[bool, int, int, int, int]:
+    """Fill `rows`. Returns whether all images are packed RGB bytes, the tables' lengths, and the grid."""
+    for image in images:
+        rgb &= (image.channels == 3) & (image.source.stride_x == 3) & (image.source.stride_c == 1)
+    firsts = weights = most_groups = widest = 0
+    for n in range(len(images)):
+        row = rows[n]
+        row.image = images[n]
+        image, taps = row.image, row.image.x.taps
+        width, groups = image.target.width, (image.target.height + 3) // 4
+        # Unrolling pads the taps with zero weights, which would spread a float image's NaNs.
+        unrolled = 2 if taps <= 2 else 3 if -taps % 3 < -taps % 4 else 4
+        row.unrolled = unrolled if rgb and taps > 1 and taps + -taps % unrolled <= image.source.width else 1
+        image.x.taps += -taps % row.unrolled
+        row.source_rows = min(image.y.taps + ((3 * abs(image.y.step) + ONE - 1) >> 32), image.source.height)
+        row.firsts, row.y_weights, row.x_weights = firsts, weights, weights + 4 * row.source_rows * groups
+        row.steps, row.step_count, row.step_stride = n * step_count * step_stride, step_count, step_stride
+        firsts += width + groups
+        weights += 4 * row.source_rows * groups + (image.x.taps * width + 3) // 4 * 4  # quads stay aligned
+        most_groups, widest = max(most_groups, groups), max(widest, width)
+    return rgb, firsts, weights, most_groups, widest
 
 
 @gpu_kernel(_ROW, np.int64, f32, block=(2, 32))

@@ -21,16 +21,13 @@ from pipeflow.families.image.base import (
     Window,
     image_layout,
 )
-from pipeflow.families.image.filters import ONE
-from pipeflow.families.image.mapping import Mapping
+from pipeflow.families.image.mapping import FAR, MAX_OUTPUT_PIXELS, Mapping
 from pipeflow.families.image.stacks import ImageStack, extent
 from pipeflow.families.image.steps import Change, Matrix, Steps
 from pipeflow.families.image.tables import View
 from pipeflow.families.image.unlabelled import warn_if_channels_first
 from pipeflow.graph.node import Node
 from pipeflow.runtime.context import Context
-
-MAX_OUTPUT_PIXELS = 1 << 30  # per image; beyond it a size is surely a mistake
 
 # By EXIF orientation: whether the stored image is mirrored along the upright y and x. From 5 on it is transposed too.
 _MIRRORED = np.array([(0, 0), (0, 0), (0, 1), (1, 1), (1, 0), (0, 0), (0, 1), (1, 1), (1, 0)], bool)
@@ -41,6 +38,7 @@ class _Chain:
     """What the members so far do to each image."""
 
     mapping: Mapping  # from the source, or from the warp's output if there is one
+    canvas: Array  # the size so far
     channels: Array
     dtype: np.dtype[Any]
     before_warp: Mapping | None = None
@@ -54,7 +52,7 @@ class _Chain:
         operator = ctx.node.operator
         if isinstance(operator, Geometry):
             if not operator.depthwise:
-                self._move(ctx, operator, operator.plan(ctx, self.mapping.canvas, *inputs, **arguments))
+                self._move(ctx, operator, operator.plan(ctx, self.canvas, *inputs, **arguments))
             if operator.fill is not None:
                 self.fill = _fill_values(ctx, operator.fill, self.channels)
         elif isinstance(operator, Pointwise):
@@ -67,17 +65,18 @@ class _Chain:
         self.dtype = ctx.node.specs[0].dtype
 
     def _move(self, ctx: Context, operator: Geometry, change: Window | Resampling | Warping) -> None:
-        _check(ctx, change, self.mapping.canvas, may_pad=operator.fill is not None)
         self.unrounded |= operator.resamples
         if isinstance(change, Warping):
             assert isinstance(operator, Warp)
+            _check(ctx, change, self.canvas, may_pad=False)
             first, second, *_ = *change.fields, warp.NO_FIELD, warp.NO_FIELD
             self.warp = warp.Work(
                 operator.map, change.parameters, (first, second), operator.sampling(ctx, self.channels)
             )
-            self.before_warp, self.mapping = self.mapping, Mapping.identity(change.size)
+            self.before_warp, self.mapping = self.mapping, Mapping(change.size)
         else:
-            self.mapping = self.mapping.then(change)
+            _apply(ctx, self.mapping, change, self.canvas, may_pad=operator.fill is not None)
+        self.canvas = self.mapping["canvas"].copy()
 
     def _change(self, ctx: Context, change: Change) -> None:
         self.changes.append((self.dtype if self.unrounded else None, change))
@@ -119,23 +118,20 @@ class Plan:
         return view.cropped(start, self.region.size)
 
     def render_table(self, source: View, output: Ragged) -> Array:
-        mapping, table = self.mapping, self._table(source, self._target(output).transposed(self.transposed))
-        origin, taps = mapping.origin - self.region.start * ONE, np.minimum(mapping.taps, source.size)
-        for n, axis in enumerate((table["y"], table["x"])):
-            axis["origin"], axis["step"], axis["radius"] = origin[:, n], mapping.step[:, n], mapping.radius[:, n]
-            axis["filter"], axis["taps"] = mapping.filter[:, n], taps[:, n]
+        table = self._table(source, self._target(output).transposed(self.transposed))
+        self.mapping.write_axes(table, self.region)
         return table
 
     def warp_table(self, source: View, output: Ragged) -> Array:
         assert self.before_warp is not None
-        upright = source.flipped(self.before_warp.step < 0).transposed(self.transposed)
+        upright = source.flipped(self.before_warp["step"] < 0).transposed(self.transposed)
         table = self._table(upright, self._target(output))
         for n, axis in enumerate((table["y"], table["x"])):
-            axis["origin"], axis["step"] = self.mapping.origin[:, n], self.mapping.step[:, n]
+            axis["origin"], axis["step"] = self.mapping["origin"][:, n], self.mapping["step"][:, n]
         return table
 
     def copy_table(self, source: View, output: Ragged) -> Array:
-        return self._table(source.flipped(self.mapping.step < 0), self._target(output).transposed(self.transposed))
+        return self._table(source.flipped(self.mapping["step"] < 0), self._target(output).transposed(self.transposed))
 
     def fill_table(self, output: Ragged) -> Array:
         assert self.fill is not None
@@ -151,7 +147,7 @@ class Plan:
     def _table(self, source: View, target: View) -> Array:
         if self.channels is not self.source_channels:
             source = source._replace(stride_c=source.stride_c * (self.source_channels > 1))
-        table = target.cropped(self.mapping.inset, self.mapping.size).table(source)
+        table = target.cropped(self.mapping["inset"], self.mapping["size"]).table(source)
         table["channels"], table["stored"] = self.channels, self.stored
         if self.frames:
             table["target"]["height"] *= self.frames.present
@@ -184,30 +180,31 @@ def plan_stage(ctx: Context, members: Sequence[Node], inputs: Sequence[Ragged], 
         stored, source_channels = shapes[:, :2], shapes[:, 2]
     else:
         view = View.of(inputs[0], layout)
-        stored, source_channels, orientations = view.size, view.channels, np.full(ctx.size, 1)
-    transposed = orientations >= 5
-    upright = np.where(transposed[:, None], stored[:, ::-1], stored)
+        stored, source_channels, orientations = view.size, view.channels, np.ones(1, np.int64)
+    is_turned, transposed = orientations.max() > 1, orientations >= 5
+    upright = np.where(transposed[:, None], stored[:, ::-1], stored) if is_turned else stored
 
-    chain = _Chain(Mapping.identity(upright), source_channels, source_dtype(members))
+    chain = _Chain(Mapping(upright), upright, source_channels, source_dtype(members))
     for member, its_arguments in zip(contexts, checked, strict=True):
         chain.add(member, inputs[1:] if member is contexts[0] else (), its_arguments)
 
     spec, fill = members[-1].specs[0], chain.fill
     output_channels = chain.channels if chain.padded_channels is None else chain.padded_channels
-    extents = {"H": chain.mapping.canvas[:, 0], "W": chain.mapping.canvas[:, 1], "C": output_channels}
+    extents = {"H": chain.canvas[:, 0], "W": chain.canvas[:, 1], "C": output_channels}
     if frames:
-        canvas = chain.mapping.canvas
+        canvas = chain.canvas
         contexts[-1].require(canvas == canvas[frames.firsts[frames.owners]], lambda i: "its frames differ in size")
         extents = {axis: values[frames.firsts] for axis, values in extents.items()} | frames.counts
     if fill is not None:
         fill = saturated(np, np.pad(fill, [(0, 0), (0, output_channels.max() - fill.shape[1])]), chain.dtype)
     reading = chain.before_warp or chain.mapping
-    if (orientations > 1).any():
-        reading = reading.mirrored_source(_MIRRORED[orientations], upright).transposed(transposed)
+    if is_turned:
+        reading.mirror_source(_MIRRORED[orientations], upright)
+        reading.transpose(transposed)
     if decoder and (largest := decoder.largest_reduction(contexts[0], *inputs, **checked[0])) is not None:
-        shrinking = np.maximum(abs(reading.step).min(axis=1) >> 32, 1)
+        shrinking = np.maximum(abs(reading["step"]).min(axis=1) >> 32, 1)
         checked[0]["reduction"] = np.minimum(1 << np.log2(shrinking).astype(np.int64), largest)
-        reading = reading.reduced_source(checked[0]["reduction"])
+        reading.reduce_source(checked[0]["reduction"])
     channels = source_channels if chain.channels is source_channels else np.full(ctx.size, 3)
     return Plan(
         mapping=chain.mapping if chain.warp else reading,
@@ -229,20 +226,27 @@ def plan_stage(ctx: Context, members: Sequence[Node], inputs: Sequence[Ragged], 
 
 
 def _plan_depths(ctx: Context, members: Sequence[Node], given: Sequence[Any], batch: Ragged, layout: str) -> Mapping:
-    depths = Mapping.identity(columns(extent(batch, layout, "D"), np.ones(ctx.size, np.int64)))
+    depths = Mapping(columns(extent(batch, layout, "D"), np.ones(ctx.size, np.int64)))
     for member, arguments in zip(map(ctx.at, members), given, strict=True):
         if isinstance(operator := member.node.operator, Geometry) and operator.depthwise:
-            window = operator.plan(member, depths.canvas, **member.checked(arguments))
+            window = operator.plan(member, sizes := depths["canvas"].copy(), **member.checked(arguments))
             assert isinstance(window, Window)
-            _check(member, window, depths.canvas, may_pad=operator.fill is not None, shown="depth {}")
-            depths = depths.then(window)
+            _apply(member, depths, window, sizes, may_pad=operator.fill is not None, shown="depth {}")
     return depths
+
+
+def _apply(
+    ctx: Context, mapping: Mapping, change: Window | Resampling, sizes: Array, *, may_pad: bool, shown: str = "{}x{}"
+) -> None:
+    if not mapping.apply(change, may_pad=may_pad):
+        _check(ctx, change, sizes, may_pad=may_pad, shown=shown)
+        raise ValueError("a resampling's filter must be a `Filter`")
 
 
 def _check(
     ctx: Context, change: Window | Resampling | Warping, sizes: Array, *, may_pad: bool, shown: str = "{}x{}"
 ) -> None:
-    """What keeps the kernels inside their buffers, whatever an operator plans."""
+    """Fail the samples whose change would take the kernels outside their buffers, and say why."""
 
     def sized(array: Array, index: int) -> str:
         return shown.format(*array[index])
@@ -254,7 +258,7 @@ def _check(
     if not isinstance(change, Window):
         ctx.require((sizes > 0) & (size > 0), lambda i: f"cannot resize {sized(sizes, i)} pixels to {sized(size, i)}")
     if isinstance(change, Resampling):
-        near = np.maximum(abs(change.start), abs(change.end)) < 1 << 26
+        near = np.maximum(abs(change.start), abs(change.end)) < FAR
         ctx.require(near, lambda i: f"the region from {change.start[i]} to {change.end[i]} is far outside the image")
     elif isinstance(change, Window) and not may_pad:
         ctx.require(

@@ -32,11 +32,13 @@ class ImageStack:
     @classmethod
     def of(cls, frames: Array, depths: Mapping) -> "ImageStack":
         """`depths` has the depth in the place of the height."""
-        slices = depths.canvas[:, 0]
+        slices = depths["canvas"][:, 0]
         rows = np.maximum(frames * slices, 1)
         owners = np.repeat(np.arange(len(rows)), rows)
         frame, depth = np.divmod(np.arange(len(owners)) - starts(rows)[owners], np.maximum(slices, 1)[owners])
-        origin, step, inset, size = (a[owners, 0] for a in (depths.origin, depths.step, depths.inset, depths.size))
+        origin, step, inset, size = (
+            a[owners, 0] for a in (depths["origin"], depths["step"], depths["inset"], depths["size"])
+        )
         real = (frames * slices > 0)[owners]
         present = real & (depth >= inset) & (depth < inset + size)
         source_depth = present * ((origin + (depth - inset) * step) >> 32)

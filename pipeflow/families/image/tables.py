@@ -32,12 +32,13 @@ class View(NamedTuple):
         channels = extents.get("C", stride)
         for axis in reversed(layout):
             strides[axis], stride = stride, stride * extents[axis]
-        offset = batch.offsets + sum(index * strides[axis] for axis, index in indices.items() if axis in layout)
+        offset = sum((index * strides[axis] for axis, index in indices.items() if axis in layout), batch.offsets)
         size, steps = (columns(values["H"], values["W"]) for values in (extents, strides))
         return cls(offset, steps, strides.get("C", 1), size, channels)
 
     def cropped(self, start: Array, size: Array) -> "View":
-        return self._replace(offset=self.offset + (start * self.strides).sum(axis=1), size=size)
+        y, x = (start * self.strides).T
+        return View(self.offset + y + x, self.strides, self.stride_c, size, self.channels)
 
     def flipped(self, where: Array) -> "View":
         last = self.cropped(where * (self.size - 1), self.size)

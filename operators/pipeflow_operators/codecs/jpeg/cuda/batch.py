@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeflow.custom import Ragged, Window, address, starts
+from pipeflow.custom import Ragged, Window, address
 from pipeflow.types import Array
 from pipeflow_operators.codecs.jpeg.cuda import entropy, jobs, pixels, scan
 from pipeflow_operators.codecs.jpeg.cuda.layout import DECODED, JOB, MOST_TABLES, TABLE_ENTRIES
@@ -19,11 +19,11 @@ KERNELS = (
 )
 
 _MOST_IMAGES = 65_535  # CUDA's limit on blocks along z
-_USUAL_TURNS, _MOST_TURNS = 8, 1024  # pixels for each thread, in an image of the mean size and in the largest
 
 
 def prepare(device: "Gpu") -> None:
-    jobs.complete.load()
+    for step in (jobs.complete, jobs.measure, jobs.place):
+        step.load()
     for kernel in KERNELS:
         device.load(kernel)
 
@@ -33,11 +33,13 @@ class Decoding:
 
     def __init__(self, queue: Any, files: Ragged, wanted: Array, window: Window, output: Ragged, is_bgr: bool) -> None:
         table = np.zeros(len(files), JOB)
-        table["file"], table["file_size"], table["target"] = files.addresses, files.sizes * wanted, output.addresses
-        table["channels"], table["is_bgr"] = output.shapes[:, 2], is_bgr
-        for pair, values in ((table["start"], window.start), (table["size"], window.size)):
-            pair["y"], pair["x"] = values.T
-        jobs.complete(table, np.zeros(len(table), jobs.SEGMENTS))
+        table["file"], table["file_size"], table["target"] = (
+            files.addresses,
+            files.shapes[:, 0] * wanted,
+            output.addresses,
+        )
+        table["is_bgr"] = is_bgr
+        jobs.complete(table, np.zeros(len(table), jobs.SEGMENTS), window.start, output.shapes)
         self._queue, self._outcomes = queue, table["outcome"].copy()
         self.started = self._outcomes == DECODED
         groups = _groups(self.started.nonzero()[0], table["memory_size"])
@@ -62,13 +64,10 @@ def _groups(rows: Array, sizes: Array) -> list[Array]:
 
 def _enqueue(queue: Any, table: Array, host_files: Array) -> Any:
     """Returns the table on the GPU. The memory goes back to the lane's pool at once: its stream keeps the order."""
-    offsets, sizes = table["file"] - address(host_files), table["memory_size"]
-    first, end, working = int(offsets.min()), int((offsets + table["file_size"]).max()), int(sizes.sum())
-    memory = queue.allocate(working + end - first, unshared=True)
-    queue.upload_into(memory[working:], host_files[first:end])  # straight from where they were read to
-    table["file"], table["memory"] = offsets + (address(memory) + working - first), starts(sizes) + address(memory)
-    areas, count, chunks = table["size"]["y"] * table["size"]["x"], len(table), int(table["chunks"]["count"].max())
-    table["threads"] = threads = max(int(areas.sum()) // count // _USUAL_TURNS, int(areas.max()) // _MOST_TURNS, 32)
+    (first, end, working, chunks, threads), count = jobs.measure(table), len(table)
+    memory, start = queue.allocate(working + end - first, unshared=True), first - address(host_files)
+    queue.upload_into(memory[working:], host_files[start : start + end - first])  # from where they were read to
+    jobs.place(table, address(memory) + working - first, address(memory), threads)
     on_gpu = queue.upload(table.view(np.uint8))
 
     by_image, by_chunk, by_thread = (count, 1, 1), (count, 1, chunks), (count, 1, threads)

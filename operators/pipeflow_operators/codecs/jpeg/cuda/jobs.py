@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numba
 import numpy as np
 
 from pipeflow.custom import Row, helper, record
@@ -23,6 +24,7 @@ from pipeflow_operators.codecs.jpeg.cuda.layout import (
 MOST_MEMORY = 1 << 30  # for the images that are decoded together
 LONGEST_SCAN = 16 << 20  # two kernels go through an image's chunks one by one
 _LONGEST_SIDE = 65_500  # libjpeg's limit
+_USUAL_TURNS, _MOST_TURNS = 8, 1024  # pixels for each thread, in an image of the mean size and in the largest
 _PIECE_BYTES, _CHUNK_BYTES = PIECE.itemsize, CHUNK.itemsize
 
 _BASELINE, _EXTENDED, _HUFFMAN, _SCAN, _QUANTISERS, _RESTARTS = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
@@ -39,15 +41,35 @@ SEGMENTS = record(
 )
 
 
-@compiled(array_of(JOB, writable=True), array_of(SEGMENTS, writable=True), nogil=True)
-def complete(jobs: Array, segments: Array) -> None:
+@compiled(array_of(JOB, writable=True), array_of(SEGMENTS, writable=True), *[array_of(np.int64, 2)] * 2, nogil=True)
+def complete(jobs: Array, segments: Array, starts: Array, shapes: Array) -> None:
     """Fill in the jobs, whose `file` is still on the host, or give them up. `segments` are zeros to work in."""
     for n in range(len(jobs)):
         job, found = jobs[n], segments[n]
+        job.start.y, job.start.x = starts[n, 0], starts[n, 1]
+        job.size.y, job.size.x, job.channels = shapes[n, 0], shapes[n, 1], shapes[n, 2]
         data = array_at(job.file, job.file_size, np.uint8)
         scan = _read_segments(data, found)
         usable = scan and found.frame and _read_frame(data, found, job) and _read_scan(data, scan, found, job)
         job.outcome = DECODED if usable and _lay_out(job, found.restart_interval) else UNSUPPORTED
+
+
+@compiled(array_of(JOB))
+def measure(jobs: Array) -> tuple[int, int, int, int, int]:
+    """The span of the files, the working memory of all, the most chunks, and the threads that each is to get."""
+    first, end, memory, chunks, pixels, largest = jobs[0].file, 0, 0, 0, 0, 0
+    for job in jobs:
+        first, end, memory = min(first, job.file), max(end, job.file + job.file_size), memory + job.memory_size
+        area = job.size.y * job.size.x
+        chunks, pixels, largest = max(chunks, job.chunks.count), pixels + area, max(largest, area)
+    return first, end, memory, chunks, max(pixels // len(jobs) // _USUAL_TURNS, largest // _MOST_TURNS, 32)
+
+
+@compiled(array_of(JOB, writable=True), numba.int64, numba.int64, numba.int64)
+def place(jobs: Array, files_moved_by: int, memory: int, threads: int) -> None:
+    for job in jobs:
+        job.file, job.memory, job.threads = job.file + files_moved_by, memory, threads
+        memory += job.memory_size
 
 
 @helper
