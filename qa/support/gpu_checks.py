@@ -33,6 +33,16 @@ CHAINS = [
     "fn.cast(fn.random.normal(images, stddev=1e10), dtype=types.INT32)",
     "fn.flip(fn.resize(images, size=8).cpu())",
 ]
+VIEWS = [
+    f"(lambda images: {views})(fn.decoders.image(encoded, device=device))"
+    for views in (
+        "[fn.random_resized_crop(images, size=size, random_area=(0.05, 0.4)) for size in (9, 5, 5)]",
+        "(fn.flip(images), fn.crop(images, crop=30, out_of_bounds_policy='pad'), fn.resize(images, size=7) + 1)",
+        "(small := fn.resize(images, size=7), fn.resize(images, size=small.shape()[:2] * 2))",
+        "(fn.flip(images), fn.cond(fn.random.coin_flip(), lambda: fn.resize(images, size=3), lambda: fn.flip(images)))",
+    )
+]
+CHAINS += VIEWS
 # nvJPEG on the workers, with its Huffman stage on the GPU, on the engines, beside libjpeg and not at all; and our own.
 DECODERS = {
     "workers": {"jpeg_backend": "nvjpeg"},

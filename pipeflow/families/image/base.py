@@ -178,7 +178,10 @@ class HostPixels:
 
 @dataclass(frozen=True)
 class Decoder(ImageOperator):
-    """Makes HWC images out of something else, and can make only a region of each."""
+    """Makes HWC images out of something else, and can make only a region of each.
+
+    One that makes FHWC clips takes first an input with one value for each frame.
+    """
 
     phase: ClassVar[str] = "decode"
 

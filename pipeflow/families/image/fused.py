@@ -1,20 +1,22 @@
 """One pass over each image that does the work of a chain of image operators."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeflow.core.dtypes import Array, fits_float32
+from pipeflow.core.dtypes import fits_float32
 from pipeflow.core.ragged import Ragged, address
 from pipeflow.families.image import copying, cpu, gpu, warp, warp_cpu
-from pipeflow.families.image.base import Arrangement, Decoder, Geometry, Pointwise, Warp
+from pipeflow.families.image.base import Arrangement, Decoder, Geometry, Pointwise, Warp, Window
 from pipeflow.families.image.mapping import Mapping
-from pipeflow.families.image.plan import plan_stage, source_dtype
-from pipeflow.families.image.tables import dense_view
+from pipeflow.families.image.plan import Plan, plan_stage, source_dtype
+from pipeflow.families.image.tables import View, dense_view
 from pipeflow.graph.node import DataNode, Node
 from pipeflow.graph.operator import Operator
+from pipeflow.native.tasks import Task
 from pipeflow.runtime import copy_kernels
 from pipeflow.runtime.context import Context
 
@@ -95,53 +97,71 @@ class Fused(Operator):
             remarks.append("the decoder is asked for only the region that the stage reads")
         return "\n".join(filter(None, remarks))
 
-    def run_cpu(self, ctx: Context, *inputs: Ragged, **arguments: Array) -> Ragged:
+    def run_cpu(self, ctx: Context, *inputs: Ragged, **arguments: Any) -> Any:
         plan = plan_stage(ctx, self.members, inputs, arguments)
-        if self.decoder:
-            pixels = self.decoder.decode_cpu(ctx.at(self.members[0]), plan.region, *inputs, **plan.decoder_arguments)
-            view = dense_view(plan.region.size, plan.source_channels, pixels.pitches)
-            source = cpu.Memory(pixels.addresses, pixels.in_scratch, plan.source_dtype)
-            tasks, scratch = [*pixels.tasks], pixels.scratch
-        else:
-            view = plan.view_of(inputs[0], self.members[0].inputs[0].spec, plan.region.start)
-            source = cpu.Memory(address(inputs[0].data), False, plan.source_dtype)
-            tasks, scratch = [], 0
-        output = ctx.allocate(plan.shapes, plan.dtype)
-        target = cpu.Memory(address(output.data), False, plan.dtype)
-        if plan.fill is not None:
-            tasks.append(
-                copying.task(plan.fill_table(output), cpu.Memory(address(plan.fill), False, plan.dtype), target)
-            )
-        if plan.warp:
-            table = plan.warp_table(view, output)
-            task, scratch = warp_cpu.warping(plan.warp, table, plan.steps, source, target, scratch)
-        elif self.computes:
-            task, scratch = cpu.render(plan.render_table(view, output), plan.steps, source, target, scratch)
-        else:
-            task = copying.task(plan.copy_table(view, output), source, target)
-        ctx.at(self.members[0]).run(*tasks, task._replace(phase="process"), scratch=scratch)
-        return output
+        return self.run_plans(ctx, inputs, [plan], plan.region)[0]
 
-    def run_gpu(self, ctx: Context, *inputs: Ragged, **arguments: Array) -> Ragged:
-        plan = plan_stage(ctx, self.members, inputs, arguments)
-        first = self.members[0]
+    run_gpu = run_cpu
+
+    def run_plans(
+        self, ctx: Context, inputs: Sequence[Ragged], plans: Sequence[Plan], region: Window
+    ) -> tuple[Ragged, ...]:
+        """An output for each plan. `region` covers all of theirs, and is what a decoder is asked for."""
+        first, arguments = self.members[0], plans[0].decoder_arguments
+        spec = first.specs[0] if self.decoder else first.inputs[0].spec
+        if ctx.node.device == "gpu":
+            source, start = (
+                self.decoder.decode_gpu(ctx.at(first), region, *inputs, **arguments)
+                if self.decoder
+                else (inputs[0], region.start)
+            )
+            views = (plan.view_of(source, spec, start + (plan.region.start - region.start)) for plan in plans)
+            return tuple(_launch(ctx, plan, view, source) for plan, view in zip(plans, views, strict=True))
         if self.decoder:
-            source, start = self.decoder.decode_gpu(ctx.at(first), plan.region, *inputs, **plan.decoder_arguments)
-            view = plan.view_of(source, first.specs[0], start)
+            pixels = self.decoder.decode_cpu(ctx.at(first), region, *inputs, **arguments)
+            whole = dense_view(region.size, plans[0].source_channels, pixels.pitches)
+            views = (whole.cropped(plan.region.start - region.start, plan.region.size) for plan in plans)
+            memory, tasks, scratch = (
+                cpu.Memory(pixels.addresses, pixels.in_scratch, spec.dtype),
+                [*pixels.tasks],
+                pixels.scratch,
+            )
         else:
-            source = inputs[0]
-            view = plan.view_of(source, first.inputs[0].spec, plan.region.start)
-        output = ctx.allocate(plan.shapes, plan.dtype)
-        if plan.fill is not None:
-            copying.launch(ctx, plan.fill_table(output), ctx.gpu.upload(plan.fill.ravel()), output.data)
-        if plan.warp:
-            warp.launch(ctx.gpu, plan.warp, plan.warp_table(view, output), plan.steps, source.data, output.data)
-        elif self.computes:
-            table = plan.render_table(view, output)
-            gpu.render(ctx.gpu, table, plan.steps, source.data, output.data, affine=self.affine)
-        else:
-            copying.launch(ctx, plan.copy_table(view, output), source.data, output.data)
-        return output
+            views = (plan.view_of(inputs[0], spec, plan.region.start) for plan in plans)
+            memory, tasks, scratch = cpu.Memory(address(inputs[0].data), False, spec.dtype), [], 0
+        outputs, needed = tuple(ctx.allocate(plan.shapes, plan.dtype) for plan in plans), scratch
+        for plan, view, output in zip(plans, views, outputs, strict=True):
+            its_tasks, its_scratch = _tasks(plan, view, memory, output, scratch)
+            tasks, needed = tasks + its_tasks, max(needed, its_scratch)
+        ctx.at(first).run(*tasks, scratch=needed)
+        return outputs
+
+
+def _tasks(plan: Plan, view: View, source: cpu.Memory, output: Ragged, scratch: int) -> tuple[list[Task], int]:
+    """What fills an output on the CPU, and the scratch memory that it needs, whose first `scratch` bytes it leaves."""
+    target, tasks = cpu.Memory(address(output.data), False, plan.dtype), []
+    if plan.fill is not None:
+        tasks.append(copying.task(plan.fill_table(output), cpu.Memory(address(plan.fill), False, plan.dtype), target))
+    if plan.warp:
+        task, scratch = warp_cpu.warping(plan.warp, plan.warp_table(view, output), plan.steps, source, target, scratch)
+    elif plan.computes:
+        task, scratch = cpu.render(plan.render_table(view, output), plan.steps, source, target, scratch)
+    else:
+        task = copying.task(plan.copy_table(view, output), source, target)
+    return [*tasks, task._replace(phase="process")], scratch
+
+
+def _launch(ctx: Context, plan: Plan, view: View, source: Ragged) -> Ragged:
+    output = ctx.allocate(plan.shapes, plan.dtype)
+    if plan.fill is not None:
+        copying.launch(ctx, plan.fill_table(output), ctx.gpu.upload(plan.fill.ravel()), output.data)
+    if plan.warp:
+        warp.launch(ctx.gpu, plan.warp, plan.warp_table(view, output), plan.steps, source.data, output.data)
+    elif plan.computes:
+        gpu.render(ctx.gpu, plan.render_table(view, output), plan.steps, source.data, output.data, affine=plan.affine)
+    else:
+        copying.launch(ctx, plan.copy_table(view, output), source.data, output.data)
+    return output
 
 
 def fuse_nodes(*nodes: Node) -> Node:

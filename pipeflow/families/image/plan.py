@@ -45,6 +45,7 @@ class _Chain:
     warp: "warp.Work | None" = None
     changes: list[tuple[np.dtype[Any] | None, Change]] = field(default_factory=list)
     unrounded: bool = False  # whether values have been computed since they last had `dtype`
+    affine: bool = True
     fill: Array | None = None
     padded_channels: Array | None = None
 
@@ -58,6 +59,7 @@ class _Chain:
         elif isinstance(operator, Pointwise):
             change = operator.plan(ctx, self.channels, **arguments)
             assert isinstance(change, tuple) or not operator.affine, "set affine = False to plan a Matrix or a Table"
+            self.affine &= operator.affine
             self._change(ctx, change)
         elif isinstance(operator, Arrangement) and operator.pad_channels:
             self.padded_channels = 1 << np.ceil(np.log2(np.maximum(self.channels, 1))).astype(np.int64)
@@ -104,7 +106,8 @@ class Plan:
     frames: ImageStack | None
     shapes: Array  # of the output, by sample
     spec: Spec
-    source_dtype: np.dtype[Any]
+    computes: bool  # as in `Fused`
+    affine: bool
     decoder_arguments: dict[str, Array]
 
     @property
@@ -159,11 +162,18 @@ def source_dtype(members: Sequence[Node]) -> np.dtype[Any]:
     return first.specs[0].dtype if isinstance(first.operator, Decoder) else first.inputs[0].spec.dtype
 
 
-def plan_stage(ctx: Context, members: Sequence[Node], inputs: Sequence[Ragged], arguments: dict[str, Any]) -> Plan:
+def plan_stage(
+    ctx: Context,
+    members: Sequence[Node],
+    inputs: Sequence[Ragged],
+    arguments: dict[str, Any],
+    *,
+    may_reduce: bool = True,
+) -> Plan:
     """Ask each member for its part. `arguments` are named as `fuse_nodes` names them."""
     given = [{name: arguments[f"{n}.{name}"] for name in member.arguments} for n, member in enumerate(members)]
     decoder = members[0].operator if isinstance(members[0].operator, Decoder) else None
-    layout, frames = "HWC" if decoder else image_layout(members[0].inputs[0].spec), None
+    layout, frames = image_layout(members[0].specs[0] if decoder else members[0].inputs[0].spec), None
     if not decoder:
         warn_if_channels_first(members[0], inputs[0])
     if "F" in layout or "D" in layout:
@@ -201,7 +211,11 @@ def plan_stage(ctx: Context, members: Sequence[Node], inputs: Sequence[Ragged], 
     if is_turned:
         reading.mirror_source(_MIRRORED[orientations], upright)
         reading.transpose(transposed)
-    if decoder and (largest := decoder.largest_reduction(contexts[0], *inputs, **checked[0])) is not None:
+    if (
+        decoder
+        and may_reduce
+        and (largest := decoder.largest_reduction(contexts[0], *inputs, **checked[0])) is not None
+    ):
         shrinking = np.maximum(abs(reading["step"]).min(axis=1) >> 32, 1)
         checked[0]["reduction"] = np.minimum(1 << np.log2(shrinking).astype(np.int64), largest)
         reading.reduce_source(checked[0]["reduction"])
@@ -220,7 +234,8 @@ def plan_stage(ctx: Context, members: Sequence[Node], inputs: Sequence[Ragged], 
         frames=frames,
         shapes=columns(*(extents[axis] for axis in image_layout(spec))),
         spec=spec,
-        source_dtype=source_dtype(members),
+        computes=chain.unrounded,
+        affine=chain.affine,
         decoder_arguments=checked[0],
     )
 
