@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from pipeflow.external.forms import AsText, form_of
 from pipeflow.pipeline import Pipeline, runner_of
 from pipeflow.runtime.delivery import BatchInfo
 from pipeflow.runtime.streams import Ended
@@ -17,7 +18,7 @@ class Loader:
     """An iterable that gives one epoch per `for` loop, as NumPy arrays.
 
     It yields what the pipeline's function returned: an array, a tuple or a dict. An output whose samples differ in
-    shape is a list, from the first batch in which they do.
+    shape is a list, from the first batch in which they do; `fn.ragged` makes it one from the start.
 
     Args:
         pipe: The pipeline.
@@ -34,7 +35,9 @@ class Loader:
         self.pipe = pipe
         self._runner = runner_of(pipe)
         self._position = self._runner.epochs(last_batch)
-        self._ragged: set[int] = set()  # outputs that stay lists, even in a last batch of one sample
+        self._forms = [form_of(output) for output in pipe.program.graph.outputs]
+        # Outputs that stay lists, even in a last batch of one sample.
+        self._ragged = {n for n, form in enumerate(self._forms) if form}
         self.info: BatchInfo | None = None  # describes the batch just yielded
         self._begun = False  # whether a loop has asked for a batch of this epoch, so that a new one abandons it
         self._restored: int | None = None  # the epoch of a state just loaded
@@ -132,6 +135,8 @@ class Loader:
         return batches
 
     def _converted(self, output: int, batch: Batch) -> Any:
+        if isinstance(form := self._forms[output], AsText):
+            return form.texts(batch)
         if not batch.is_dense_tensor():
             self._ragged.add(output)
         return [self.convert(item) for item in batch] if output in self._ragged else self.convert(batch.as_tensor())

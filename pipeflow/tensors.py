@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from pipeflow.core import dlpack
 from pipeflow.core.dtypes import Array, DALIDataType, DataType, as_dtype, to_dali_type
 from pipeflow.core.ragged import Ragged, address
 from pipeflow.cuda import copying
@@ -107,7 +108,7 @@ class Tensor:
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         if self._export:
             return self._export.dlpack(self._array, stream, **options)
-        return self._array.__dlpack__(stream=stream, **options)
+        return dlpack.exported(self._array, stream=stream, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         kind, device_id = self._array.__dlpack_device__()

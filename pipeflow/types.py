@@ -20,7 +20,7 @@ from pipeflow.graph.node import DataNode
 from pipeflow.graph.scalar import ScalarConstant as ScalarConstant
 from pipeflow.graph.trace import constant
 
-UINT8, UINT16, UINT32, UINT64, INT8, INT16, INT32, INT64, FLOAT16, FLOAT, FLOAT64, BOOL = DALIDataType
+UINT8, UINT16, UINT32, UINT64, INT8, INT16, INT32, INT64, FLOAT16, FLOAT, FLOAT64, BOOL, BFLOAT16 = DALIDataType
 INTERP_NN, INTERP_LINEAR, INTERP_CUBIC, INTERP_LANCZOS3, INTERP_TRIANGULAR, INTERP_GAUSSIAN = DALIInterpType
 RGB, BGR, GRAY, YCbCr, ANY_DATA = DALIImageType
 

@@ -4,6 +4,7 @@ import contextlib
 from enum import IntEnum
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -23,6 +24,7 @@ class DALIDataType(IntEnum):
     FLOAT = 9
     FLOAT64 = 10
     BOOL = 11
+    BFLOAT16 = 12
 
 
 class DALIInterpType(IntEnum):
@@ -46,13 +48,15 @@ CPU_ONLY_DEVICE_ID = -99999
 
 DataType: TypeAlias = DALIDataType | npt.DTypeLike
 
-_NUMPY_TYPES = [np.dtype(code) for code in ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "?")]
+BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)  # its `kind` is not "f"; see graph/bfloat.py
+_NUMPY_TYPES = [*map(np.dtype, ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "?")), BFLOAT16]
 
 
 def as_dtype(dtype: DataType) -> np.dtype[Any]:
-    """The NumPy dtype for one of the constants above, or for anything that NumPy accepts as a dtype."""
+    """The NumPy dtype for one of the constants above, for a dtype of torch, or for anything that NumPy accepts."""
     with contextlib.suppress(TypeError):
-        result = _NUMPY_TYPES[dtype] if isinstance(dtype, DALIDataType) else np.dtype(dtype)
+        named = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
+        result = _NUMPY_TYPES[dtype] if isinstance(dtype, DALIDataType) else np.dtype(named)
         if dtype is not None and result in _NUMPY_TYPES:
             return result
     raise TypeError(f"{dtype!r} is not a supported data type; use one such as types.FLOAT16 or numpy.float16")
@@ -71,12 +75,14 @@ def to_dali_type(dtype: DataType) -> DALIDataType:
 
 def fits_float32(dtype: np.dtype[Any]) -> bool:
     """Whether the kernels, which compute in float32, hold every value of a type exactly."""
-    return dtype.kind != "b" and np.can_cast(dtype, np.float32)
+    return dtype.kind in "iuf" and np.can_cast(dtype, np.float32)
 
 
 def saturated(xp: Any, values: Any, dtype: np.dtype[Any]) -> Any:
     """An array in another type, clamped, and with halves rounded away from zero. `xp` is NumPy or CuPy."""
-    if dtype.kind == "f" or values.dtype.kind == "b":
+    if values.dtype == BFLOAT16:
+        values = values.astype(np.float32)
+    if dtype.kind == "f" or dtype == BFLOAT16 or values.dtype.kind == "b":
         with np.errstate(over="ignore"):
             return values.astype(dtype)
     if values.dtype.kind != "f":

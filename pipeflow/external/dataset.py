@@ -1,7 +1,7 @@
 """Anything with a length and items as a reader."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
@@ -33,14 +33,21 @@ class Items:
 
     paths: Sequence[Path]
     image_mode: str | None
+    lengths: Mapping[Path, int]  # of the lists whose parts are values of their own
 
     def arrays(self, item: Any) -> list[Any]:
+        for path, length in self.lengths.items():
+            if (found := len(_follow(item, path))) != length:
+                raise ValueError(
+                    f"{_named(path)} has {found} parts, but the first item's has {length}. A list may vary in length "
+                    "only if it makes one array; give it as that, or leave it out with keys="
+                )
         arrays = []
         for path in self.paths:
             try:
                 arrays.append(Converter().sample(self._converted(_follow(item, path))))
             except (TypeError, ValueError) as error:
-                raise ValueError(f"item{''.join(f'[{key!r}]' for key in path)}: {error}") from error
+                raise ValueError(f"{_named(path)}: {error}") from error
         return arrays
 
     def _converted(self, value: Any) -> Any:
@@ -139,8 +146,9 @@ def dataset(
 ) -> Any:
     """Read anything that has `__len__` and `__getitem__`, such as a list or a torch or Hugging Face data set.
 
-    It gives nodes in the form of an item: one, or tuples and dicts of them. Values may be arrays of any framework,
-    numbers and lists of them, PIL images (as HWC), bytes, strings or paths (as uint8). The first item sets their types.
+    It gives nodes in the form of an item: one, or nested tuples, lists and dicts of them. Values may be arrays of any
+    framework, numbers and lists of them, PIL images (as HWC), bytes, strings or paths (as uint8). The first item sets
+    their types. A torch tensor with the shape of an image, such as (3, 224, 224), has the layout CHW.
 
     >>> fn.readers.dataset([(np.full((2, 3), n), f"item {n}") for n in range(7)], random_shuffle=True)
 
@@ -176,7 +184,8 @@ def _examine(source: Any, keys: Sequence[Any] | None, image_mode: str | None) ->
             item = source[index]
             if not rows:
                 paths: list[Path] = []
-                first, form, items = item, _form(item, (), paths, keys), Items(paths, image_mode)
+                first, form = item, _form(item, (), paths, keys)
+                items = Items(paths, image_mode, _list_lengths(form))
             rows.append(items.arrays(item))
         except Exception as error:
             errors.append(error)
@@ -185,7 +194,7 @@ def _examine(source: Any, keys: Sequence[Any] | None, image_mode: str | None) ->
     if not rows or not paths:
         why = f"none of its first items can be read: {errors[0]!r}" if errors else "it is empty"
         raise DatasetError(f"{type(source).__name__} gives no data, as {why}") from next(iter(errors), None)
-    layouts = ["HWC" if isinstance(_follow(first, path), Image.Image) else "" for path in paths]
+    layouts = [_layout(_follow(first, path), array) for path, array in zip(paths, rows[0], strict=True)]
     columns = zip(layouts, zip(*rows, strict=True), strict=True)
     return form, items, tuple(Declared(None, None, layout).spec(column) for layout, column in columns)
 
@@ -200,16 +209,23 @@ def _form(value: Any, path: Path, paths: list[Path], keys: Sequence[Any] | None 
     if isinstance(value, Mapping):
         chosen = [key for key in value if value[key] is not None] if keys is None else keys
         return {key: _form(value[key], (*path, key), paths) for key in chosen}
-    # Within an item, a list is one value: its length may vary.
-    if (
-        isinstance(value, tuple)
-        or (isinstance(value, list) and not path and not _is_numbers(value))
-        or keys is not None
-    ):
-        parts = (_form(value[key], (*path, key), paths) for key in (range(len(value)) if keys is None else keys))
-        return _tuple_like(value if keys is None else (), parts)
+    if isinstance(value, tuple) or keys is not None or (isinstance(value, list) and _has_parts(value, path)):
+        parts = [_form(value[key], (*path, key), paths) for key in (range(len(value)) if keys is None else keys)]
+        return _like(value if keys is None and (path or isinstance(value, tuple)) else (), parts)
     paths.append(path)
     return _Leaf(path)
+
+
+def _has_parts(value: list[Any], path: Path) -> bool:
+    """Within an item, a list that makes one array is one value, as its length may vary."""
+    if _is_numbers(value):
+        return False
+    if not path or any(isinstance(part, Mapping | Image.Image | str | bytes) for part in value):
+        return True
+    try:
+        return np.asarray(value).dtype.kind not in "biuf"
+    except (TypeError, ValueError):  # its parts differ in shape, as the views of an image do
+        return True
 
 
 def _is_numbers(value: Any) -> bool:
@@ -227,9 +243,30 @@ def _follow(item: Any, path: Path) -> Any:
 def _filled(form: Any, nodes: Mapping[Path, Any]) -> Any:
     if isinstance(form, dict):
         return {key: _filled(value, nodes) for key, value in form.items()}
-    return nodes[form.path] if isinstance(form, _Leaf) else _tuple_like(form, (_filled(v, nodes) for v in form))
+    return nodes[form.path] if isinstance(form, _Leaf) else _like(form, [_filled(part, nodes) for part in form])
 
 
-def _tuple_like(model: Any, values: Iterable[Any]) -> Any:
-    """A named tuple keeps its names."""
-    return getattr(model, "_make", tuple)(values)
+def _like(model: Any, values: list[Any]) -> Any:
+    """A list stays one, and a named tuple keeps its names."""
+    return values if isinstance(model, list) else getattr(model, "_make", tuple)(values)
+
+
+def _list_lengths(form: Any, path: Path = ()) -> dict[Path, int]:
+    if isinstance(form, _Leaf):
+        return {}
+    lengths = {path: len(form)} if isinstance(form, list) else {}
+    for key, part in form.items() if isinstance(form, dict) else enumerate(form):
+        lengths |= _list_lengths(part, (*path, key))
+    return lengths
+
+
+def _layout(value: Any, array: Array) -> str:
+    """PIL's images are HWC, and torch's CHW. A tensor counts as one if only its first axis can be the channels."""
+    if isinstance(value, Image.Image):
+        return "HWC"
+    from_torch = any(kind.__module__ == "torch" for kind in type(value).__mro__)
+    return "CHW" if from_torch and array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] > 4 else ""
+
+
+def _named(path: Path) -> str:
+    return "item" + "".join(f"[{key!r}]" for key in path)

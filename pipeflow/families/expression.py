@@ -12,6 +12,7 @@ from pipeflow.core.ragged import Ragged
 from pipeflow.core.spec import Extents, Spec
 from pipeflow.families.functions import BOOL, FLOAT, call, cast, computed
 from pipeflow.families.grid import GridKernel, grid_kernel
+from pipeflow.graph.bfloat import through_float32
 from pipeflow.graph.builtin import Constant
 from pipeflow.graph.extents import SMALL_SAMPLE, broadcast_extents, is_bulky
 from pipeflow.graph.node import DataNode, DeviceName, Graph, Node, Origin
@@ -152,6 +153,7 @@ class Expression(Operator, Convertible):
         kernel.run(ctx, rows.ravel() if rest.any() else rows[0], *arrays)
 
 
+@through_float32
 def expression(
     build: Callable[..., Call], *values: PerSample[Numbers], device: DeviceName | None = None, name: str | None = None
 ) -> DataNode:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pipeflow.external.forms import as_text, ragged
 from pipeflow.external.function import python_function
 from pipeflow.external.source import external_source
 from pipeflow.fn import _aliases, decoders, io, noise, random, readers, reductions, segmentation, transforms
@@ -79,6 +80,7 @@ from pipeflow_operators.tensor.reshape import expand_dims, nop, per_frame, reint
 from pipeflow_operators.tensor.subscript import element_extract
 
 __all__ = [
+    "as_text",
     "audio_resample",
     "autocontrast",
     "batch_permutation",
@@ -157,6 +159,7 @@ __all__ = [
     "power_spectrum",
     "preemphasis_filter",
     "python_function",
+    "ragged",
     "rain",
     "random",
     "random_bbox_crop",

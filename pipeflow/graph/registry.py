@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast, overload
 
 from pipeflow.errors import suggestion
 from pipeflow.graph.arguments import check_kind, passing
+from pipeflow.graph.bfloat import takes_bfloat16, through_float32
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.trace import as_node, calling
 
@@ -90,6 +91,8 @@ def operator(
             n for n, p in enumerate(parameters.values()) if p.annotation is DataNode and p.kind < p.VAR_POSITIONAL
         }
 
+        widened = function if takes_bfloat16(full_name) else through_float32(function)
+
         @functools.wraps(function)
         def traced(*inputs: Any, **arguments: Any) -> Any:
             with calling(full_name), passing(passes or {}, arguments):
@@ -104,7 +107,7 @@ def operator(
                     if key in parameters:
                         check_kind(key, arguments[key], parameters[key].annotation)
                 nodes = [as_node(value) if n in node_inputs else value for n, value in enumerate(inputs)]
-                return function(*nodes, **arguments)
+                return widened(*nodes, **arguments)
 
         owner = entries[full_name].function.__module__ if full_name in entries else function.__module__
         if owner != function.__module__:

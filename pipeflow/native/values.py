@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from pipeflow.core.dtypes import BFLOAT16
 from pipeflow.native.intrinsics import from_half, to_half
 from pipeflow.native.jit import helper
+from pipeflow.native.maths import _bits, _from_bits, shifted
 
 _ALMOST_HALF = np.float32(0.49999997)  # adding 0.5 itself would round the float just below 0.5 up
 
 
 def storage_type(dtype: np.dtype[Any]) -> type[Any]:
-    """The type that kernels see: Numba has no float16 arrays on the CPU."""
-    return np.uint16 if dtype == np.float16 else dtype.type
+    """The type that kernels see: Numba has no arrays of 16-bit floats on the CPU."""
+    return np.uint16 if dtype in (np.float16, BFLOAT16) else dtype.type
 
 
 def converters(dtype: np.dtype[Any]) -> tuple[Any, Any]:
@@ -23,6 +25,8 @@ def converters(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """
     if dtype == np.float16:
         return from_half, to_half
+    if dtype == BFLOAT16:
+        return _from_bfloat, _to_bfloat
     if dtype.kind == "f":
         return _as_float, _as_float
     if dtype.kind == "b":
@@ -40,6 +44,18 @@ def converters(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 @helper
 def _as_float(value: Any) -> np.float32:
     return np.float32(value)
+
+
+@helper
+def _from_bfloat(bits: np.uint16) -> Any:
+    return _from_bits(np.int32(np.int32(bits) << 16))
+
+
+@helper
+def _to_bfloat(value: np.float32) -> np.uint16:
+    """The upper half of the bits, rounded to even. A NaN could round to infinity or to zero."""
+    bits = _bits(np.float32(value))
+    return np.uint16(shifted(np.int32(bits + 0x7FFF + (shifted(bits, 16) & 1)), 16) if value == value else 0x7FC0)
 
 
 @helper

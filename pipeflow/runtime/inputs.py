@@ -10,7 +10,7 @@ from PIL import Image
 
 from pipeflow import cuda
 from pipeflow.core import dlpack
-from pipeflow.core.dtypes import Array, as_dtype
+from pipeflow.core.dtypes import BFLOAT16, Array, as_dtype
 from pipeflow.core.ragged import Ragged
 from pipeflow.core.spec import Spec
 from pipeflow.cuda.copying import handle
@@ -38,13 +38,14 @@ class Converter:
                 return self._on_gpu(producer)
             value = dlpack.view(producer)
         array = np.asarray(value)
-        if array.dtype.kind not in "biuf":
+        if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
             raise TypeError(f"a sample must be real numbers, bytes or a string, not {_describe(value, array)}")
         plain = type(value) in (int, float, bool, list, tuple)
-        if plain and dtype is not None and (dtype.kind == "f" or (array.astype(dtype) == array).all()):
+        if plain and dtype is not None and (dtype.kind not in "biu" or (array.astype(dtype) == array).all()):
             return array.astype(dtype)
         # NumPy ignores the strides of size-1 axes, so only what is truly strided is copied for being so.
-        return np.array(array, as_dtype(array.dtype.newbyteorder("=")), copy=self.copy or None, order="C")
+        native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+        return np.array(array, as_dtype(native), copy=self.copy or None, order="C")
 
     def batch(self, value: Any, dtype: np.dtype[Any] | None = None) -> Any:
         """An `[N, ...]` host array, or a list of samples."""

@@ -43,7 +43,7 @@ BEYOND_THE_AUTHORS_API = {
 }
 IMPORTERS = r"(importlib\.)?import_module|import_extra|__import__"
 BASE_INSTALL = {"PIL", "charset_normalizer", "cloudpickle", "filelock", "llvmlite", "numba", "numpy", "platformdirs"}
-BASE_INSTALL |= {"tifffile", "tqdm", *sys.stdlib_module_names}
+BASE_INSTALL |= {"ml_dtypes", "tifffile", "tqdm", *sys.stdlib_module_names}
 
 
 def imports(node, *, in_functions=True, for_annotations=False):

@@ -149,7 +149,7 @@ def test_a_bad_item_costs_one_sample_even_if_it_is_the_first():
         ("data/train", GraphError, "use fn.readers.file"),
         (Path("data/train"), GraphError, "use fn.readers.file"),
         ([], DatasetError, "it is empty"),
-        ([{"words": ["a", "b"]}], DatasetError, r"item\[.*words.*\]: a sample must be"),
+        ([{"words": {"a", "b"}}], DatasetError, r"item\[.*words.*\]: a sample must be"),
     ],
 )
 def test_mistakes(source, error, message):

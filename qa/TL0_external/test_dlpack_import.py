@@ -91,7 +91,7 @@ def test_without_no_copy_the_batch_is_its_own():
         ({"device": 10}, "device type 10"),
         ({"device": 4, "versioned": True}, "device type 4"),
         ({"device": 2}, 'needs device="gpu"'),
-        ({"code": 4, "bits": 16}, "Convert bfloat16"),
+        ({"code": 10, "bits": 8}, "Convert 8-bit floats"),
         ({"code": 5, "bits": 64}, "complex64"),
     ],
 )

@@ -1,5 +1,6 @@
 """The last step before a network."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -38,7 +39,9 @@ class Normalize(Pointwise):
 
     def infer(self, *inputs: Spec) -> Spec:
         if not fits_float32(self.dtype):
-            raise ValueError(f"dtype must be float32, float16 or an integer of 8 or 16 bits, not {self.dtype}")
+            raise ValueError(
+                f"dtype must be float32, float16, bfloat16 or an integer of 8 or 16 bits, not {self.dtype}"
+            )
         return replace(super().infer(*inputs), dtype=self.dtype)
 
     def plan(
@@ -87,6 +90,12 @@ def crop_mirror_normalize(
     counts = [np.size(values) for values in (mean, std) if not isinstance(values, DataNode)]
     if len(set(counts) - {1}) > 1:
         raise ValueError(f"mean has {counts[0]} values, but std has {counts[1]}")
+    if images.spec.dtype == np.uint8 and _are_fractions(mean, std):
+        warnings.warn(
+            f"crop_mirror_normalize has mean={mean} and std={std}, which suit pixels from 0 to 1, but its input is "
+            "uint8, from 0 to 255. Multiply both by 255",
+            stacklevel=4,
+        )
     images = emit(Normalize(as_dtype(dtype)), images, mean=mean, std=std, scale=scale, shift=shift, device=device)
     if crops(window):
         images = crop(images, **window)
@@ -97,3 +106,11 @@ def crop_mirror_normalize(
     shorthands = {"CHW": stacked.replace("D", "") + "C" + stacked.replace("F", "") + "HW", "HWC": f"{stacked}HWC"}
     layout = shorthands.get(output_layout, output_layout) or (layout if "C" in layout else f"{layout}C")
     return emit(Arrangement(layout, pad_output), images, name=name)
+
+
+def _are_fractions(mean: Any, std: Any) -> bool:
+    """Whether these are statistics such as torchvision's `Normalize` takes."""
+    if isinstance(mean, DataNode) or isinstance(std, DataNode):
+        return False
+    means, stds = np.asarray(mean), np.asarray(std)
+    return bool(((means > 0) & (means < 1)).all() and ((stds > 0) & (stds <= 1)).all())
