@@ -74,11 +74,12 @@ class Loader:
 
     def peek(self) -> list[Batch]:
         """The next batch's outputs, without taking it or reporting its failures. Empty if there is no such batch."""
-        self._runner.seek(self._position)
-        try:
-            return self._runner.peek(self._position.step)
-        except Ended:
-            return []
+        with self._runner.turn:
+            self._runner.seek(self._position)
+            try:
+                return self._runner.peek(self._position.step)
+            except Ended:
+                return []
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. Naming the epoch of a state just loaded keeps its position."""
@@ -92,7 +93,8 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded, as JSON data. Any rank's state restores every rank."""
-        return self._position.save()
+        with self._runner.turn:
+            return self._position.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next loop continue from a saved position, with any batch size and number of ranks."""
@@ -155,11 +157,12 @@ class _Epoch:
         return self
 
     def __next__(self) -> Any:
-        if self._finished:
-            raise StopIteration
-        if self._loop is not self._loader._loop:
-            raise RuntimeError("this loop was ended by a newer loop over the loader, set_epoch or load_state_dict")
-        try:
-            return self._loader._next_batch()
-        finally:
-            self._finished = self._loader.epoch != self._epoch
+        with self._loader._runner.turn:
+            if self._finished:
+                raise StopIteration
+            if self._loop is not self._loader._loop:
+                raise RuntimeError("this loop was ended by a newer loop over the loader, set_epoch or load_state_dict")
+            try:
+                return self._loader._next_batch()
+            finally:
+                self._finished = self._loader.epoch != self._epoch
