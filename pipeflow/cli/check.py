@@ -18,11 +18,12 @@ from pipeflow.errors import printable
 from pipeflow.pipeline import runner_of
 from pipeflow_operators.codecs import pillow
 from pipeflow_operators.decoders.image import MAX_PIXELS
-from pipeflow_operators.readers.file import DEFAULT_FILTERS
+from pipeflow_operators.readers.file import DEFAULT_FILTERS, FURTHER_FILTERS
 from pipeflow_operators.storage.paths import files_under, matcher
 
 _LISTED = 20
 _SMALL_SIDE, _LARGE_PIXELS = 16, 25_000_000
+_OTHER_ENDINGS = dict.fromkeys([".jif", ".pjpeg", ".mpo"], "JPEG") | dict.fromkeys([".heic", ".heif", ".hif"], "HEIF")
 _MODES = {"L": "grey", "1": "black and white", "P": "with a palette", "LA": "with alpha", "RGBA": "with alpha"}
 
 
@@ -43,8 +44,8 @@ def run(options: argparse.Namespace) -> int:
 def _check(folder: str, max_pixels: int) -> dict[str, Any]:
     if not os.path.isdir(folder):
         raise DatasetError(f"{folder} is not a folder")
-    endings = Image.registered_extensions()
-    patterns = [pattern for pattern in DEFAULT_FILTERS if pattern[1:] in endings]
+    endings = Image.registered_extensions() | _OTHER_ENDINGS
+    patterns = [pattern for pattern in DEFAULT_FILTERS + FURTHER_FILTERS if pattern[1:] in endings]
     is_image = matcher(patterns, False)
     found = list(files_under(folder, "", frozenset()))
     if not (names := [name for name in found if is_image(name)]):
@@ -53,6 +54,8 @@ def _check(folder: str, max_pixels: int) -> dict[str, Any]:
         encoded, numbers = fn.readers.file(file_root=folder, files=names)
         # Every pixel has a part in the thumbnail, so all are decoded.
         pipe.set_outputs(numbers, encoded, fn.resize(fn.decoders.image(encoded, max_pixels=max_pixels), size=4))
+    is_default = matcher(DEFAULT_FILTERS)
+    unlisted = {name for name in names if not is_default(name)} if any(map(is_default, names)) else set()
     classes = Counter(dict.fromkeys((name.partition("/")[0] for name in found if "/" in name), 0))
     formats, odd, start = Counter[str](), defaultdict(list), time.perf_counter()
     for number, image in _good_files(pipe, len(names)):
@@ -61,6 +64,8 @@ def _check(folder: str, max_pixels: int) -> dict[str, Any]:
         classes[name.partition("/")[0] if "/" in name else ""] += 1
         for oddity in _oddities(image, kind, endings[os.path.splitext(name)[1].lower()]):
             odd[oddity].append(name)
+        if name in unlisted:
+            odd["left out by readers.file unless file_filters names their endings"].append(name)
     return {
         "files": len(names),
         "seconds": time.perf_counter() - start,
@@ -117,7 +122,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"{report['files']:,} images checked at {rate:,.0f} a second: {len(bad):,} bad"
     yield "Formats: " + (", ".join(f"{count:,} {kind}" for kind, count in report["formats"].items()) or "none")
     counts = sorted(report["classes"].items(), key=lambda item: item[1])
-    rows = [f"{count:7,}  {name or '(in no class folder, so readers.file leaves them out)'}" for name, count in counts]
+    loose = "(in no class folder, so readers.file leaves them out)" if len(counts) > 1 else "(all with the label 0)"
+    rows = [f"{count:7,}  {name or loose}" for name, count in counts]
     yield from listed(f"Good images in {sum(bool(name) for name, _ in counts):,} classes, the smallest first:", rows)
     for oddity, names in report["odd"].items():
         yield from listed(f"Readable, but {oddity} ({len(names):,}):", names)

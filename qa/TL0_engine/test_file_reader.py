@@ -41,12 +41,10 @@ def test_filters(tmp_path):
     assert read(file_root=tmp_path, file_filters="*.txt", dir_filters="b") == [("b/4.txt", 0)]
 
 
-@pytest.mark.parametrize(
-    ("names", "message"), [((), r"\*\.jpg"), (("a/b.txt",), r"\*\.jpg"), (("a.jpg",), "one folder per class")]
-)
-def test_an_empty_or_wrong_folder_fails_at_build(tmp_path, names, message):
+@pytest.mark.parametrize("names", [(), ("a/b.txt",), ("b.txt",)])
+def test_an_empty_or_wrong_folder_fails_at_build(tmp_path, names):
     named_files(tmp_path, *names)
-    with pytest.raises(DatasetError, match=f"{re.escape(str(tmp_path))}.*{message}"):
+    with pytest.raises(DatasetError, match=rf"{re.escape(str(tmp_path))}.*\*\.jpg"):
         reading(file_root=tmp_path).build()
 
 
@@ -80,6 +78,8 @@ LISTED = [("cats/a 1.jpg", 0), ("cats/café.jpg", 12), ("dogs/b,2.jpg", -1)]
 PLAIN = "".join(f"{name} {label}\n" for name, label in LISTED)
 LISTS = {
     "plain": PLAIN,
+    "a header": "filename,label\n" + PLAIN,
+    "a title and a header": 'Training set, made 1/2/2024 at noon\n\n"File name";"Class ID"\n' + PLAIN,
     "bom and crlf": codecs.BOM_UTF8 + PLAIN.replace("\n", "\r\n").encode(),
     "cr, no final line end": PLAIN.replace("\n", "\r").strip(),
     "blank lines and padding": "\n" + PLAIN.replace("\n", " \t\n\n  "),
@@ -126,12 +126,13 @@ def test_a_bad_line_is_named_by_file_and_number(tmp_path, line):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("file,label\na.jpg,0", "line 1: .*title or a header, remove it"),
+        ("a.jpg,cat\na.jpg,0", "line 1: .*readers.manifest.*title or a header, remove it"),
+        ("a.jpg,0\nfile,label", "line 2: expected a file name and an integer"),
         ("a.jpg,0\nb.jpg,cat,1", "line 2: expected only a file name and a label"),
         ("a.jpg 640 480", "line 1: expected only a file name and a label"),
     ],
 )
-def test_a_header_or_a_further_column_is_named(tmp_path, text, message):
+def test_a_word_for_a_label_or_a_further_column_is_named(tmp_path, text, message):
     path, _ = write_tree(tmp_path, {"list.txt": text, "a.jpg": ""})
     with pytest.raises(DatasetError, match=message):
         reading(file_list=path).build()

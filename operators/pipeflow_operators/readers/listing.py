@@ -5,18 +5,20 @@ import itertools
 import os
 import re
 import unicodedata
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from pipeflow.custom import log
 from pipeflow.errors import DatasetError
 from pipeflow_operators.readers import encodings
 from pipeflow_operators.storage import Storage, display, is_url, join
 from pipeflow_operators.storage.paths import entries, files_under, matcher
 
-# Spreadsheets, data frames and NumPy add quotes, and write a whole number as 1.0 or 1.0e+00.
-_LINE = re.compile(
-    r"(?P<name>[^\t\0]*?[^\s\0])(?:[ \t]*[,;][ \t]*|[ \t]+)"
-    r'("?)(?P<label>[-+]?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)\2'
-)
+MOST_HEADINGS = 10  # lines above the first file of a list
+
+_NOTES = r"txt|md|rst|html?|pdf|docx?|xlsx?|[ct]sv|jsonl?|xml|xmp|aae|ya?ml|ini|db|log|cache|py|ipynb|sh|md5|sha\d+"
+_is_note = re.compile(rf".*\.(?:{_NOTES})|readme|licen[cs]e|Icon\r", re.IGNORECASE).fullmatch
 _CELLS_AFTER_A_NAME = re.compile(r'\.[a-z]\w*"?[ \t,;](?!.*(?:[/\\]|\.[a-z]))', re.IGNORECASE)
 
 
@@ -26,22 +28,56 @@ def scan_folders(
     dir_filters: Sequence[str],
     case_sensitive: bool,
     storage: Storage | None = None,
+    otherwise: Sequence[str] = (),
+    flat: bool = False,
 ) -> tuple[list[str], list[int], list[str]]:
-    """The files under each sub-folder of `root`, their labels, and the sorted sub-folders that those index."""
-    wanted_file, wanted_folder = matcher(file_filters, case_sensitive), matcher(dir_filters, case_sensitive)
+    """The files under each sub-folder of `root`, their labels, and the sorted sub-folders that those index.
+
+    With `flat`, if the sub-folders have none, the files of `root` itself are one class without a name.
+
+    `otherwise` says that the user did not choose `file_filters`. Then files that they leave out are reported, and
+    these patterns serve if no file matches them. Adding them always would change data sets that saved states name.
+    """
+    wanted_folder = matcher(dir_filters, case_sensitive)
     loose, classes = _classes(root, wanted_folder, storage or Storage())
-    names: list[str] = []
-    labels: list[int] = []
-    for label, files in enumerate(classes.values()):
-        found = [name for name in files if wanted_file(name.rpartition("/")[2])]
-        names += found
-        labels += [label] * len(found)
-    if not names:
+    layouts = [list(map(list, classes.values())), *[[loose]] * bool(flat and wanted_folder("."))]
+    for folders, patterns in itertools.product(layouts, filter(None, [file_filters, otherwise])):
+        wanted = matcher(patterns, case_sensitive)
+        chosen = [[name for name in files if wanted(name.rpartition("/")[2])] for files in folders]
+        if names := list(itertools.chain(*chosen)):
+            break
+    else:
         hint = ". It has such files itself: put them in one folder per class, or list them in files="
-        folders = "sub-folders" if tuple(dir_filters) == ("*",) else f"sub-folders {', '.join(dir_filters)}"
-        wanted = ", ".join(file_filters) + (hint if any(map(wanted_file, loose)) else "")
-        raise DatasetError(f"no file in the {folders} of {display(root)} matches {wanted}")
-    return names, labels, list(classes)
+        where = "sub-folders" if tuple(dir_filters) == ("*",) else f"sub-folders {', '.join(dir_filters)}"
+        filters = ", ".join(file_filters) + (hint if any(map(wanted, loose)) else "")
+        raise DatasetError(f"no file in the {where} of {display(root)} matches {filters}")
+    if otherwise and len(names) < sum(map(len, folders)):
+        _report_other_endings(root, names, sorted(set(itertools.chain(*folders)).difference(names)))
+    if folders is not layouts[0]:
+        log.info("%s has no class folders, so every label is 0", display(root))
+        return names, [0] * len(names), []
+    if tuple(dir_filters) == ("*",) and (strays := list(filter(wanted, loose))):
+        warnings.warn(
+            f"{len(strays):,} files of {display(root)}, such as {strays[0]!r}, are left out because they are in no "
+            "class folder. Move them into one" + ', or read them alone with dir_filters="."' * flat,
+            stacklevel=1,
+        )
+    return names, [label for label, files in enumerate(chosen) for _ in files], list(classes)
+
+
+def _report_other_endings(root: str, names: Sequence[str], others: Sequence[str]) -> None:
+    def patterns(files: Sequence[str]) -> Counter[str]:
+        return Counter(f"*{os.path.splitext(name)[1].lower()}" for name in files)
+
+    if others := [name for name in others if not _is_note(name.rpartition("/")[2])]:
+        taken, left = patterns(names), dict(patterns(others).most_common(10))
+        warnings.warn(
+            f"{len(others):,} files of {display(root)}, such as {others[0]!r}, are left out because of their endings "
+            f"({', '.join(f'{count:,} {pattern}' for pattern, count in left.items())}). To read them too, give "
+            f"file_filters={[*taken | left]}; a state that was saved without them then no longer fits. "
+            f"To leave them out quietly, give file_filters={[*taken]}",
+            stacklevel=1,
+        )
 
 
 def _classes(
@@ -57,47 +93,38 @@ def _classes(
     return [e.name for e in top if e.is_file()], {e.name: files_under(e.path, f"{e.name}/", above) for e in classes}
 
 
-def read_list(
-    path: str, root: str, storage: Storage | None = None, encoding: str | None = None
-) -> tuple[list[str], list[int]]:
-    """The `name label` lines of a text file, whose names are relative to `root`."""
-    names: list[str] = []
-    labels = []
-    for number, line in list_lines(storage or Storage(), path, encoding):
-        if not (match := _LINE.fullmatch(line)) or not is_label(label := float(match["label"])):
-            raise bad_line(path, number, line, "a file name and an integer label of 32 bits", is_first=not names)
-        names.append(name := as_on_disk(_unquoted(match["name"]), root))
-        labels.append(int(label))
-        if has_more_cells(name) and not is_url(root) and not os.path.lexists(os.path.join(root, name)):
-            raise bad_line(path, number, line, "only a file name and a label")
-    if not names:
-        raise DatasetError(f"{display(path)} lists no files")
-    if not any(is_url(root) or is_url(name) or os.path.lexists(os.path.join(root, name)) for name in names):
-        first = os.path.join(root, names[0])
-        raise DatasetError(
-            f"none of the files in {display(path)} exists; the first would be {first!r}. Is file_root right?"
-        )
-    return names, labels
-
-
 def read_names(path: str, root: str, storage: Storage, encoding: str | None) -> list[str]:
     """The paths in a text file that has a name on each line, relative to `root`."""
-    lines = list_lines(storage, path, encoding)
-    if not (paths := [join(root, as_on_disk(_unquoted(line), root)) for _, line in lines]):
+    names = [unquoted(line) for _, line in list_lines(storage, path, encoding)]
+    headings = len(list(itertools.takewhile(lambda name: is_heading(name, root), names[: MOST_HEADINGS + 1])))
+    if headings < min(len(names), MOST_HEADINGS + 1):  # or else no name has an extension
+        names = names[headings:]
+    if not names:
         raise DatasetError(f"{display(path)} lists no files")
-    return paths
+    return [join(root, as_on_disk(name, root)) for name in names]
 
 
 def list_lines(storage: Storage, path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a list of files, without a spreadsheet's empty cells and its note of the separator."""
+    """The numbered lines of a list of files, as `cleaned` gives them."""
     text, guessed = read_text(storage, path, encoding)
     if guessed:
         encodings.warn(path)
-    for number, line in numbered_lines(text):
-        while (shorter := line.rstrip(",;\t ").removesuffix('""')) != line:
-            line = shorter
-        if line and not (number == 1 and re.fullmatch(r'"?sep=.?"?', line)):
-            yield number, line
+    return ((number, clean) for number, line in numbered_lines(text) if (clean := cleaned(number, line)))
+
+
+def cleaned(number: int, line: str) -> str:
+    """Without a spreadsheet's empty cells and its note of the separator."""
+    while (shorter := line.rstrip(",;\t ").removesuffix('""')) != line:
+        line = shorter
+    return "" if number == 1 and re.fullmatch(r'"?sep=.?"?', line) else line
+
+
+def is_heading(line: str, root: str) -> bool:
+    """Whether a line at the top of a list is a title or a header, since nothing in it looks like a file's name."""
+    cells = [line, re.split(r"[\t,;]", line)[0], line.rpartition(" ")[0]]
+    if any(os.path.lexists(os.path.join(root, unquoted(cell))) for cell in cells if cell):
+        return False
+    return line.startswith("# ") or not re.search(r"[a-z]\w*[/\\]|\0|\w\.[a-z]", line, re.IGNORECASE)
 
 
 def is_label(number: float) -> bool:
@@ -114,7 +141,7 @@ def bad_line(path: str, number: int, line: str, expected: str, is_first: bool = 
     return DatasetError(f"{display(path)}, line {number}: expected {expected}: {display(line)!r:.200}{hint}")
 
 
-def _unquoted(name: str) -> str:
+def unquoted(name: str) -> str:
     return name[1:-1] if len(name) > 2 and name[0] == name[-1] == '"' else name
 
 
