@@ -146,8 +146,8 @@ def test_what_is_ambiguous_is_not_guessed(table):
 def test_files_may_differ_in_form_but_not_in_columns(table):
     others = ["c;a;b\n3;1;2\n", "", "a,b\n1,2\n", "a,b,d\n1,2,3\n", 'a,b,c\n1,2,3\n"4,5,6\n', WITH_NAMES["gzip"][:-12]]
     found, reasons = read_skipping(table(CLEAN, *others, b"\x89PNG\0\1"))
-    assert as_lists(found) == [*VALUES, [1, 2, 3]]
-    expected = ["has 2 columns", "no column 'c'", "line 3", "cannot be unpacked", "not text"]
+    assert as_lists(found) == [*VALUES, [1, 2, 3], [1, 2, 3]]
+    expected = ["has 2 columns", "no column 'c'", "line 3 has a stray quot", "cannot be unpacked", "not text"]
     for why, words in zip(reasons.values(), expected, strict=True):
         assert words in why
 

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeflow import Loader, fn, samplers
-from pipeflow.errors import DatasetError, GraphError
+from pipeflow.errors import DatasetError, GraphError, SampleError
 from pipeflow_operators.readers.tables.cells import Cells
 from qa.support.conformance import assert_same, picture
 from qa.support.datasets.arrays import encoded, saved
@@ -95,7 +95,7 @@ def test_choosing_columns(table):
         assert list(read(table(columns, columns=wanted))) == names
     with pytest.raises(DatasetError, match="no column matches 'a'; there are a1, a12"):
         read(table(columns, columns="a"))
-    with pytest.raises(DatasetError, match=r"'nothing'.*leave it out"):
+    with pytest.raises(SampleError, match=r"'nothing'.*leave it out"):
         read(table(columns))
     with pytest.raises(DatasetError, match="fill_value names 'z'"):
         read(table(columns, columns="a1", fill_value={"z": 0}))
@@ -194,7 +194,7 @@ def test_bad_files_and_row_groups(tmp_path):
         return tmp_path / f"{name}.parquet"
 
     (tmp_path / "0.parquet").write_bytes(write("1", [1, 2]).read_bytes()[:-9])
-    write("2", [3.0]), write("3", [4]), write("4", pa.array([], pa.int64()))
+    write("2", [3.5]), write("3", [4]), write("4", pa.array([], pa.int64()))
     path = write("5", [5, 6, 7], row_group_size=2, write_page_checksum=True, compression=None, write_statistics=False)
     path.write_bytes(path.read_bytes().replace((5).to_bytes(8, "little"), (9).to_bytes(8, "little"), 1))
     found, reasons = read_skipping(lambda: fn.readers.parquet(file_root=tmp_path))

@@ -19,6 +19,7 @@ Column: TypeAlias = Array | Ragged  # an array's rows are along its first axis
 _SHORT_COPY = 1 << 19  # up to here, giving up the GIL risks more than it saves
 _SMALL_BATCH = 1 << 16  # below this, the buffer pool costs more than it saves
 _TILE = 128
+_ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 _NUMBERS = array_of(np.int64)
 
 _memcpy = c_function("memcpy", POINTER, POINTER, POINTER, LONG)
@@ -26,7 +27,7 @@ _pread = c_function("pread", LONG, INT, POINTER, LONG, LONG)
 
 
 def prepare() -> None:
-    for kernel in (_copy_short, _copy_long, _fetch, _take_short, _take_long, read_pieces):
+    for kernel in (_copy_short, _copy_long, _fetch, _take_short, _take_long):
         kernel.load()
 
 
@@ -152,13 +153,35 @@ _copy_short = compiled(_NUMBERS, _NUMBERS, _NUMBERS)(_copy)
 _copy_long = compiled(_NUMBERS, _NUMBERS, _NUMBERS, nogil=True)(_copy)
 
 
+def checksums(sources: Array, sizes: Array) -> Array:
+    """A number for each piece of memory, which changes if any one word of it does, and almost surely if more do."""
+    sums = np.empty(len(sizes), np.int64)
+    _sum(sums, sources, sizes)
+    return sums
+
+
+@compiled(array_of(np.int64, writable=True), _NUMBERS, _NUMBERS, nogil=True)
+def _sum(sums: Array, sources: Array, sizes: Array) -> None:
+    for n in range(len(sizes)):
+        place, total = address_of(sums) + 8 * n, 1
+        for start in range(0, sizes[n], 8):
+            sums[n] = 0  # it holds each word in turn
+            if start + 8 <= sizes[n]:
+                _memcpy(place, sources[n] + start, 8)
+            else:
+                _memcpy(place, sources[n] + start, sizes[n] - start)
+            total = (total ^ sums[n]) * _ODD_MULTIPLIER
+            total ^= (total >> 32) & 0xFFFFFFFF
+        sums[n] = total
+
+
 @compiled(_NUMBERS, _NUMBERS, _NUMBERS, INT, nogil=True)
-def read_pieces(targets: Array, positions: Array, sizes: Array, descriptor: int) -> bool:
+def read_pieces(targets: Array, positions: Array, sizes: Array, descriptor: int) -> None:
+    """What cannot be read is left as it was, for `checksums` to find."""
     for n in range(len(sizes)):
         done = 0
         while done < sizes[n]:
             count = _pread(descriptor, targets[n] + done, sizes[n] - done, positions[n] + done)
             if count <= 0:
-                return False
+                break
             done += count
-    return True

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import BinaryIO
 
 import numpy as np
 
 from pipeflow.custom import Spec, progress
 from pipeflow.types import Array
 from pipeflow_operators.codecs import npy
-from pipeflow_operators.readers.arrays.formats import Format, Member, naming
+from pipeflow_operators.readers.arrays import zeros
+from pipeflow_operators.readers.arrays.formats import Format, Member, Npz, naming
 from pipeflow_operators.readers.rows.source import Found, is_damage
 from pipeflow_operators.storage import Index, cached_index, is_url
 
@@ -59,7 +61,7 @@ def survey(found: Found, kind: Format, keys: Sequence[Key]) -> Index:
 
     def build() -> Index:
         tables = [np.zeros((len(found.paths), _FIELDS + key.stored.ndim), np.int64) for key in keys]
-        counts, problems = np.ones(len(found.paths), np.int64), {}
+        counts, stopped, problems = np.ones(len(found.paths), np.int64), np.zeros(len(found.paths), bool), {}
 
         def look(file: int) -> None:
             try:
@@ -67,6 +69,9 @@ def survey(found: Found, kind: Format, keys: Sequence[Key]) -> Index:
                 counts[file] = count_samples(keys, members)
                 for table, key, member in zip(tables, keys, members, strict=True):
                     table[file] = key.row(member)
+                if not isinstance(kind, Npz):  # whose table of contents is at its end
+                    with found.storage.open(found.paths[file], 1) as opened:
+                        stopped[file] = _seems_stopped(opened, members, int(counts[file]))
             except Exception as error:
                 if not is_damage(error, found.paths[file]):
                     raise
@@ -76,10 +81,16 @@ def survey(found: Found, kind: Format, keys: Sequence[Key]) -> Index:
         with progress("reading the headers of arrays", len(found.paths)) as bar:
             found.storage.each(look, range(len(found.paths)), found.paths)
         bad = {"bad": np.array(list(problems), np.int64), "problems": np.array(list(problems.values()), str)}
-        return {"counts": counts} | bad | {str(n): table for n, table in enumerate(tables)}
+        return {"counts": counts, "stopped": stopped} | bad | {str(n): table for n, table in enumerate(tables)}
 
-    settings = type(kind).__name__, 2, keys, found.storage.max_file_bytes
+    settings = type(kind).__name__, 3, keys, found.storage.max_file_bytes
     return cached_index(found.storage, settings, found.paths, build)
+
+
+def _seems_stopped(file: BinaryIO, members: Sequence[Member], samples: int) -> bool:
+    tail = zeros.tail(file)
+    stored = (zeros.cut_into(file, tail, member.layout, samples) for member in members if member.unit is None)
+    return any(stored) or any(member.slack and len(tail) > member.slack for member in members)
 
 
 def count_samples(keys: Sequence[Key], members: Sequence[Member]) -> int:
@@ -109,7 +120,7 @@ class Catalog:
         interleaved = ~self.decoded & (runs < self.sizes) & (runs < (_SMALL_REQUEST * 16 if far else _SHORT_RUN))
         slow_calls = (self.decoded | far) & (self.sizes < _SMALL_REQUEST)
         self.blocked = key.ragged or bool(((counts > 1) & ((units > 1) | interleaved | slow_calls)).any())
-        steps = np.maximum(units, 1)
+        self.steps = steps = np.maximum(units, 1)  # the fewest samples that can be decoded
         rows = np.where(interleaved, _LARGEST_BLOCK, _BLOCK) // np.maximum(self.sizes * steps, 1)
         self.block_rows = np.full(len(counts), _RAGGED_BLOCK) if key.ragged else np.maximum(rows, 1) * steps
 

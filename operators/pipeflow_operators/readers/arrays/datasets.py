@@ -10,12 +10,12 @@ import numpy as np
 from pipeflow.custom import Context, Ragged, Spec
 from pipeflow.types import Array
 from pipeflow_operators.codecs import npy, packed_rows
-from pipeflow_operators.readers.arrays import catalog
+from pipeflow_operators.readers.arrays import catalog, zeros
 from pipeflow_operators.readers.arrays.catalog import Catalog, Key
 from pipeflow_operators.readers.arrays.formats import Format
 from pipeflow_operators.readers.arrays.region import RULES, Cut, Region, Window, read_strided
 from pipeflow_operators.readers.rows.blocks import Blocks, Decoded
-from pipeflow_operators.readers.rows.source import Rows, RowsSource, block_lookahead, locate
+from pipeflow_operators.readers.rows.source import Rows, RowsSource, block_lookahead, is_damage, locate
 
 LARGE_SAMPLE = 1 << 20  # from here on a Python call per sample costs nothing, and a copy does
 
@@ -49,14 +49,16 @@ class ArrayReader(RowsSource):
 class SmallFiles(Rows):
     def __init__(self, source: ArrayReader) -> None:
         super().__init__(source.found, np.ones(len(source.found.paths), np.int64), whole_files=True)
-        self._source = source
+        self._source, self._warned = source, False
         packed_rows.prepare()
 
     def fetch(self, ctx: Context, indices: Array, /, *unnamed: None, **arguments: Array) -> Ragged:
         (spec,) = self._source.specs
-        return self._source.crop(
-            ctx, npy.decode(ctx, self.files.read(ctx, indices), spec, catalog.MODEL), spec, arguments
-        )
+        arrays = npy.decode(ctx, files := self.files.read(ctx, indices), spec, catalog.MODEL)
+        if not self._warned and (stopped := zeros.stopped_files(files)):
+            self._warned = True
+            zeros.warn([self.name(indices[n]) for n in stopped])
+        return self._source.crop(ctx, arrays, spec, arguments)
 
 
 class Arrays(Rows):
@@ -67,6 +69,8 @@ class Arrays(Rows):
         super().__init__(source.found, index["counts"], whole_files=all(key.axis is None for key in source.keys))
         self._source, self._counts, self._far = source, index["counts"], catalog.is_far(source.found)
         self._problems = dict(zip(index["bad"].tolist(), index["problems"].tolist(), strict=True))
+        if index["stopped"].any():
+            zeros.warn([self.files.name(file) for file in np.flatnonzero(index["stopped"]).tolist()])
         self._catalogs = [Catalog(key, index[str(n)], self._counts, self._far) for n, key in enumerate(source.keys)]
         self._blocked = [entry for entry in self._catalogs if entry.blocked]
         self._ranged = [
@@ -148,12 +152,27 @@ class Arrays(Rows):
         if (size := int(count) * int(entry.sizes[file])) > (limit := self._source.storage.max_file_bytes):
             raise ValueError(f"its block has {size:,} bytes; the limit, max_file_bytes, is {limit:,}")
         samples = np.empty((count, *shape), object if entry.key.ragged else spec.dtype)
-        if samples.size:
-            self._read(entry, file, first, tuple(slice(0, side) for side in shape), samples)
+        problems = self._read_or_blame(entry, file, first, samples) if samples.size else {}
         if not entry.key.ragged:
-            return [samples], {}
-        cells = [np.frombuffer(cell, np.uint8) if isinstance(cell, bytes) else cell for cell in samples]
-        return [packed_rows.joined(cells, spec)], {}
+            return [samples], problems
+        samples[list(problems)] = [b""] * len(problems)
+        cells = [np.frombuffer(cell, spec.dtype) if isinstance(cell, bytes) else cell for cell in samples]
+        return [packed_rows.joined(cells, spec)], problems
+
+    def _read_or_blame(self, entry: Catalog, file: int, first: int, samples: Array) -> dict[int, str]:
+        """Fill `samples`, and say what is wrong with those that cannot be read. Halving finds the damaged chunks."""
+        try:
+            self._read(entry, file, first, tuple(slice(0, side) for side in entry.shapes[file].tolist()), samples)
+        except Exception as error:
+            if not (entry.decoded[file] and is_damage(error, self.files.path(file))):
+                raise
+            step = int(entry.steps[file])
+            if not (half := -(-len(samples) // step) // 2 * step):
+                return dict.fromkeys(range(len(samples)), str(error) or repr(error))
+            earlier = self._read_or_blame(entry, file, first, samples[:half])
+            later = self._read_or_blame(entry, file, first + half, samples[half:])
+            return earlier | {half + row: problem for row, problem in later.items()}
+        return {}
 
     def _read(self, entry: Catalog, file: int, first: int, window: Window, samples: Array) -> None:
         """Fill `samples` with that window of each sample from `first` on."""

@@ -22,6 +22,7 @@ from pipeflow_operators.storage import Storage, is_url
 
 _HDF5_LOCK = threading.RLock()
 _OPEN_FILES = 32
+_HEAP = 1 << 16  # the largest of HDF5's own structures, which may be mostly unused
 _GZIP, _SHUFFLE = 1, 2  # HDF5's numbers for these filters
 
 
@@ -31,6 +32,7 @@ class Member(NamedTuple):
     layout: npy.Layout
     unit: tuple[int, ...] | None = None  # the least that can be decoded; None if the bytes are at `layout.offset`
     ragged: bool = False  # each element is a vector of any length
+    slack: int | None = None  # if zeros would pass for its chunks: how many a whole file may end in
 
 
 class Format(ABC):
@@ -145,15 +147,18 @@ class Hdf5(Format):
             if is_remote and (data.external or data.is_virtual):  # HDF5 would read local files instead, or crash
                 raise ValueError("it is virtual or is stored in other files, so it cannot be read from a URL")
             if data.ndim == 1 and (element := self._element(data.dtype)) is not None:
-                return Member(npy.Layout(npy.checked_dtype(element), data.shape, False, 0), (1,), ragged=True)
+                return Member(npy.Layout(npy.checked_dtype(element), data.shape, False, 0), (1,), True, _HEAP)
             if data.dtype.hasobject:
                 raise ValueError("elements of varying length can be read only from a 1-d data set")
             layout = npy.Layout(npy.checked_dtype(np.dtype(data.dtype.str)), data.shape, False, 0)
             simple = data.id.get_type() == self._h5py.h5t.py_create(data.dtype, logical=True)
-            if simple and data.file == file and data.id.get_storage_size() and (offset := data.id.get_offset()):
+            whole = simple and not data.chunks and data.file == file  # sizing chunks would fail if any is lost
+            if whole and data.id.get_storage_size() and (offset := data.id.get_offset()):
                 return Member(layout._replace(offset=offset))
-            filtered = data.chunks and data.id.get_create_plist().get_nfilters()
-            return Member(layout, data.chunks if filtered else (1,) * data.ndim)
+            if data.chunks and data.id.get_create_plist().get_nfilters():
+                return Member(layout, data.chunks)
+            slack = math.prod(data.chunks) * data.dtype.itemsize + _HEAP // 8 if data.chunks else None
+            return Member(layout, (1,) * data.ndim, slack=slack)
 
     def _element(self, dtype: np.dtype[Any]) -> np.dtype[Any] | None:
         if self._h5py.check_string_dtype(dtype):
@@ -162,6 +167,14 @@ class Hdf5(Format):
         return None if element is None else np.dtype(element)
 
     def decode(self, path: str, key: str, window: Window, target: Array) -> None:
+        try:
+            self._decode(path, key, window, target)
+        except OSError as error:
+            if error.errno is None and str(error).startswith("Can't"):  # HDF5's own, not the storage's
+                raise ValueError(f"its data is damaged, or needs a missing filter: {error}") from None
+            raise
+
+    def _decode(self, path: str, key: str, window: Window, target: Array) -> None:
         with self._lock:
             data = self._dataset(path, key)
             properties = data.id.get_create_plist()

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from pipeflow.custom import Context, Ragged, Spec, address
+from pipeflow.custom import Context, Ragged, Spec, address, log
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array
 from pipeflow_operators.codecs import packed_rows
@@ -22,6 +22,7 @@ from pipeflow_operators.storage.disk import cache_folder
 Decoded: TypeAlias = tuple[Sequence[packed_rows.Column], Mapping[int, str]]  # and what is wrong with each bad row
 
 _DISK_RESERVE = 1 << 30
+_ATTEMPTS = 3  # at reading a batch back from the disk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +49,8 @@ class _Block:
     data: Array | None  # None if the records are in the spill file
     bounds: Array
     problems: Mapping[int, str]
-    place: tuple[int, int, bool]  # where the records and the bounds are, and whether the records are in the file
+    place: tuple[int, int, int]  # where the records, the bounds and the checksums are; only the file has checksums
+    checksums: Array | None = None
 
     @property
     def size(self) -> int:
@@ -88,8 +90,12 @@ class Blocks:
             self._resident, self._spilled, self._bytes = OrderedDict(), {}, 0
             self._spill = _SpillFile(0)
 
-    def gather(self, ctx: Context, numbers: Array, rows: Array, specs: Sequence[Spec]) -> list[Ragged]:
+    def gather(
+        self, ctx: Context, numbers: Array, rows: Array, specs: Sequence[Spec], attempts: int = _ATTEMPTS
+    ) -> list[Ragged]:
         """For each sample, row `rows[i]` of block `numbers[i]`."""
+        if not attempts:
+            raise OSError("decoded rows keep coming back damaged from the cache directory; set PIPEFLOW_CACHE_DIR")
         spill = self._spill
         distinct, which = _distinct(numbers)
         blocks = self._obtain(ctx, distinct.tolist())
@@ -102,14 +108,25 @@ class Blocks:
                     if problem := block.problems.get(int(rows[sample])):
                         ctx.fail(sample, ValueError(problem))
         ctx.stop_at_failures()
-        bases, bounds, on_disk = np.array([b.place for b in blocks if isinstance(b, _Block)]).T.take(which, axis=1)
+        bases, bounds, checksums = np.array([b.place for b in blocks if isinstance(b, _Block)]).T.take(which, axis=1)
         firsts, ends = packed_rows.fetched(bounds + 8 * rows, 2).T
         places = bases + firsts
-        if len(spilled := np.flatnonzero(on_disk)):
+        if len(spilled := np.flatnonzero(checksums)):
             copies = ctx.allocate((ends - firsts)[spilled, None], np.uint8, on_gpu=False)
-            spill.read(places[spilled], copies)
+            expected = packed_rows.fetched((checksums + 8 * rows)[spilled], 1)[:, 0]
+            if len(damaged := spilled[~spill.read(places[spilled], copies, expected)]):
+                self._forget({int(distinct[n]): blocks[n] for n in which[damaged].tolist()})
+                return self.gather(ctx, numbers, rows, specs, attempts - 1)
             places[spilled] = copies.addresses
         return packed_rows.unpack(ctx, places, specs)
+
+    def _forget(self, damaged: Mapping[int, object]) -> None:
+        """Have spilled blocks decoded again, unless another batch has done so already."""
+        with self._lock:
+            for number, block in damaged.items():
+                if self._spilled.get(number) is block:
+                    log.warning("a block of decoded rows was damaged on the cache's disk, so it is decoded again")
+                    self._spill.discount(int(self._spilled.pop(number).bounds[-1]))
 
     def _obtain(self, ctx: Context, numbers: list[int]) -> list[_Block | Exception]:
         with self._lock:
@@ -161,7 +178,7 @@ class Blocks:
                     self._failed[number] = error.with_traceback(None)
                     return error
                 self._failed.pop(number, None)
-                block = _Block(data, bounds, problems, (address(data), address(bounds), False))
+                block = _Block(data, bounds, problems, (address(data), address(bounds), 0))
                 return self._keep(number, block, may_spill=not ahead and (again or self._scattered))
             finally:
                 with self._lock:
@@ -179,7 +196,9 @@ class Blocks:
                         "Raise a limit, set PIPEFLOW_CACHE_DIR to a larger disk, or use samplers.BlockShuffle"
                     ) from None
             else:
-                self._spilled[number] = block = replace(block, data=None, place=(position, block.place[1], True))
+                sums = packed_rows.checksums(block.place[0] + block.bounds[:-1], np.diff(block.bounds))
+                place = position, block.place[1], address(sums)
+                self._spilled[number] = block = replace(block, data=None, place=place, checksums=sums)
                 return block
         with self._lock:
             self._resident[number] = block
@@ -223,6 +242,12 @@ class _SpillFile:
             done += os.pwrite(self._descriptor, data[done:].data, position + done)
         return position
 
-    def read(self, positions: Array, target: Ragged) -> None:
-        if not packed_rows.read_pieces(target.addresses, positions, target.sizes, self._descriptor):
-            raise OSError("cannot read decoded rows back from the cache directory's disk")
+    def discount(self, size: int) -> None:
+        """Damaged bytes do not count against the limit."""
+        with self._lock:
+            self._limit = self._limit and self._limit + size
+
+    def read(self, positions: Array, target: Ragged, checksums: Array) -> Array:
+        """Whether each piece came back as it was written."""
+        packed_rows.read_pieces(addresses := target.addresses, positions, sizes := target.sizes, self._descriptor)
+        return np.asarray(packed_rows.checksums(addresses, sizes) == checksums)

@@ -4,7 +4,7 @@ import errno
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,7 @@ _LONGEST_LOOKAHEAD = 1 << 14
 
 
 T = TypeVar("T")
+Expand: TypeAlias = Callable[[Storage, Sequence[str], Sequence[str]], list[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class Selection:
     file_list: PathLike | None = None
     encoding: str | None = None
 
-    def paths(self, storage: Storage, patterns: Sequence[str]) -> list[str]:
+    def paths(self, storage: Storage, patterns: Sequence[str], expand: Expand) -> list[str]:
         root = None if self.file_root is None else absolute(self.file_root)
         if self.files is not None and self.file_list is not None:
             raise ValueError("give file_list or files, not both")
@@ -61,10 +62,10 @@ class Selection:
             path = absolute(self.file_list)
             return listing.read_names(path, root or parent(path), storage, encodings.checked(self.encoding))
         if self.files is not None:
-            return storage.expand([join(root or "", name) for name in path_list("files", self.files)], patterns)
+            return expand(storage, [join(root or "", name) for name in path_list("files", self.files)], patterns)
         if root is None:
             raise ValueError("give file_root, file_list or files")
-        return sorted(storage.expand([root], patterns), key=lambda path: path.rpartition("/"))
+        return sorted(expand(storage, [root], patterns), key=lambda path: path.rpartition("/"))
 
 
 ROWS_READER = (Selection, Budget, *STORED_READER)  # for `@operator(forwards=...)`
@@ -79,11 +80,13 @@ class Found:
     paths: list[str] = field(repr=False)
 
     @classmethod
-    def by(cls, options: dict[str, Any], file_filter: str | Sequence[str]) -> "Found":
+    def by(cls, options: dict[str, Any], file_filter: str | Sequence[str], expand: Expand = Storage.expand) -> "Found":
         storage, patterns = take_options(Storage, options), path_list("file_filter", file_filter)
         try:
             return cls(
-                storage, take_options(Budget, options), take_options(Selection, options).paths(storage, patterns)
+                storage,
+                take_options(Budget, options),
+                take_options(Selection, options).paths(storage, patterns, expand),
             )
         except OSError as error:
             raise DatasetError(str(error)) from error

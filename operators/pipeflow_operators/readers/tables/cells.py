@@ -64,15 +64,29 @@ def whole(column: Any) -> Any:
     return (column.cast(pa.large_binary()) if _is_text(column.type) else column).combine_chunks()
 
 
-def leaves(name: str, array: Any) -> dict[str, Any]:
-    """A column, or one for each field of its structs, named as in "objects.bbox"."""
+def is_untyped(kind: Any) -> bool:
+    """Whether a column has Arrow's null type inside any lists, as one does that was written without values."""
+    return is_untyped(kind.value_type) if _is_list(kind) else bool(arrow().types.is_null(kind))
+
+
+def is_media(kind: Any) -> bool:
+    """Whether it is the type of Hugging Face's images and audio."""
+    return bool(arrow().types.is_struct(kind)) and {field.name for field in kind} == {"bytes", "path"}
+
+
+def leaves(name: str, array: Any, paths: bool = False) -> dict[str, Any]:
+    """A column, or one for each field of its structs, named as in "objects.bbox".
+
+    An image or a sound stands for its bytes. With `paths`, "image.path" is there too.
+    """
     pa, plain = arrow(), _plain(array)
     if pa.types.is_struct(plain.type):
         fields = dict(zip((field.name for field in plain.type), plain.flatten(), strict=True))
-        if set(fields) == {"bytes", "path"}:  # Hugging Face's images and audio
-            return {name: fields["bytes"]}
-        return {k: v for key, field in fields.items() for k, v in leaves(f"{name}.{key}", field).items()}
-    if _is_list(plain.type) and (inner := leaves(name, items := plain.flatten())).get(name) is not items:
+        if is_media(plain.type):
+            data = fields["bytes"].cast(pa.binary()) if is_untyped(fields["bytes"].type) else fields["bytes"]
+            return {name: data} | ({f"{name}.path": fields["path"]} if paths else {})
+        return {k: v for key, field in fields.items() for k, v in leaves(f"{name}.{key}", field, paths).items()}
+    if _is_list(plain.type) and (inner := leaves(name, items := plain.flatten(), paths)).get(name) is not items:
         offsets, nulls = pa.array(np.append(0, _lengths(plain).cumsum())), plain.is_null()
         return {key: pa.LargeListArray.from_arrays(offsets, values, mask=nulls) for key, values in inner.items()}
     return {name: array}
@@ -98,11 +112,23 @@ def _numbers(array: Any) -> Any:
     pa, kind = arrow(), array.type
     if pa.types.is_temporal(kind) and kind.bit_width <= 64:
         return array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
+    if pa.types.is_null(kind):
+        return array.cast(pa.float32())
     if pa.types.is_decimal(kind):
         return array.cast(pa.float64())
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return array
     raise ValueError(f"its values, of the type {kind}, cannot be read; leave it out with columns=")
+
+
+def _dense(array: Any) -> Array | None:
+    """Numbers without nulls, perhaps in lists of one fixed size, which need no copy."""
+    types, shape = arrow().types, [len(array)]
+    while types.is_fixed_size_list(array.type) and not array.null_count:
+        shape.append(array.type.list_size)
+        array = array.flatten()
+    is_plain = (types.is_integer(array.type) or types.is_floating(array.type)) and not array.null_count
+    return array.to_numpy().reshape(shape) if is_plain else None
 
 
 @dataclass(frozen=True)
@@ -121,12 +147,14 @@ class Cells:
     def _nulls(self, array: Any, owners: Array) -> Array:
         nulls = np.asarray(array.is_null().to_numpy(zero_copy_only=False))
         if self.fill is None:
-            self._blame(owners[nulls], "has a null; fill_value= would stand in for it")
+            self._blame(owners[nulls], "has a null; fill_value= would stand in for it, or leave it out with columns=")
         return nulls
 
     def values(self, column: Any) -> packed_rows.Column:
         """Each level of lists is an axis, and so are the bytes of a string."""
         array, count = _plain(column), len(column)
+        if (dense := _dense(column)) is not None:
+            return dense
         owners, extents = np.arange(count), []  # the row of each element at this depth
         levels: list[Array] = []
         while _is_list(array.type) or _is_text(array.type):

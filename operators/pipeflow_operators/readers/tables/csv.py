@@ -1,9 +1,12 @@
 """CSV files."""
 
 import functools
+import json
 import re
+import warnings
+import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,16 +17,20 @@ from pipeflow_operators.codecs import packed_rows
 from pipeflow_operators.readers.rows.blocks import Decoded
 from pipeflow_operators.readers.rows.source import ROWS_READER, Found, RowsSource, select
 from pipeflow_operators.readers.tables import cells, text
-from pipeflow_operators.readers.tables.dialect import MISSING, Dialect, Settings, is_number, sniff
+from pipeflow_operators.readers.tables.dialect import MISSING, Dialect, Settings, is_number, is_total, sniff
 from pipeflow_operators.readers.tables.fields import Fields, data_lines
 from pipeflow_operators.readers.tables.table import Table, per_column
-from pipeflow_operators.storage import Storage
+from pipeflow_operators.storage import Index, Storage, display
 
 Names: TypeAlias = str | Sequence[str]
 
 BLOCK_BYTES = 1 << 22
 
 _HEAD_BYTES, _HEAD_LINES = 1 << 18, 8
+_DOUBTS = {
+    "title": "may be data, but are left out as titles. Give skip_lines=0 to read them, or the number of lines to skip",
+    "total": "look like totals, but are read as samples. Give skip_footer=1 to leave them out, or 0 to keep them",
+}
 _FILTERS = tuple(f"*.{kind}{packing}" for kind in ("csv", "tsv") for packing in ("", ".gz", ".bz2", ".xz", ".zip"))
 
 
@@ -47,40 +54,77 @@ class CsvReader(RowsSource):
     ragged: bool
 
     def open(self) -> Table:
-        dialect = functools.lru_cache(64)(lambda path: sniff(_head(self.storage, path, self.settings), self.settings))
-        kind = "csv", 1, self.settings, BLOCK_BYTES, self.storage.max_file_bytes
-        return Table(self, kind, functools.partial(self._survey, dialect), functools.partial(self.decode, dialect))
+        kind = "csv", 2, self.settings, BLOCK_BYTES, self.storage.max_file_bytes
+        table = Table(self, kind, self._survey, functools.partial(self.decode, functools.lru_cache(64)(self._layout)))
+        for subject in ("title", "total"):
+            pairs = zip(self.found.paths, table.indexes, strict=True)
+            warn_of_doubts(subject, [(path, line) for path, index in pairs for line in index.get(subject, ())])
+        return table
 
-    def _survey(self, dialect: Callable[[str], Dialect], path: str) -> Array:
-        """Each block's number of rows, first byte, size and first line."""
-        form, blocks, start, line = dialect(path), [], 0, 1
+    def _survey(self, path: str) -> Index:
+        """Each block's number of rows, first byte, size and first line; the dialect; and the doubtful lines."""
+        form, blocks, start, line = sniff(_head(self.storage, path, self.settings), self.settings), [], 0, 1
         with text.opened(self.storage, path, self.settings.encoding) as file:
             for piece in text.pieces(file, BLOCK_BYTES):
                 content = text.decoded(piece, path, self.settings.encoding)
-                if count := len(data_lines(content, form, line)[0]):
-                    blocks.append((count, start, len(piece), line))
+                if len((found := data_lines(content, form, line))[0]):
+                    blocks.append((len(found[0]), start, len(piece), line))
+                    numbers, rows = found
                 start, line = start + len(piece), line + content.count("\n")
-        return np.array(blocks, np.int64).reshape(-1, 4)
+        table = np.array(blocks, np.int64).reshape(-1, 4)
+        has_total = blocks and self.settings.skip_footer is None and is_total(_cells(rows[-1].as_py(), form))
+        rows_below = table[:, 0].sum() - table[:, 0].cumsum()
+        table[:, 0] -= np.maximum((self.settings.skip_footer or 0) - rows_below, 0)
+        return {
+            "blocks": table[table[:, 0] > 0],
+            "dialect": np.frombuffer(
+                zlib.compress(json.dumps([form.delimiter, form.decimal, form.names, form.first_line]).encode(), 1),
+                np.uint8,
+            ),
+            "title": np.array(form.doubts, np.int64),
+            "total": np.array([numbers[-1]] if has_total else [], np.int64),
+        }
 
-    def decode(self, dialect: Callable[[str], Dialect], path: str, start: int, size: int, line: int) -> Decoded:
-        with text.opened(self.storage, path, self.settings.encoding) as file:
-            file.seek(start)
-            fields = Fields.of(text.decoded(file.read(size), path, self.settings.encoding), dialect(path), line)
-        places = {name: n for n, name in enumerate(fields.form.names) if name}
+    def _layout(self, saved: bytes) -> tuple[Dialect, list[Array]]:
+        """A file's dialect, and the positions of each output's fields. Files that are alike share this work."""
+        delimiter, decimal, names, first_line = json.loads(zlib.decompress(saved))
+        form, places = Dialect(delimiter, decimal, tuple(names), first_line), {k: n for n, k in enumerate(names) if k}
         if self.ragged:
-            return [self._column(replace(self.outputs[0], columns=tuple(places)), fields, places)], fields.problems
+            return form, [np.array(list(places.values()))]
         if self.whole_rows and len(places) != (expected := len(self.outputs[0].columns)):
             raise ValueError(f"it has {len(places)} columns, but the first file has {expected}; see ragged=True")
-        return [self._column(output, fields, places) for output in self.outputs], fields.problems
+        try:
+            return form, [np.array([places[name] for name in output.columns]) for output in self.outputs]
+        except KeyError as error:
+            raise ValueError(f"it has no column {error}, as the first file has") from None
 
-    def _column(self, output: Output, fields: Fields, places: Mapping[str, int]) -> packed_rows.Column:
-        if absent := [name for name in output.columns if name not in places]:
-            raise ValueError(f"it has no column {absent[0]!r}, as the first file has")
-        positions = [places[name] for name in output.columns]
+    def decode(
+        self, layout: Callable[[bytes], Any], path: str, index: Index, count: int, start: int, size: int, line: int
+    ) -> Decoded:
+        form, positions = layout(index["dialect"].tobytes())
+        with text.opened(self.storage, path, self.settings.encoding) as file:
+            file.seek(start)
+            fields = Fields.of(text.decoded(file.read(size), path, self.settings.encoding), form, line)
+        if self.settings.skip_footer:
+            fields = fields.head(count)
+        return [self._column(*pair, fields) for pair in zip(self.outputs, positions, strict=True)], fields.problems
+
+    def _column(self, output: Output, positions: Array, fields: Fields) -> packed_rows.Column:
         if output.dtype is None:
             return cells.Cells("", None, self.storage.max_file_bytes, {}).values(fields.select(positions))
         values = fields.numbers(positions, output.dtype, output.fill)
         return values if output.vector else values[:, 0]
+
+
+def _cells(row: str | list[str], form: Dialect) -> list[str]:
+    return row if isinstance(row, list) else [cell.strip() for cell in row.split(form.delimiter.strip() or None)]
+
+
+def warn_of_doubts(subject: str, lines: Sequence[tuple[str, int]]) -> None:
+    """What becomes of such lines stays as it is, since they may be either, and saved states count the rows."""
+    if lines:
+        where = f"{len(lines):,} line(s), such as line {lines[0][1]} of {display(lines[0][0])},"
+        warnings.warn(f"{where} {_DOUBTS[subject]}", stacklevel=1)
 
 
 def _head(storage: Storage, path: str, settings: Settings) -> str:

@@ -18,6 +18,8 @@ BLANKS = " \t\u00a0"
 _PADDING = BLANKS + "\n"
 _DELIMITERS = "\t;|, "  # the earlier wins a tie, because a decimal comma or a space may be in any field
 _ROWS_TO_SEE, _CHARACTERS_TO_SEE = 200, 1 << 16
+_TOTAL = r"(?:grand |sub-?)?totals?|totale?s?|sum|summe|gesamt(?:summe)?|totaal|average|mean|итого|合计|合計"
+_is_total = re.compile(rf"\W*(?:{_TOTAL})\s*(?:[:(].*|\d+ \w+|rows?)?", re.IGNORECASE).fullmatch
 _is_number = re.compile(NUMBER, re.IGNORECASE).fullmatch
 
 
@@ -32,6 +34,7 @@ class Settings:
         header: Whether the first row names the columns. If not, they are named "0", "1" and so on.
         index_column: Whether the first column only numbers the rows. By default, if its name is empty.
         skip_lines: The lines before the header or the data. By default, titles and comments are recognised.
+        skip_footer: The rows to leave out at the end of each file. By default none, with a warning for a "Total" row.
         encoding: That of the tables, such as "cp1251". By default UTF-8, UTF-16, or cp1252 with a warning.
     """
 
@@ -40,6 +43,7 @@ class Settings:
     header: bool | None = None
     index_column: bool | None = None
     skip_lines: int | None = None
+    skip_footer: int | None = None
     encoding: str | None = None
 
     def __post_init__(self) -> None:
@@ -50,8 +54,9 @@ class Settings:
             raise ValueError(f'decimal must be "." or ",", not {self.decimal!r}')
         if not all(isinstance(value, bool | None) for value in (self.header, self.index_column)):
             raise TypeError("header and index_column must each be True, False or None")
-        if self.skip_lines is not None and not (isinstance(self.skip_lines, int) and self.skip_lines >= 0):
-            raise ValueError(f"skip_lines must be a count, not {self.skip_lines!r}")
+        for name, count in (("skip_lines", self.skip_lines), ("skip_footer", self.skip_footer)):
+            if count is not None and not (isinstance(count, int) and count >= 0):
+                raise ValueError(f"{name} must be a count, not {count!r}")
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class Dialect:
     decimal: str
     names: tuple[str, ...]  # of all fields; "" for those that are not data
     first_line: int  # of the data, from 1
+    doubts: tuple[int, ...] = ()  # the lines that were taken for titles, but may be rows of a table without a header
 
 
 def tokenised(lines: Iterable[str], delimiter: str) -> Any:
@@ -67,20 +73,37 @@ def tokenised(lines: Iterable[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
-def rows(text: str, delimiter: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the fields of each row that is not blank."""
-    lines: Iterable[str] = io.StringIO(text, newline="\n")
+def rows(text: str, delimiter: str, first_line: int = 1, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the fields of each row that is not blank.
+
+    Unless `strict`, a line with a stray quotation mark has no fields, and reading goes on at the next.
+    """
+    file, done = io.StringIO(text, newline="\n"), 0
+    lines: Iterable[str] = file
     if delimiter == " ":
         quoted = '"' in text
         lines = (line.replace("\t", " ").strip() if quoted else " ".join(line.split()) for line in lines)
-    reader, done = tokenised(lines, delimiter), 0
-    try:
-        for fields in reader:
-            if any(stripped := [field.strip(_PADDING) for field in fields]):
-                yield first_line + done, stripped
-            done = reader.line_num
-    except csv.Error as error:
-        raise ValueError(f"line {first_line + done}: {error}; is a quotation mark missing?") from None
+    while True:
+        reader, before, start = tokenised(lines, delimiter), done, file.tell()
+        try:
+            for fields in reader:
+                if any(stripped := [field.strip(_PADDING) for field in fields]):
+                    yield first_line + done, stripped
+                done, start = before + reader.line_num, file.tell()
+            return
+        except csv.Error as error:
+            if strict:
+                raise ValueError(f"line {first_line + done}: {error}; is a quotation mark missing?") from None
+            yield first_line + done, []
+            file.seek(start)
+            file.readline()
+            done += 1
+
+
+def is_total(fields: Sequence[str]) -> bool:
+    """Whether a row looks like the sums that a spreadsheet has below its table."""
+    words = [field for field in fields if field and not is_number(field)]
+    return len(words) == 1 and bool(_is_total(words[0]))
 
 
 def is_number(field: str) -> bool:
@@ -89,7 +112,9 @@ def is_number(field: str) -> bool:
 
 def sniff(text: str, settings: Settings) -> Dialect:
     """From the start of a file."""
-    skipped = settings.skip_lines or 0
+    if "\0" in text.partition("\n")[0]:
+        raise ValueError("it is not text; if it is UTF-16 without a byte order mark, or UTF-32, give encoding=")
+    skipped, text = settings.skip_lines or 0, re.sub(r"(?m)^.*\0.*", "", text) if "\0" in text else text
     text = "".join(text.split("\n", skipped)[skipped:])
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's
         text, skipped = text[declared.end() :], skipped + 1
@@ -102,8 +127,9 @@ def sniff(text: str, settings: Settings) -> Dialect:
         return Dialect(delimiter, ".", (), skipped + 1)
     found = [(line, fields[delimiter == " " and fields[0] == "#" and len(fields) > 1 :]) for line, fields in found]
     width = _usual_width(found)[0]
+    titles = []
     while settings.skip_lines is None and len(found) > 1 and _is_title(found[0][1], found[1][1], width):
-        found = found[1:]
+        titles.append(found.pop(0))
     (line, first), below = found[0], [fields for _, fields in found[1:] if len(fields) == width]
     if len(first) == width - 1 and settings.header is not False and not any(map(is_number, first)):
         first = ["", *first]  # R leaves the row names without a heading
@@ -124,7 +150,8 @@ def sniff(text: str, settings: Settings) -> Dialect:
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"line {line}: the header has {repeated[0]!r} twice; if that is data, give header=False")
     start = (found[1][0] if len(found) > 1 else line + 1 + sum(name.count("\n") for name in first)) if header else line
-    return Dialect(delimiter, settings.decimal or _decimal(data), tuple(names), start)
+    doubts = tuple(line for line, fields in titles if not header and _may_be_data(fields, first))
+    return Dialect(delimiter, settings.decimal or _decimal(data), tuple(names), start, doubts)
 
 
 def _first_rows(text: str, delimiter: str, first_line: int, strict: bool = False) -> list[tuple[int, list[str]]]:
@@ -162,6 +189,13 @@ def _is_title(fields: list[str], following: list[str], width: int) -> bool:
     sparse = sum(map(bool, fields)) <= max(1, width // 4) and bool(fields[0])
     more_text = not any(map(is_number, following)) or following[:2] == ["", "0"]
     return (sparse and width > 1) or ((fields[0].startswith("#") or len(fields) < width) and more_text)
+
+
+def _may_be_data(fields: list[str], model: list[str]) -> bool:
+    """Whether a line has no words where a row has numbers, and is no comment."""
+    pairs = zip(fields, model, strict=False)
+    fits = all(is_number(field) or field.lower() in MISSING or not is_number(other) for field, other in pairs)
+    return fits and not fields[0].startswith("# ")
 
 
 def _is_header(first: list[str], below: list[list[str]], line: int) -> bool:

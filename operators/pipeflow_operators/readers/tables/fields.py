@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from pipeflow.types import Array
 from pipeflow_operators.readers.tables import dialect
 from pipeflow_operators.readers.tables.cells import arrow
 
-_FEWEST_FOR_ARROW = 64  # rows
+_FEWEST_FOR_ARROW = 64  # rows, as its parser pays for each column
 
 
 def data_lines(text: str, form: dialect.Dialect, first_line: int) -> tuple[Array, Any]:
@@ -21,7 +21,7 @@ def data_lines(text: str, form: dialect.Dialect, first_line: int) -> tuple[Array
     pa, delimiter, skipped = arrow(), form.delimiter, max(0, form.first_line - first_line)
     text, first_line = "".join(text.split("\n", skipped)[skipped:]), first_line + skipped
     if '"' in text:
-        found = list(dialect.rows(text, delimiter, first_line))
+        found = list(dialect.rows(text, delimiter, first_line, strict=False))
         return np.array([row[0] for row in found], int), pa.array(
             [row[1] for row in found], pa.list_(pa.large_string())
         )
@@ -61,33 +61,41 @@ class Fields:
         pa, width = arrow(), len(form.names)
         lines, rows = data_lines(text, form, first_line)
         texts, bounds, stride = None, np.arange(len(lines) + 1), max(len(lines), 1)
-        counts, problems = np.full(len(lines), width), {}
+        counts, problems = np.full(len(lines), width), dict[int, str]()
         if not pa.types.is_list(rows.type):
             if form.delimiter == " ":
                 rows = pa.compute.utf8_trim_whitespace(rows)
                 rows = pa.compute.replace_substring_regex(rows, r"[\s\pZ]{2,}|[^ \PZ]|[\t\f]", " ")
-            # Arrow pays for each column, and takes only rows of one width.
             if len(lines) >= _FEWEST_FOR_ARROW and form.delimiter.isascii():
                 texts = _columns(rows, form.delimiter, width)
-            if texts is None:
-                rows = pa.array(list(dialect.tokenised(rows.to_pylist(), form.delimiter)), pa.list_(pa.large_string()))
+            if texts is None:  # these lines have no quotes
+                rows = pa.compute.split_pattern(rows, form.delimiter)
         if texts is None:
             texts, bounds, stride = rows.flatten(), rows.offsets.to_numpy(), 1
             counts = np.diff(bounds)
+        if "\0" in text:
+            zeros = np.flatnonzero(pa.compute.match_substring(texts, "\0").to_numpy(zero_copy_only=False))
+            for row in (zeros % stride if stride > 1 else bounds.searchsorted(zeros, "right") - 1).tolist():
+                problems[row] = f"line {lines[row]} has zero bytes: the file is damaged, or its download stopped there"
         if any(blank in text for blank in dialect.BLANKS):
             texts = pa.compute.utf8_trim(texts, dialect.BLANKS)
         needed = width - (form.names[-1:] == ("",))
         for row in np.flatnonzero(counts != width).tolist():
             if counts[row] < needed or any(texts[bounds[row] + width : bounds[row + 1]].to_pylist()):
-                problems[row] = f"line {lines[row]} has {counts[row]} fields, but the table has {needed}"
+                fault = f"{counts[row]} fields, but the table has {needed}" if counts[row] else "a stray quotation mark"
+                problems.setdefault(row, f"line {lines[row]} has {fault}")
+        texts = texts if len(texts) else pa.array([""], texts.type)  # so that `select` has something to give
         return cls(form, lines, texts, bounds[:-1], stride, problems)
 
-    def select(self, positions: list[int], rows: int | None = None) -> Any:
+    def head(self, rows: int) -> "Fields":
+        return replace(self, lines=self.lines[:rows], firsts=self.firsts[:rows])
+
+    def select(self, positions: list[int] | Array, rows: int | None = None) -> Any:
         """Those fields of each row, row after row. A row that is too short gets others, which nobody sees."""
-        places = self.firsts[:rows, None] + self.stride * np.array(positions)
+        places = self.firsts[:rows, None] + self.stride * np.asarray(positions)
         return self.texts.take(np.minimum(places, len(self.texts) - 1).ravel())
 
-    def numbers(self, positions: list[int], dtype: np.dtype[Any], fill: float | None) -> Array:
+    def numbers(self, positions: list[int] | Array, dtype: np.dtype[Any], fill: float | None) -> Array:
         """`[rows, len(positions)]` values."""
         pa, written = arrow(), self.select(positions)
         texts = written

@@ -1,14 +1,51 @@
 """Data sets in folders named `column=value`, as Spark, Hive and pyarrow write them."""
 
+import re
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from functools import partial
+from itertools import compress, takewhile
 from typing import Any
 from urllib.parse import unquote
 
+from pipeflow.errors import DatasetError
 from pipeflow_operators.readers.tables.cells import arrow
-from pipeflow_operators.storage import display
+from pipeflow_operators.storage import Storage, absolute, display
+from pipeflow_operators.storage.paths import matcher
 
+ENDINGS = ("*.parquet", "*.parq", "*.pq")
+
+# Hive and Athena give no ending, and others add the codec's. Such files are known by their first bytes.
+_OTHER_NAMES = re.compile(
+    r"[^._][^.]*|.*\.(?:pqt|c000|snappy)|.*\.parq(?:uet)?\.(?:gz|gzip|zstd?|br|lz4)", re.IGNORECASE
+)
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def data_files(storage: Storage, given: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """As `Storage.expand`. Like Spark and pyarrow, it passes over the names that it finds to start with "_"."""
+    is_default, has_ending = tuple(patterns) == ENDINGS, matcher(ENDINGS)
+
+    def files(place: str) -> list[str]:
+        is_folder = is_default and not re.search(r"[*?\[{]", display(place)) and storage.is_folder(place)
+        paths, named = storage.expand([place], ["*"] if is_folder else patterns), set(place.split("/"))
+        if is_folder:
+            doubtful = [path for path in paths if _OTHER_NAMES.fullmatch(_name(path))]
+            others = set(compress(doubtful, storage.each(partial(_is_parquet, storage), doubtful, doubtful)))
+            if not (paths := [path for path in paths if has_ending(_name(path)) or path in others]):
+                raise DatasetError(f"no file matches {', '.join(ENDINGS)} in {display(place)}")
+        return [path for path in paths if all(n in named or n[:1] != "_" for n in path.split("/"))] or paths
+
+    places = list(map(absolute, given))
+    return [path for paths in storage.each(files, places, places) for path in paths]
+
+
+def _name(path: str) -> str:
+    return display(path).rpartition("/")[2]
+
+
+def _is_parquet(storage: Storage, path: str) -> bool:
+    with storage.open(path, 4) as file:
+        return file.read(4) == b"PAR1"
 
 
 def is_bookkeeping(path: str) -> bool:

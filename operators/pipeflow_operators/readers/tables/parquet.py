@@ -1,6 +1,7 @@
 """Parquet files."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,18 +11,22 @@ import numpy as np
 from pipeflow import types
 from pipeflow.custom import DataNode, Ragged, Spec, emit_reader, operator
 from pipeflow.errors import import_extra
-from pipeflow.types import Array
 from pipeflow_operators.codecs import npy, packed_rows
 from pipeflow_operators.codecs.pillow import open_image
 from pipeflow_operators.decoders.image import image
 from pipeflow_operators.readers.rows.blocks import Decoded
-from pipeflow_operators.readers.rows.source import ROWS_READER, Found, RowsSource, select
+from pipeflow_operators.readers.rows.source import ROWS_READER, Found, RowsSource, is_damage, select
 from pipeflow_operators.readers.tables import cells, hive
 from pipeflow_operators.readers.tables.table import Table, per_column
-from pipeflow_operators.storage import Storage, is_url
+from pipeflow_operators.storage import Index, Storage, is_url
 
 _FOOTERS = 64  # that are kept parsed
 _PNG_BIT_DEPTH = 24  # its place in the file
+_MODELS = 64  # files that are asked for the type of a column that has no values in the first
+_PATH_ONLY = (
+    'the column {name!r} has a path in place of bytes. Name "{name}.path" in columns=, and give that output to '
+    'fn.io.file.read. If the paths are relative to the table, use fn.readers.manifest(table, path="{name}.path")'
+)
 _BYTES = Spec(np.dtype(np.uint8), 1)
 
 
@@ -37,32 +42,42 @@ class Column:
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ParquetReader(RowsSource):
     columns: tuple[Column, ...]
+    kinds: Mapping[str, Any]  # Arrow's type for each of their fields that is stored in the files
     partitions: Mapping[str, bool]  # the columns that are in folders' names, and whether each is of integers
 
     def open(self) -> Table:
         footer = functools.lru_cache(_FOOTERS)(lambda path: _open(self.storage, path).metadata)
         return Table(self, ("parquet", 1), self._survey, functools.partial(self.decode, footer))
 
-    def _survey(self, path: str) -> Array:
+    def _survey(self, path: str) -> Index:
         footer = _open(self.storage, path).metadata
         groups = [(footer.row_group(n).num_rows, n) for n in range(footer.num_row_groups)]
-        return np.array([group for group in groups if group[0] > 0], np.int64).reshape(-1, 2)
+        return {"blocks": np.array([group for group in groups if group[0] > 0], np.int64).reshape(-1, 2)}
 
-    def decode(self, footer: Callable[[str], Any], path: str, group: int) -> Decoded:
-        limit, fields = self.storage.max_file_bytes, list(dict.fromkeys(column.field for column in self.columns))
-        if (size := footer(path).row_group(group).total_byte_size) > limit:
+    def decode(self, footer: Callable[[str], Any], path: str, index: Index, count: int, group: int) -> Decoded:
+        if (size := footer(path).row_group(group).total_byte_size) > (limit := self.storage.max_file_bytes):
             raise ValueError(f"its row group has {size:,} bytes; the limit, max_file_bytes, is {limit:,}")
         with _open(self.storage, path, footer(path)) as file:
-            stored = [name for name in fields if name not in self.partitions]
-            arrays = _leaves(file.read_row_group(group, stored, use_threads=False))
-        arrays |= hive.columns(path, self.partitions, footer(path).row_group(group).num_rows)
+            table = file.read_row_group(group, list(self.kinds), use_threads=False)
+        stored = dict(zip(table.column_names, map(cells.whole, table.columns), strict=True))
+        arrays = hive.columns(path, self.partitions, count)
+        for name in stored.keys() & self.kinds.keys():
+            arrays |= cells.leaves(name, _as_type(stored[name], self.kinds[name]), paths=True)
         problems: dict[int, str] = {}
-        return [self._convert(column, arrays, problems) for column in self.columns], problems
+        return [self._convert(column, arrays, count, problems) for column in self.columns], problems
 
-    def _convert(self, column: Column, arrays: Mapping[str, Any], problems: dict[int, str]) -> packed_rows.Column:
-        if column.name not in arrays:
-            raise ValueError(f"the file has no column {column.name!r}")
-        array = arrays[column.name]
+    def _convert(
+        self, column: Column, arrays: Mapping[str, Any], count: int, problems: dict[int, str]
+    ) -> packed_rows.Column:
+        if (array := arrays.get(column.name)) is None:
+            if column.fill is None:
+                raise ValueError(f"the file has no column {column.name!r}; fill_value= would stand in for it")
+            nulls = cells.arrow().nulls(count, self.kinds[column.field])
+            array = cells.leaves(column.field, nulls, paths=True)[column.name]
+        if array.null_count and column.fill is None and (paths := arrays.get(f"{column.name}.path")) is not None:
+            advice = _PATH_ONLY.format(name=column.name)
+            rows = np.asarray(array.is_null()) & np.asarray(paths.is_valid())
+            problems |= dict.fromkeys(np.flatnonzero(rows).tolist(), advice)
         converter = cells.Cells(column.name, column.fill, self.storage.max_file_bytes, problems)
         values = converter.values(array)
         expected = _BYTES if column.codec == "array" else column.spec
@@ -77,11 +92,42 @@ def _open(storage: Storage, path: str, footer: Any = None) -> Any:
     return parquet.ParquetFile(source, metadata=footer, pre_buffer=far, page_checksum_verification=True)
 
 
-def _leaves(table: Any) -> dict[str, Any]:
-    arrays: dict[str, Any] = {}
-    for name, chunks in zip(table.column_names, table.columns, strict=True):
-        arrays |= cells.leaves(name, cells.whole(chunks))
-    return arrays
+def _as_type(array: Any, kind: Any) -> Any:
+    """As in `pyarrow.dataset`, a later file's column takes the type of the first, if its values fit that."""
+    try:
+        return array if array.type == kind else array.cast(kind)
+    except cells.arrow().ArrowException:
+        if re.search(r"(time|date|duration)\w*\[", str(kind)):  # the same integers would count another unit
+            raise
+        return array  # it may still give the same NumPy type, and is refused if not
+
+
+def _empty_leaves(name: str, kind: Any, paths: bool = False) -> dict[str, Any]:
+    return cells.leaves(name, cells.arrow().nulls(0, kind), paths)
+
+
+def _schema(found: Found, path: str) -> dict[str, tuple[Any, str]]:
+    """Each field's type, and the file that it is from: this one, or a later one if the field has no values here."""
+
+    def gaps(kind: Any) -> int:
+        return sum(cells.is_untyped(leaf.type) for leaf in _empty_leaves("", kind).values())
+
+    def fields(path: str) -> dict[str, tuple[Any, str]]:
+        with _open(found.storage, path) as file:
+            return {field.name: (field.type, path) for field in file.schema_arrow}
+
+    schema = fields(path)
+    for other in found.paths[found.paths.index(path) + 1 : _MODELS]:
+        if not (untyped := [name for name, (kind, _) in schema.items() if gaps(kind)]):
+            break
+        try:
+            later = fields(other)
+        except Exception as error:
+            if not is_damage(error, other):
+                raise
+        else:
+            schema |= {n: later[n] for n in untyped if n in later and gaps(later[n][0]) < gaps(schema[n][0])}
+    return schema
 
 
 def _spec(values: packed_rows.Column) -> Spec:
@@ -94,7 +140,7 @@ def _recognised(column: Column, file: Any, limit: int) -> Column:
     """A binary column, with what its first cell turns out to be."""
     cell = b""
     for batch in file.iter_batches(16, columns=[column.field], use_threads=False):
-        if cell := next(filter(None, _leaves(batch)[column.name].to_pylist()), b""):
+        if cell := next(filter(None, cells.leaves(column.field, batch[0])[column.name].to_pylist()), b""):
             break
     try:
         if cell.startswith((npy.MAGIC, cells.ZIP_MAGIC)):
@@ -112,7 +158,7 @@ def _recognised(column: Column, file: Any, limit: int) -> Column:
 @operator(name="readers.parquet", forwards=ROWS_READER)
 def parquet(
     *,
-    file_filter: str | Sequence[str] = ("*.parquet", "*.parq", "*.pq"),
+    file_filter: str | Sequence[str] = hive.ENDINGS,
     columns: str | Sequence[str] | None = None,
     fill_value: float | Mapping[str, float] | None = None,
     raw_columns: str | Sequence[str] = (),
@@ -128,7 +174,8 @@ def parquet(
     >>> fn.readers.parquet(files=f"{data}/parquet", fill_value=-1, decode_images=True)
 
     Args:
-        file_filter: Glob patterns for the files in folders.
+        file_filter: Glob patterns for the files in folders. By default, Parquet files without an ending are read too.
+            Files and folders whose names start with "_" are left out.
         columns: Names, or regular expressions that match whole names. By default, all. A struct stands for its fields,
             which are named as in "objects.bbox".
         fill_value: Stands in for null numbers and pads uneven lists; null strings and lists become empty. A dict gives
@@ -138,36 +185,42 @@ def parquet(
             default `max_pixels`. Otherwise they stay bytes, for `decoders.image`.
     """
     settings = dict[str, Any](options)
-    found = Found.by(settings, file_filter)
+    found = Found.by(settings, file_filter, hive.data_files)
     found = replace(found, paths=[path for path in found.paths if not hive.is_bookkeeping(path)] or found.paths)
     partitions = hive.partitions(found.paths)
 
-    def look(path: str) -> list[Column]:
-        with _open(found.storage, path) as file:
-            empty = cells.arrow().Table.from_batches([], file.schema_arrow)
-            for name in empty.column_names:
-                partitions.pop(name, None)
-            arrays = _leaves(empty) | hive.columns(path, partitions, 0)
-            fields = {leaf: name for name in empty.column_names for leaf in _leaves(empty.select([name]))}
-            names = _chosen(arrays, fields, columns)
-            raw = select(names, raw_columns, "column") if raw_columns else []
-            chosen = []
-            for name, fill in zip(names, per_column("fill_value", fill_value, names), strict=True):
-                try:
-                    spec = _spec(cells.Cells(name, fill, 0, {}).values(arrays[name]))
-                except ValueError as error:
-                    raise ValueError(f"the column {name!r}: {error}") from None
-                column = Column(name, fields.get(name, name), spec, fill, cells.content(arrays[name]))
-                if cells.is_bytes(arrays[name].type) and name not in raw:
+    def look(path: str) -> tuple[list[Column], dict[str, Any]]:
+        schema = _schema(found, path)
+        for name in schema:
+            partitions.pop(name, None)
+        arrays, fields = {}, {}
+        for name, (kind, _) in schema.items():
+            arrays |= _empty_leaves(name, kind, paths=True)
+            fields |= dict.fromkeys(_empty_leaves(name, kind, paths=True), name)
+        usual = [leaf for name, (kind, _) in schema.items() for leaf in _empty_leaves(name, kind)]
+        arrays |= hive.columns(path, partitions, 0)
+        names = _chosen([*usual, *partitions], fields, columns)
+        raw = select(names, raw_columns, "column") if raw_columns else []
+        chosen = []
+        for name, fill in zip(names, per_column("fill_value", fill_value, names), strict=True):
+            try:
+                spec = _spec(cells.Cells(name, fill, 0, {}).values(arrays[name]))
+            except ValueError as error:
+                raise ValueError(f"the column {name!r}: {error}") from None
+            column = Column(name, fields.get(name, name), spec, fill, cells.content(arrays[name]))
+            if cells.is_bytes(arrays[name].type) and name not in raw:
+                with _open(found.storage, schema[column.field][1]) as file:
                     if not file.metadata.num_rows:
                         raise ValueError("it has no rows")
                     column = _recognised(column, file, found.storage.max_file_bytes)
-                chosen.append(column)
-            return chosen
+            chosen.append(column)
+        return chosen, {column.field: schema[column.field][0] for column in chosen if column.field in schema}
 
-    chosen = tuple(found.first(look))
+    chosen, kinds = found.first(look)
     specs = tuple(column.spec for column in chosen)
-    reader = ParquetReader(storage=found.storage, found=found, specs=specs, columns=chosen, partitions=partitions)
+    reader = ParquetReader(
+        storage=found.storage, found=found, specs=specs, columns=tuple(chosen), kinds=kinds, partitions=partitions
+    )
     outputs = {}
     for column, node in zip(chosen, emit_reader(reader, **settings), strict=True):
         if decode_images and column.codec.endswith("image"):
@@ -177,8 +230,11 @@ def parquet(
     return outputs
 
 
-def _chosen(leaves: Mapping[str, Any], fields: Mapping[str, str], wanted: str | Sequence[str] | None) -> list[str]:
+def _chosen(usual: Sequence[str], fields: Mapping[str, str], wanted: str | Sequence[str] | None) -> list[str]:
+    """The leaves that are wanted. One that is not `usual`, such as "image.path", must be named exactly."""
     if wanted is None:
-        return [name for name in leaves if not name.startswith("__index_level_")]  # a data frame's row numbers
-    names = select(dict.fromkeys([*leaves, *fields.values()]), wanted, "column")
-    return list(dict.fromkeys(leaf for name in names for leaf in leaves if name in (leaf, fields.get(leaf))))
+        return [name for name in usual if not name.startswith("__index_level_")]  # a data frame's row numbers
+    named = [name for name in ([wanted] if isinstance(wanted, str) else wanted) if name in fields]
+    names = select(dict.fromkeys([*usual, *fields.values(), *named]), wanted, "column")
+    groups = ([leaf for leaf in usual if name in (leaf, fields.get(leaf))] or [name] for name in names)
+    return list(dict.fromkeys(leaf for group in groups for leaf in group))

@@ -13,17 +13,17 @@ from pipeflow_operators.storage import Index, file_indexes
 
 
 class Table(Rows):
-    """`survey(path)` gives a row of numbers for each of a file's blocks, of which the first is its count of rows.
+    """`survey(path)` gives a file's index, whose "blocks" has a row of numbers for each block, first its count of rows.
 
-    `decode(path, *others)` is given the rest. A file that cannot be surveyed stands for one bad sample.
+    `decode(path, index, *numbers)` is given such a row. A file that cannot be surveyed stands for one bad sample.
     """
 
     def __init__(
-        self, source: RowsSource, kind: object, survey: Callable[[str], Array], decode: Callable[..., Decoded]
+        self, source: RowsSource, kind: object, survey: Callable[[str], Index], decode: Callable[..., Decoded]
     ) -> None:
         def build(path: str) -> Index:
             try:
-                return {"blocks": survey(path)}
+                return survey(path)
             except Exception as error:
                 if not is_damage(error, path):
                     raise
@@ -32,7 +32,7 @@ class Table(Rows):
         indexes = file_indexes(source.storage, kind, source.found.paths, build)
         counts = [index["blocks"][:, 0] for index in indexes]
         super().__init__(source.found, np.array([rows.sum() for rows in counts]))
-        self._specs, self._indexes, self._decode_file = source.specs, indexes, decode
+        self._specs, self.indexes, self._decode_file = source.specs, indexes, decode
         self._first_blocks = np.cumsum([0, *map(len, counts)])
         self._first_rows = np.concatenate([[0], *counts]).cumsum()
         self._blocks = Blocks(self._decode, source.found.budget, source.scattered)
@@ -52,10 +52,10 @@ class Table(Rows):
 
     def _decode(self, number: int) -> Decoded:
         file, block = map(int, locate(self._first_blocks, np.array(number)))
-        if "problem" in (index := self._indexes[file]):
+        if "problem" in (index := self.indexes[file]):
             raise ValueError(str(index["problem"]))
         count, *others = index["blocks"][block].tolist()
-        columns, problems = self._decode_file(self.files.path(file), *others)
+        columns, problems = self._decode_file(self.files.path(file), index, count, *others)
         if any(len(column) != count for column in columns):
             raise ValueError(f"{count:,} rows were expected in its block; the file is damaged or has changed")
         return columns, problems

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -77,11 +78,17 @@ def pieces(file: BinaryIO, size: int, lines: int = 1) -> Iterator[bytes]:
         yield b"".join(parts)
 
 
+def _without_end_mark(piece: bytes) -> bytes:
+    """DOS programs add Ctrl-Z, and careless C programs a string's terminator."""
+    return piece[:-1] if piece.endswith((b"\n\0", b"\r\0")) else piece.rstrip(b"\x1a")
+
+
 def decoded(piece: bytes, path: str, encoding: str | None) -> str:
-    """With plain line ends, and without the marks that editors put at either end of a file."""
-    piece = piece.rstrip(b"\x1a\0")
-    if b"\0" in piece:
-        raise ValueError("it is not text; if it is UTF-16 without a byte order mark, or UTF-32, give encoding=")
+    """With plain line ends, and without the marks that editors put at either end of a file.
+
+    A stretch of zeros, as in a download that stopped, becomes one NUL, which makes its row a bad one.
+    """
+    piece = re.sub(rb"\0+", b"\0", piece) if b"\0" in (piece := _without_end_mark(piece)) else piece
     text, guessed = encodings.decode(piece, "utf-8" if _wide(b"", encoding) else encoding)
     if guessed:
         encodings.warn(path)
