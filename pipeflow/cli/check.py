@@ -23,7 +23,8 @@ from pipeflow_operators.storage.paths import files_under, matcher
 
 _LISTED = 20
 _SMALL_SIDE, _LARGE_PIXELS = 16, 25_000_000
-_OTHER_ENDINGS = dict.fromkeys([".jif", ".pjpeg", ".mpo"], "JPEG") | dict.fromkeys([".heic", ".heif", ".hif"], "HEIF")
+_OTHER_ENDINGS = {".jif": "JPEG", ".pjpeg": "JPEG", ".mpo": "JPEG", ".btf": "TIFF"}
+_OTHER_ENDINGS |= dict.fromkeys([".heic", ".heif", ".hif"], "HEIF")
 _MODES = {"L": "grey", "1": "black and white", "P": "with a palette", "LA": "with alpha", "RGBA": "with alpha"}
 
 

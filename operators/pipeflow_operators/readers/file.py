@@ -39,7 +39,7 @@ DEFAULT_FILTERS = (
 # Saved states name a data set by its list, so a folder that matches the defaults must go on giving the same files.
 FURTHER_FILTERS = (
     *("*.jfif", "*.jpe", "*.jif", "*.pjpeg", "*.mpo", "*.avif", "*.heic", "*.heif", "*.hif", "*.apng", "*.j2k"),
-    *("*.jpx", "*.jpf", "*.tga", "*.dib", "*.qoi", "*.mp3", "*.m4a", "*.aac", "*.opus", "*.aif", "*.aiff"),
+    *("*.jpx", "*.jpf", "*.btf", "*.tga", "*.dib", "*.qoi", "*.mp3", "*.m4a", "*.aac", "*.opus", "*.aif", "*.aiff"),
 )
 
 _FILES_TO_TRY = 100

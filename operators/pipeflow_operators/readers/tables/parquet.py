@@ -193,7 +193,7 @@ def parquet(
         schema = _schema(found, path)
         for name in schema:
             partitions.pop(name, None)
-        arrays, fields = {}, {}
+        arrays, fields = dict[str, Any](), dict[str, str]()
         for name, (kind, _) in schema.items():
             arrays |= _empty_leaves(name, kind, paths=True)
             fields |= dict.fromkeys(_empty_leaves(name, kind, paths=True), name)
