@@ -1,6 +1,7 @@
 """Orders for any reader's `sampler=`. All of them are sharded by the reader and resume on any number of ranks."""
 
 import operator
+import warnings
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -124,9 +125,10 @@ class Buckets(Ordering):
 
     Args:
         keys: A number for each sample, such as its length. By default, what the reader offers: aspect ratios or
-            durations.
+            durations. Whole numbers may be ids, so if there are enough buckets, each gets its own.
         boundaries: Where buckets meet, in ascending order. A key on a boundary belongs to the bucket above.
-        num_buckets: Instead of `boundaries`: how many buckets of about equal size to make. The default is 8.
+        num_buckets: Instead of `boundaries`: how many buckets of about equal size to make. The default is 8, with a
+            warning if that puts different whole numbers together.
     """
 
     deals: ClassVar = True
@@ -138,12 +140,22 @@ class Buckets(Ordering):
 
     def __post_init__(self) -> None:
         _keep_count(self, "num_buckets")
-        if self.keys is not None and np.isnan(_keep_array(self, "keys", "biuf", np.float64)).any():
-            raise ValueError("keys must not be NaN")
+        dtype: Any = np.float64
+        if self.keys is not None:
+            keys = _keep_array(self, "keys", "biuf", None)
+            if np.isnan(keys).any():
+                raise ValueError("keys must not be NaN")
+            if keys.dtype.kind != "f" and abs(floats := keys.astype(dtype)).max() >= 2**53:
+                dtype = (
+                    dtype if len(np.unique(floats)) == len(np.unique(keys)) else keys.dtype
+                )  # floats would merge them
+            _keep_array(self, "keys", "biuf", dtype)
         if self.boundaries is not None:
             if self.num_buckets is not None:
                 raise ValueError("give boundaries or num_buckets, not both")
-            if not (np.diff(_keep_array(self, "boundaries", "iuf", np.float64), prepend=-np.inf) >= 0).all():
+            whole = np.asarray(self.boundaries).dtype.kind in "iu"
+            limits = _keep_array(self, "boundaries", "iuf", dtype if whole else np.float64)
+            if np.isnan(limits).any() or (limits[1:] < limits[:-1]).any():
                 raise ValueError("boundaries must be in ascending order")
 
     def bound(self, dataset: Dataset) -> Self:
@@ -152,6 +164,17 @@ class Buckets(Ordering):
             return replace(self, keys=keys)
         count = self.num_buckets or 8
         quantiles = np.sort(keys)[np.arange(count) * len(keys) // count]
+        if self.keys is not None and (keys % 1 == 0).all():
+            ids = np.unique(keys)
+            if len(ids) > count and self.num_buckets is None:
+                warnings.warn(
+                    f"Buckets puts {len(ids):,} different keys into {count} ranges, so a batch may mix them. If they "
+                    f"are ids, give num_buckets={len(ids)}. If they are sizes, num_buckets={count} silences this",
+                    stacklevel=1,
+                )
+            # Quantiles that already tell them apart stay, because saved states name the boundaries.
+            elif len(np.unique(quantiles.searchsorted(ids, "right"))) < len(ids) <= count:
+                quantiles = ids
         return replace(self, keys=keys, boundaries=quantiles, num_buckets=None)
 
     def buckets(self, indices: Array) -> Array:
