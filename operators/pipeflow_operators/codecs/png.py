@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import warnings
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,9 @@ _memcpy = c_function("memcpy", POINTER, POINTER, POINTER, LONG)
 def available() -> bool:
     try:
         _zlib.bind(ctypes.CDLL(_imaging.__file__))
-    except (OSError, AttributeError):
+    except (OSError, AttributeError) as error:
+        reason = f"this Pillow does not expose zlib ({error}). Pillow from PyPI or conda-forge does"
+        warnings.warn(f"PNGs are decoded slowly, through Pillow, because {reason}", stacklevel=1)
         return False
     return True
 

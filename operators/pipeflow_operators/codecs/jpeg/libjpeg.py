@@ -1,8 +1,9 @@
-"""Decoding a window of a JPEG without the GIL, by calling the libjpeg-turbo that Pillow's wheel links."""
+"""Decoding a window of a JPEG without the GIL, by calling the libjpeg-turbo that Pillow links."""
 
 import ctypes
 import functools
 import io
+import warnings
 
 import numba
 import numpy as np
@@ -63,14 +64,26 @@ def obstacle() -> str | None:
         abi.library.bind(ctypes.CDLL(_imaging.__file__))
     except (OSError, AttributeError) as error:
         return f"this Pillow does not expose libjpeg-turbo ({error})"
+    for kernel in (_decode, huffman.decode_mcu, _on_error, _on_warning, _keep_decompressor):
+        kernel.load()  # so that they compile side by side, and not as the trial reaches each
     return _try_out(fast=False)
 
 
 @functools.cache
 def fast_huffman() -> bool:
-    """Whether to replace libjpeg's Huffman stage. That writes to a private structure, so only in versions known."""
-    known = (features.version("libjpeg_turbo") or "").startswith(("2.1.", "3.0.", "3.1.", "3.2."))
-    return known and obstacle() is None and _try_out(fast=True) is None
+    """Whether to replace libjpeg's Huffman stage. That writes to a private structure, so only in versions known.
+
+    Every decoder asks as it is built, so this is where a slower path is announced.
+    """
+    version = features.version("libjpeg_turbo") or ""
+    if reason := obstacle():
+        remedy = "Pillow from PyPI or conda-forge has the library that the fast path needs"
+        warnings.warn(f"JPEGs are decoded slowly, whole and through Pillow, because {reason}. {remedy}", stacklevel=1)
+    elif not version.startswith(("2.1.", "3.0.", "3.1.", "3.2.")) or _try_out(fast=True):
+        reason = f"pipeflow's Huffman stage does not know libjpeg-turbo {version}"
+        remedy = "Update pipeflow, or install a Pillow with libjpeg-turbo 2.1 to 3.2"
+        warnings.warn(f"JPEGs are decoded more slowly than they could be, because {reason}. {remedy}", stacklevel=1)
+    return not reason
 
 
 def description() -> str:

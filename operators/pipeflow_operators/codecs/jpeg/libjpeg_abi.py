@@ -1,8 +1,9 @@
-"""The parts of libjpeg's 64-bit ABI, version 62, that we use. A test checks them against its headers."""
+"""The parts of libjpeg's 64-bit ABI, versions 62 and 80, that we use. A test checks them against its headers."""
 
 from typing import Any
 
 import numpy as np
+from PIL import features
 
 from pipeflow.native.foreign import INT, LONG, POINTER, VOID, Library
 
@@ -12,14 +13,20 @@ def _struct(size: int, **fields: tuple[int, Any]) -> np.dtype[Any]:
     return np.dtype({"names": list(fields), "formats": formats, "offsets": offsets, "itemsize": size}, align=True)
 
 
-VERSION = 62  # the library refuses a caller with another version, or another size of `DECOMPRESS`
+def _by_version(in_62: int, in_80: int) -> int:
+    return in_80 if VERSION == 80 else in_62
+
+
+# PyPI's Pillow has 62; conda-forge's and Ubuntu's have 80. The library refuses a caller with another version, or with
+# another size of `DECOMPRESS`.
+VERSION = 80 if features.version("jpg") == "8.0" else 62
 JCS_GRAYSCALE, JCS_RGB, JCS_EXT_BGR = 1, 2, 8
 JDCT_ISLOW, JDCT_IFAST = 0, 1
 JMSG_LENGTH_MAX = 200
 D_MAX_BLOCKS_IN_MCU = 10
 
 DECOMPRESS = _struct(
-    632,
+    _by_version(632, 656),
     err=(0, "i8"),
     mem=(8, "i8"),
     client_data=(24, "i8"),
@@ -35,13 +42,13 @@ DECOMPRESS = _struct(
     quant_tbl_ptrs=(200, "4i8"),
     dc_huff_tbl_ptrs=(232, "4i8"),
     ac_huff_tbl_ptrs=(264, "4i8"),
-    arith_code=(316, "i4"),
-    restart_interval=(368, "u4"),
-    cur_comp_info=(440, "4i8"),
-    MCUs_per_row=(472, "u4"),
-    blocks_in_MCU=(480, "i4"),
-    MCU_membership=(484, "10i4"),
-    entropy=(592, "i8"),
+    arith_code=(_by_version(316, 320), "i4"),
+    restart_interval=(_by_version(368, 372), "u4"),
+    cur_comp_info=(_by_version(440, 448), "4i8"),
+    MCUs_per_row=(_by_version(472, 480), "u4"),
+    blocks_in_MCU=(_by_version(480, 488), "i4"),
+    MCU_membership=(_by_version(484, 492), "10i4"),
+    entropy=(_by_version(592, 616), "i8"),
 )
 ERROR_MANAGER = _struct(168, error_exit=(0, "i8"), output_message=(16, "i8"), format_message=(24, "i8"))
 SOURCE = _struct(56, next_input_byte=(0, "i8"), bytes_in_buffer=(8, "i8"))
