@@ -6,7 +6,9 @@ import zlib
 from functools import partial
 
 import numpy as np
+import pillow_heif
 import pytest
+import tifffile
 from PIL import Image, ImageFile
 
 from pipeflow import SampleError, fn, types
@@ -63,6 +65,13 @@ KINDS = {
 }
 
 
+BEYOND_PILLOW = {
+    "gradient_10bit.heic": lambda path: np.asarray(pillow_heif.open_heif(path).to_pillow().convert("RGB")),
+    "rgb_12bit.tiff": lambda path: np.rint(tifffile.imread(path) / 4095 * 255),
+    "rgb_1bit.tiff": lambda path: tifffile.imread(path) * 255,
+}
+
+
 @pytest.mark.skipif(not (DATA / "images").is_dir(), reason="needs the shared test images")
 def test_the_shared_images():
     paths = sorted(path for path in (DATA / "images").rglob("*") if path.is_file())
@@ -71,7 +80,7 @@ def test_the_shared_images():
     assert len(good) > 150
     for n, path in enumerate(paths):
         try:
-            expected = with_pillow(files[n])
+            expected = with_pillow(files[n]) if path.name not in BEYOND_PILLOW else BEYOND_PILLOW[path.name](path)
         except (OSError, SyntaxError, ValueError):
             assert n in bad and len(bad[n].reason) > 15, path
         else:
@@ -261,8 +270,10 @@ def test_pillow_stands_in_for_an_unusable_libjpeg(monkeypatch, tmp_path, trouble
     try:
         libjpeg.obstacle.cache_clear()
         libjpeg.fast_huffman.cache_clear()
-        assert "Pillow, one Python call per image, because" in pipeline_over(paths, fn.decoders.image).explain()
-        windows, *corners = run_files([GOOD] * 5, random_window)
+        with pytest.warns(UserWarning, match="JPEGs are decoded slowly") as said:
+            assert "Pillow, one Python call per image, because" in pipeline_over(paths, fn.decoders.image).explain()
+            windows, *corners = run_files([GOOD] * 5, random_window)
+        assert sum("slowly" in str(warning.message) for warning in said) == 1
         assert_same(windows, list(map(partial(window_of, with_pillow(GOOD)), *corners)))
     finally:
         libjpeg.obstacle.cache_clear()
@@ -283,7 +294,8 @@ def test_integers_that_cannot_be_scaled_are_refused_instead_of_clipped():
     assert run_files(files, partial(fn.decoders.image, palette_indices=True, dtype=types.INT32))[0].min() == 70_000
 
 
-def test_channels_that_would_be_lost_are_refused(data):
-    files = [(data / "images/tiff/cat-1245673_640_multichannel.tif").read_bytes()]
-    with pytest.raises(SampleError, match="has 6 channels"):
-        run_files(files, partial(fn.decoders.image, output_type=types.ANY_DATA))
+def test_all_of_a_tiffs_channels_are_read(data):
+    path = data / "images/tiff/cat-1245673_640_multichannel.tif"
+    bands = run_files([path.read_bytes()], partial(fn.decoders.image, output_type=types.ANY_DATA))
+    assert bands[0].shape[2] == 6
+    assert_same(bands, [tifffile.imread(path)])

@@ -1,4 +1,4 @@
-"""Every format but ordinary JPEG, one sample at a time through Pillow."""
+"""Every format but ordinary JPEG, one sample at a time: through Pillow, wherever it gives the right values."""
 
 import importlib
 import io
@@ -9,8 +9,10 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from pipeflow import types
-from pipeflow.custom import saturated
+from pipeflow.errors import import_extra
 from pipeflow.types import Array, DALIImageType
+from pipeflow_operators.codecs import deep, tiff, zero_tail
+from pipeflow_operators.codecs.samples import Request, Samples, converted
 
 # Opened by class, not by `Image.open`: no other format's code ever sees the bytes, and `max_pixels` replaces
 # Pillow's process-wide limit where it can.
@@ -18,26 +20,17 @@ _FORMATS = {
     "Jpeg": (b"\xff\xd8",),
     "Png": (b"\x89PNG",),
     "WebP": (b"RIFF",),
-    "Tiff": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
     "Bmp": (b"BM",),
     "Ppm": (b"P1", b"P2", b"P3", b"P4", b"P5", b"P6"),
     "Gif": (b"GIF87a", b"GIF89a"),
     "Jpeg2K": (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"),
 }
-_ORIENTATION, _SAMPLES_PER_PIXEL = 0x0112, 0x0115
-_UNDO_ORIENTATION = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_90,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_270,
-}
+_AVIF_BRANDS = {b"avif", b"avis"}
+_HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
+_ORIENTATION = 0x0112
+# By orientation, from the upright image to the stored one: whether to mirror it, and then the quarter turns.
+_UNDO_ORIENTATION = {1: (0, 0), 2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 1), 7: (1, 3), 8: (0, 3)}
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-# ITU-R BT.601 with studio range, for RGB from 0 to 1.
-_TO_YCBCR = np.array([[65.481, 128.553, 24.966], [-37.797, -74.203, 112], [112, -93.786, -18.214]]).T / 255
-_YCBCR_BLACK = np.array([16, 128, 128]) / 255
 
 
 def inspect(encoded: Array, max_pixels: int | None) -> tuple[int, int, int, int]:
@@ -45,44 +38,49 @@ def inspect(encoded: Array, max_pixels: int | None) -> tuple[int, int, int, int]
     image = open_image(encoded.tobytes())
     width, height = _stored_size(image)
     check_size(height, width, max_pixels)
+    if isinstance(image, tiff.Tiff) and max_pixels and image.footprint > max(4 * max_pixels, 1 << 24):
+        raise ValueError(f"the image's bands hold {image.footprint:,} values, over 4 times max_pixels={max_pixels:,}")
     return height, width, _channels(image), orientation(image)
 
 
 def decode(encoded: Array, output_type: DALIImageType, dtype: np.dtype[Any], palette_indices: bool) -> Array:
     """The HWC image as stored."""
-    image: Image.Image = open_image(encoded.tobytes())
-    channels = output_channels(output_type, _channels(image))
-    stored = getattr(image, "tag_v2", {}).get(_SAMPLES_PER_PIXEL, 0)
-    if output_type == types.ANY_DATA and stored > len(image.getbands()):
-        raise ValueError(f"the TIFF file has {stored} channels, of which only {len(image.getbands())} can be read")
-    if image.format == "TIFF":
-        image.im = Image.new(image.mode, _stored_size(image), None).im  # making it, Pillow would apply its own limit
-        if (undo := _UNDO_ORIENTATION.get(orientation(image))) is not None:
-            image = image.transpose(undo)  # Pillow turns this one format upright by itself
-    if palette_indices:
-        if len(image.getbands()) != 1:
-            raise ValueError(f"palette_indices needs a palette or grey image, but this one is {image.mode}")
-        return np.asarray(saturated(np, np.asarray(image), dtype))[..., None]
-    if image.mode.startswith(("I", "F")):  # 16-bit or float grey, which Pillow would clip
-        pixels = np.asarray(image)[..., None].repeat(channels, axis=2)
-        if image.mode != "F":
-            if pixels.min() < 0 or pixels.max() > 65535:
-                raise ValueError("the image has integers beyond 16 bits; palette_indices=True gives them unscaled")
-            pixels = pixels.astype(np.uint16)
-    elif dtype != np.uint8 and channels >= 3 and _is_deep_colour_png(image):
-        pixels = (np.asarray(image).astype(np.uint16) << 8 | _low_bytes(encoded))[..., :channels]
-    else:
-        if image.mode == "P" and image.has_transparency_data:
-            image = image.convert("RGBA")
-        pixels = np.atleast_3d(np.asarray(image if image.mode == _MODES[channels] else image.convert(_MODES[channels])))
-    if output_type == types.BGR:
-        pixels = pixels[..., ::-1]
-    if pixels.dtype == dtype and output_type != types.YCbCr:
-        return pixels
-    unit = pixels if pixels.dtype.kind == "f" else pixels / np.iinfo(pixels.dtype).max
-    if output_type == types.YCbCr:
-        unit = unit @ _TO_YCBCR + _YCBCR_BLACK
-    return np.asarray(saturated(np, unit if dtype.kind == "f" else unit * np.iinfo(dtype).max, dtype))
+    data, request = encoded.tobytes(), Request(output_type, dtype, palette_indices)
+    image = open_image(data)
+    zero_tail.check(image, data)
+    if isinstance(image, tiff.Tiff):
+        return converted(_tiff_samples(image, data, request), request)
+    turned = orientation(image) if image.format == "HEIF" else 1
+    return converted(_as_stored(deep.read(image, data, request) or _samples(image, request), turned), request)
+
+
+def _samples(image: Image.Image, request: Request) -> Samples:
+    if request.ids or image.mode.startswith(("I", "F")):  # converting would clip 16-bit or float grey
+        values = np.atleast_3d(np.asarray(image))
+        if values.dtype.kind == "u" or (image.mode == "I" and image.format != "TIFF"):
+            values = values.astype(np.uint8 if values.itemsize == 1 else np.uint16, copy=False)
+        return Samples(values, 65535)
+    mode = _MODES[output_channels(request.output_type, _channels(image))]
+    if image.mode == "P" and image.has_transparency_data:
+        image = image.convert("RGBA")
+    return Samples(np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode))), 255)
+
+
+def _tiff_samples(header: tiff.Tiff, data: bytes, request: Request) -> Samples:
+    header.warn_of_what_is_left_out(request)
+    if not header.suits_pillow(request):
+        return header.samples(header.values(), request)
+    image = _opened(_plugin("Tiff"), data)
+    image.im = Image.new(image.mode, header.size, None).im  # making it, Pillow would apply its own limit
+    turned = orientation(image)
+    samples = _as_stored(_samples(image, request), turned)
+    return header.samples(samples.values, request) if image.mode.startswith(("I", "F")) else samples
+
+
+def _as_stored(upright: Samples, turned: int) -> Samples:
+    """TIFF and HEIF are turned upright by their libraries."""
+    mirrored, turns = _UNDO_ORIENTATION[turned]
+    return Samples(np.rot90(upright.values[:, ::-1] if mirrored else upright.values, turns), upright.white)
 
 
 def output_channels(output_type: DALIImageType, stored: Any) -> Any:
@@ -96,42 +94,49 @@ def check_size(height: int, width: int, max_pixels: int | None) -> None:
 
 
 def open_image(data: bytes) -> ImageFile.ImageFile:
+    """The file with its header read."""
     if not data:
         raise ValueError("the file is empty")
+    if data.startswith(tiff.SIGNATURES):
+        return _opened(tiff.Tiff, data)
     for name, signatures in _FORMATS.items():
         if data.startswith(signatures):
-            opener = getattr(importlib.import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
-            try:
-                image: ImageFile.ImageFile = opener(io.BytesIO(_tags_first(data) if name == "Png" else data))
-            except SyntaxError as error:  # Pillow's word for a header that it cannot read
-                raise ValueError(f"a damaged or unsupported {opener.format} file: {error}") from error
-            except Image.DecompressionBombError as error:  # WebP and GIF, which allocate as their header is read
-                raise ValueError(f"{error} PIL.Image.MAX_IMAGE_PIXELS sets this limit") from error
-            if image.mode == "P" and image.palette is None:
-                raise ValueError(f"a damaged {opener.format} file: its palette is missing")
-            for key in ("xmp", "XML:com.adobe.xmp"):  # only EXIF orients an image, in every format alike
-                image.info.pop(key, None)
-            return image
-    raise ValueError(f"not a JPEG, PNG, WebP, TIFF, BMP, PNM, GIF or JPEG 2000 image: it starts with {data[:16]!r}")
+            return _opened(_plugin(name), _tags_first(data) if name == "Png" else data)
+    if data.startswith(b"ftyp", 4):
+        brands = {data[at : at + 4] for at in range(8, min(int.from_bytes(data[:4]), 256), 4)}
+        if brands & _AVIF_BRANDS:
+            return _opened(_plugin("Avif"), data)
+        if brands & _HEIF_BRANDS:
+            return _opened(import_extra("pillow_heif", "heif").HeifImageFile, data)
+    formats = "JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, PNM, GIF or JPEG 2000"
+    raise ValueError(f"not a {formats} image: it starts with {data[:16]!r}")
+
+
+def _plugin(name: str) -> Any:
+    return getattr(importlib.import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
+
+
+def _opened(opener: Any, data: bytes) -> ImageFile.ImageFile:
+    try:
+        image: ImageFile.ImageFile = opener(io.BytesIO(data))
+    except (SyntaxError, RuntimeError) as error:  # Pillow's and libavif's words for a header that they cannot read
+        raise ValueError(f"a damaged or unsupported {opener.format} file: {error}") from error
+    except Image.DecompressionBombError as error:  # WebP and GIF, which allocate as their header is read
+        raise ValueError(f"{error} PIL.Image.MAX_IMAGE_PIXELS sets this limit") from error
+    if image.mode == "P" and image.palette is None and opener is not tiff.Tiff:
+        raise ValueError(f"a damaged {opener.format} file: its palette is missing")
+    for key in ("xmp", "XML:com.adobe.xmp"):  # only EXIF orients an image, in every format alike
+        image.info.pop(key, None)
+    return image
 
 
 def orientation(image: Image.Image) -> int:
     try:
-        value = Image.Image.getexif(image).get(_ORIENTATION)  # a PNG's own method would decode all of it
+        # pillow-heif moves it out of the EXIF. A PNG's own method would decode all of it.
+        value = image.info.get("original_orientation") or Image.Image.getexif(image).get(_ORIENTATION)
     except Exception:  # damaged metadata does not spoil the pixels
         return 1
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
-
-
-def _is_deep_colour_png(image: Any) -> bool:
-    return image.format == "PNG" and [tile.args for tile in image.tile] == [f"{image.mode};16B"]
-
-
-def _low_bytes(encoded: Array) -> Array:
-    """Of 16-bit colour, Pillow keeps the high byte. Told the wrong byte order, it keeps the other."""
-    image = open_image(encoded.tobytes())
-    image.tile = [image.tile[0]._replace(args=f"{image.mode};16L")]
-    return np.asarray(image)
 
 
 def _tags_first(png: bytes) -> bytes:
@@ -147,10 +152,12 @@ def _tags_first(png: bytes) -> bytes:
 
 
 def _stored_size(image: Image.Image) -> tuple[int, int]:
-    return image.size[::-1] if image.format == "TIFF" and orientation(image) >= 5 else image.size
+    return image.size[::-1] if image.format == "HEIF" and orientation(image) >= 5 else image.size
 
 
 def _channels(image: Image.Image) -> int:
+    if isinstance(image, tiff.Tiff):
+        return image.channels
     colours = 1 if Image.getmodebase(image.mode) == "L" else 3
     alpha = image.has_transparency_data if image.mode == "P" else image.mode in ("LA", "La", "PA", "RGBA", "RGBa")
     return (3 if image.mode == "PA" else colours) + alpha

@@ -32,8 +32,13 @@ class DecodeImage(Decoder):
     reduced_scale: bool
     cache: ImageCache | None
 
+    @property
+    def class_ids(self) -> tuple[int, ...]:
+        return (0,) if self.palette_indices else ()
+
     def infer(self, *inputs: Spec) -> Spec:
-        if self.dtype.kind == "b" or (self.dtype.itemsize == 8 and not self.palette_indices):
+        as_stored = self.palette_indices or self.output_type == types.ANY_DATA
+        if self.dtype.kind == "b" or (self.dtype.itemsize == 8 and not as_stored):
             raise ValueError(f"images cannot be decoded to {self.dtype}")
         return Spec(self.dtype, 3, "HWC")
 

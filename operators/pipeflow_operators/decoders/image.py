@@ -43,7 +43,7 @@ def image(
     device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
-    """Decode JPEG, PNG, WebP, TIFF, BMP, PNM, GIF or JPEG 2000 to HWC. The content decides, not the file's name.
+    """Decode JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, PNM, GIF or JPEG 2000 to HWC, whatever the file's name.
 
     >>> fn.decoders.image(encoded, device=device)
     >>> fn.decoders.image(encoded, output_type=types.GRAY, device=device)
@@ -53,11 +53,12 @@ def image(
     >>> fn.decoders.image(encoded, cache_size=0.01, device=device)
 
     Args:
-        output_type: RGB, BGR, GRAY, YCbCr, or ANY_DATA for the file's own channels, alpha included.
-        dtype: Values are scaled to its whole range, or to 0..1 for floats. Only grey images, and colour PNGs decoded
-            to colour, keep more than 8 bits.
+        output_type: RGB, BGR, GRAY, YCbCr, or ANY_DATA for the file's own channels: alpha, or all of a TIFF's bands.
+        dtype: Values are scaled to its whole range, or to 0..1 for floats. A TIFF whose samples have this type, and
+            more than 8 bits, gives them as written.
         adjust_orientation: Apply the EXIF orientation, before any crop.
-        palette_indices: Give a palette or grey image's stored numbers in one channel: a mask's class ids.
+        palette_indices: Give a palette or grey image's stored numbers in one channel: a mask's class ids. One that
+            `dtype` cannot hold makes a bad sample. Resizing and warping then take the nearest pixel by default.
         use_fast_idct: Use libjpeg's faster, less exact transform on the CPU.
         max_pixels: An image whose header claims more is a bad sample, before anything is allocated for it.
             For WebP and GIF, Pillow's `MAX_IMAGE_PIXELS` may apply too, which refuses 179 million.

@@ -29,7 +29,8 @@ _START, _END, _SCAN, _APP1, _APP14, _HUFFMAN_TABLE = 0xD8, 0xD9, 0xDA, 0xE1, 0xE
 _BASELINE_FRAME, _EXTENDED_FRAME, _PROGRESSIVE_FRAME, _LAST_FRAME = 0xC0, 0xC1, 0xC2, 0xCF
 _EXIF = 0x457869660000  # "Exif" and two zeros
 _ADOBE, _NAMED_R = 0x41646F6265, ord("R")
-_ORIENTATION_TAG, _SHORT, _LONG = 0x0112, 3, 4
+_ORIENTATION_TAG = 0x0112
+_SHORTS, _LONGS = (3, 8), (4, 9)  # a tag's types, unsigned and signed
 
 
 @task(FILE)
@@ -117,8 +118,8 @@ def _orientation(tiff: Array) -> Any:
     for n in range(_number(tiff, directory, 2, little)):
         entry = directory + 2 + 12 * n
         kind = _number(tiff, entry + 2, 2, little)
-        if _number(tiff, entry, 2, little) == _ORIENTATION_TAG and _SHORT <= kind <= _LONG:
-            value = _number(tiff, entry + 8, 2 if kind == _SHORT else 4, little)
+        if _number(tiff, entry, 2, little) == _ORIENTATION_TAG and (kind in _SHORTS or kind in _LONGS):
+            value = _number(tiff, entry + 8, 2 if kind in _SHORTS else 4, little)
             return value if 1 <= value <= 8 else 1
     return 1
 
