@@ -110,7 +110,7 @@ def warp_together(
     output_bbox_indices: bool = False,
     fill_value: Numbers | None = 0,
     mask_fill_value: float = 0,
-    interp_type: DALIInterpType = types.INTERP_LINEAR,
+    interp_type: DALIInterpType | None = None,
     device: DeviceName | None = None,
     name: str | None = None,
 ) -> dict[str, DataNode]:
@@ -163,7 +163,7 @@ def warp_together(
     arguments: dict[str, Any] = window | steps | {"translate": translate}
     maps, output_size, input_size = add_node(Placement(mode), tuple(dense), "cpu", name=name, **arguments)
 
-    def warped(pixels: DataNode, fill: Numbers | None, kind: DALIInterpType = types.INTERP_NN) -> DataNode:
+    def warped(pixels: DataNode, fill: Numbers | None, kind: DALIInterpType | None = types.INTERP_NN) -> DataNode:
         flags = pixels.spec.dtype.kind == "b"
         source = cast(pixels, dtype=types.UINT8) if flags else pixels
         result = warp_affine(source, maps, inverse_map=False, size=output_size, fill_value=fill, interp_type=kind)

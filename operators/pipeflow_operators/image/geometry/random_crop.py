@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numba import types as numba_types
 
-from pipeflow import types
 from pipeflow.custom import (
     Context,
     DataNode,
@@ -24,6 +23,7 @@ from pipeflow.custom import (
 )
 from pipeflow.custom.kernels import array_of, compiled
 from pipeflow.types import Array, DALIInterpType, DataType, as_dtype
+from pipeflow_operators.image.geometry.class_ids import interpolation
 from pipeflow_operators.image.geometry.resampling import RESAMPLING_HINTS, Resample
 from pipeflow_operators.image.geometry.sizing import FAR, FILTER_RULES, filter_arguments
 
@@ -83,7 +83,7 @@ def random_resized_crop(
     random_area: Numbers = (0.08, 1.0),
     random_aspect_ratio: Numbers = (3 / 4, 4 / 3),
     num_attempts: int = 10,
-    interp_type: PerSample[DALIInterpType] = types.INTERP_LINEAR,
+    interp_type: PerSample[DALIInterpType] | None = None,
     min_filter: PerSample[DALIInterpType] | None = None,
     mag_filter: PerSample[DALIInterpType] | None = None,
     antialias: bool = True,
@@ -105,7 +105,7 @@ def random_resized_crop(
     """
     window = RandomCrop.of(random_area, random_aspect_ratio, num_attempts)
     primitive = RandomResizedCrop(antialias, None if dtype is None else as_dtype(dtype), window)
-    filters = filter_arguments(interp_type, min_filter, mag_filter)
+    filters = filter_arguments(interpolation(interp_type, images), min_filter, mag_filter)
     return emit(primitive, images, size=size, device=device, name=name, seed=seed, **filters)
 
 

@@ -1,14 +1,42 @@
 """Scaling images, volumes and any other tensor."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from pipeflow import types
-from pipeflow.custom import DataNode, DeviceName, Numbers, PerSample, emit, image_layout, operator, require_nodes
+import numpy as np
+
+from pipeflow.custom import (
+    Context,
+    DataNode,
+    DeviceName,
+    Numbers,
+    Operator,
+    PerSample,
+    Ragged,
+    Spec,
+    add_node,
+    emit,
+    image_layout,
+    operator,
+    require_nodes,
+)
 from pipeflow.types import DALIInterpType, DataType, as_dtype
+from pipeflow_operators.image.geometry.class_ids import interpolation
 from pipeflow_operators.image.geometry.resampling import RESAMPLING_HINTS, Resize, resize_axes
 from pipeflow_operators.image.geometry.sizing import Sizing, filter_arguments, region_arguments
 from pipeflow_operators.tensor.axes import chosen_axes
+
+
+@dataclass(frozen=True)
+class _Extents(Operator):
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec(np.dtype(np.int32), 1)
+
+    def run_cpu(self, ctx: Context, images: Ragged) -> Ragged:
+        return Ragged.dense(images.shapes[:, self.axes].astype(np.int32, order="C"))
 
 
 @operator(gpu=True, hints=[*RESAMPLING_HINTS, "image_type"], passes={"resize_shorter": "size", "resize_longer": "size"})
@@ -28,14 +56,15 @@ def resize(
     roi_end: PerSample[Numbers] | None = None,
     roi_relative: bool = False,
     subpixel_scale: bool = True,
-    interp_type: PerSample[DALIInterpType] = types.INTERP_LINEAR,
+    interp_type: PerSample[DALIInterpType] | None = None,
     min_filter: PerSample[DALIInterpType] | None = None,
     mag_filter: PerSample[DALIInterpType] | None = None,
     antialias: bool = True,
     dtype: DataType | None = None,
+    save_attrs: bool = False,
     device: DeviceName | None = None,
     name: str | None = None,
-) -> DataNode:
+) -> Any:
     """Scale images, clips or volumes.
 
     >>> fn.resize(images, size=(24, 37))
@@ -62,11 +91,13 @@ def resize(
         roi_relative: The corners are fractions of the image.
         subpixel_scale: When a size has to be rounded, keep the exact scale and adjust the region instead.
         interp_type: The filter: INTERP_NN, INTERP_LINEAR, INTERP_TRIANGULAR, INTERP_CUBIC, INTERP_LANCZOS3 or
-            INTERP_GAUSSIAN.
+            INTERP_GAUSSIAN. By default INTERP_LINEAR, but INTERP_NN for class ids: what `palette_indices` or a COCO
+            reader's `pixelwise_masks` gave, also after flips, crops, casts and integer arithmetic.
         min_filter: Another filter for axes that shrink.
         mag_filter: Another filter for axes that grow.
         antialias: Widen the filter when shrinking, so that every source pixel counts.
         dtype: The output's type. By default the input's.
+        save_attrs: Add a second output: the input's (height, width) or (depth, height, width), as int32.
     """
     require_nodes(images)
     layout = image_layout(images.spec)
@@ -83,12 +114,16 @@ def resize(
                 raise ValueError(f"resize_shorter and resize_longer cannot be combined with mode={mode!r}")
             size, mode = side, its_mode
     arguments = {key: 0 if value is None else value for key, value in extents.items()} if by_axis else {"size": size}
-    arguments |= filter_arguments(interp_type, min_filter, mag_filter) | region_arguments(roi_start, roi_end)
+    arguments |= filter_arguments(interpolation(interp_type, images), min_filter, mag_filter) | region_arguments(
+        roi_start, roi_end
+    )
     sizing = Sizing(len(axes), mode, roi_relative, subpixel_scale)
     primitive = Resize(antialias, None if dtype is None else as_dtype(dtype), sizing)
     if len(axes) == 3:
-        return resize_axes(images, axes, primitive, device, name, max_size=max_size, **arguments)
-    return emit(primitive, images, max_size=max_size, device=device, name=name, **arguments)
+        resized = resize_axes(images, axes, primitive, device, name, max_size=max_size, **arguments)
+    else:
+        resized = emit(primitive, images, max_size=max_size, device=device, name=name, **arguments)
+    return (resized, add_node(_Extents(axes), (images,), "cpu")[0].to(resized.device)) if save_attrs else resized
 
 
 @operator(gpu=True, hints=RESAMPLING_HINTS, passes={"sizes": "size"})
@@ -108,7 +143,7 @@ def tensor_resize(
     roi_end: PerSample[Numbers] | None = None,
     roi_relative: bool = False,
     subpixel_scale: bool = True,
-    interp_type: PerSample[DALIInterpType] = types.INTERP_LINEAR,
+    interp_type: PerSample[DALIInterpType] | None = None,
     min_filter: PerSample[DALIInterpType] | None = None,
     mag_filter: PerSample[DALIInterpType] | None = None,
     antialias: bool = True,
@@ -136,6 +171,8 @@ def tensor_resize(
         raise ValueError(f"there is no axis to scale in {data.spec}")
     sizing = Sizing(len(chosen), mode, roi_relative, subpixel_scale, size_rounding)
     primitive = Resize(antialias, None if dtype is None else as_dtype(dtype), sizing)
-    arguments = filter_arguments(interp_type, min_filter, mag_filter) | region_arguments(roi_start, roi_end)
+    arguments = filter_arguments(interpolation(interp_type, data), min_filter, mag_filter) | region_arguments(
+        roi_start, roi_end
+    )
     arguments |= {"size": sizes, "scales": scales, "alignment": alignment, "max_size": max_size}
     return resize_axes(data, chosen, primitive, device, name, **arguments)

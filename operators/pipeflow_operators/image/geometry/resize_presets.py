@@ -28,6 +28,7 @@ from pipeflow.custom import (
     require_nodes,
 )
 from pipeflow.types import Array, DataType
+from pipeflow_operators.image.geometry.class_ids import holds_ids
 from pipeflow_operators.image.geometry.crop import crop, crops
 from pipeflow_operators.image.geometry.flip import flip
 from pipeflow_operators.image.geometry.normalize import crop_mirror_normalize
@@ -47,7 +48,7 @@ def resize_crop_mirror(
     device: DeviceName | None = None,
     name: str | None = None,
     **options: Any,
-) -> DataNode:
+) -> Any:
     """Resize, crop and mirror.
 
     >>> fn.resize_crop_mirror(images, resize_shorter=20, crop=(16, 18), crop_pos_x=0.2, mirror=3)
@@ -56,13 +57,14 @@ def resize_crop_mirror(
         mirror: A sum of 1 to swap left and right, 2 for top and bottom, and 4 for a volume's front and back.
     """
     window = {key: options.pop(key) for key in list(options) if key not in inspect.signature(resize).parameters}
-    images = resize(images, device=device, **options)
+    images, *attrs = _resized(images, device=device, **options)
     images = crop(images, **window) if crops(window) else images
     if (spec := as_node(mirror).spec).dtype.kind == "f":
         raise TypeError(f"mirror must be an integer, not {spec}")
     bits: Any = mirror if isinstance(mirror, DataNode) else np.asarray(mirror)
     depthwise = bits & 4 if "D" in image_layout(images.spec) else 0
-    return flip(images, horizontal=bits & 1, vertical=bits & 2, depthwise=depthwise, name=name)
+    images = flip(images, horizontal=bits & 1, vertical=bits & 2, depthwise=depthwise, name=name)
+    return (images, *attrs) if attrs else images
 
 
 @operator(gpu=True, hints=RESAMPLING_HINTS, forwards=[resize], passes=_EXTENTS)
@@ -80,7 +82,7 @@ def resize_mirror_normalize(
     device: DeviceName | None = None,
     name: str | None = None,
     **options: Any,
-) -> DataNode:
+) -> Any:
     """Resize, mirror (by default, as in rocAL), and compute `(x - mean) / std`. See `crop_mirror_normalize`.
 
     >>> fn.resize_mirror_normalize(images, resize_width=21, resize_height=14, mean=120, std=60, mirror=0)
@@ -92,10 +94,19 @@ def resize_mirror_normalize(
     """
     extents: Any = {"resize_x": resize_width, "resize_y": resize_height}
     dtype = output_dtype if (given := options.pop("dtype", None)) is None else given
-    images = resize(images, device=device, **{key: v for key, v in extents.items() if v is not None}, **options)
-    return crop_mirror_normalize(
+    images, *attrs = _resized(
+        images, device=device, **{key: v for key, v in extents.items() if v is not None}, **options
+    )
+    images = crop_mirror_normalize(
         images, mean=mean, std=std, mirror=mirror, dtype=dtype, output_layout=output_layout, name=name
     )
+    return (images, *attrs) if attrs else images
+
+
+def _resized(images: DataNode, **options: Any) -> tuple[DataNode, ...]:
+    """With what `save_attrs` adds."""
+    outputs = resize(images, **options)
+    return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
 @operator(gpu=True, passes=_EXTENTS | {"x_drift": "crop_pos_x", "y_drift": "crop_pos_y"})
@@ -119,16 +130,17 @@ def resize_crop(
     """
     window: Any = {"crop_area_factor": crop_area_factor, "crop_aspect_ratio": crop_aspect_ratio, "seed": seed}
     images = random_crop(images, crop_pos_x=x_drift, crop_pos_y=y_drift, device=device, name=name, **window)
-    return resize(images, resize_x=resize_width, resize_y=resize_height)
+    return _resized(images, resize_x=resize_width, resize_y=resize_height)[0]
 
 
 @dataclass(frozen=True)
 class Shrink(Resample):
+    filter: Filter
     rules: ClassVar[dict[str, Argument]] = {"pixelate_percent": between(0, 100)}
 
     def plan(self, ctx: Context, sizes: Array, pixelate_percent: Array) -> Resampling:
         size = np.maximum(sizes * (100 - pixelate_percent[:, None]) // 100, 1).astype(np.int64)
-        return Resampling(size, sizes * 0, sizes, Filter.TRIANGLE, self.antialias)
+        return Resampling(size, sizes * 0, sizes, self.filter, self.antialias)
 
 
 @dataclass(frozen=True)
@@ -161,5 +173,6 @@ def pixelate(
     >>> fn.pixelate(images, pixelate_percent=75)
     """
     require_nodes(images)
-    small = emit(Shrink(True, None), images, pixelate_percent=pixelate_percent, device=device)
+    shrink = Shrink(True, None, Filter.NEAREST if holds_ids(images) else Filter.TRIANGLE)
+    small = emit(shrink, images, pixelate_percent=pixelate_percent, device=device)
     return emit(Enlarge(False, None), small, size=add_node(ImageSize(), (images,), "cpu")[0], name=name)

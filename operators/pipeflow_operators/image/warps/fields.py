@@ -24,6 +24,7 @@ from pipeflow.custom import (
     starts,
 )
 from pipeflow.types import Array, DALIInterpType
+from pipeflow_operators.image.geometry.class_ids import interpolation
 from pipeflow_operators.image.warps.base import centre_offset, sampling
 from pipeflow_operators.tensor.cast import cast
 
@@ -108,7 +109,7 @@ def remap(
     mapy: DataNode,
     /,
     *,
-    interp: DALIInterpType = types.INTERP_LINEAR,
+    interp: DALIInterpType | None = None,
     pixel_origin: str = "corner",
     border_mode: str = "constant",
     fill_value: Numbers | None = None,
@@ -123,5 +124,7 @@ def remap(
     if not {mapx.spec.ndim, mapy.spec.ndim} <= {2, 3}:
         raise ValueError(f"the maps must have the shape (H, W) or (H, W, 1), but are {mapx.spec} and {mapy.spec}")
     maps = (field if field.spec.dtype == f32 else cast(field, dtype=f32) for field in (mapx, mapy))
-    primitive = Remap(centre_offset(pixel_origin), **sampling(interp, fill_value, None, border_mode))
+    primitive = Remap(
+        centre_offset(pixel_origin), **sampling(interpolation(interp, images), fill_value, None, border_mode)
+    )
     return emit(primitive, images, *maps, device=device, name=name)

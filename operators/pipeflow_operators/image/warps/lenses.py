@@ -22,6 +22,7 @@ from pipeflow.custom import (
     pixel_map,
 )
 from pipeflow.types import Array, DALIInterpType
+from pipeflow_operators.image.geometry.class_ids import interpolation
 from pipeflow_operators.image.warps.base import sampling
 
 f32 = np.float32
@@ -139,7 +140,7 @@ def lens_correction(
     camera_matrix: PerSample[Numbers],
     distortion_coeffs: PerSample[Numbers],
     fill_value: Numbers = 0.0,
-    interp_type: DALIInterpType = types.INTERP_LINEAR,
+    interp_type: DALIInterpType | None = None,
     device: DeviceName | None = None,
     name: str | None = None,
 ) -> DataNode:
@@ -152,4 +153,10 @@ def lens_correction(
         distortion_coeffs: (k1, k2, p1, p2, k3).
     """
     arguments = {"camera_matrix": camera_matrix, "distortion_coeffs": distortion_coeffs}
-    return emit(Undistort(**sampling(interp_type, fill_value)), images, device=device, name=name, **arguments)
+    return emit(
+        Undistort(**sampling(interpolation(interp_type, images), fill_value)),
+        images,
+        device=device,
+        name=name,
+        **arguments,
+    )

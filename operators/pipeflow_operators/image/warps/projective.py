@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeflow import types
 from pipeflow.custom import (
     Argument,
     Context,
@@ -23,6 +22,7 @@ from pipeflow.custom import (
     require_nodes,
 )
 from pipeflow.types import Array, DALIInterpType, DataType
+from pipeflow_operators.image.geometry.class_ids import interpolation
 from pipeflow_operators.image.warps import matrices
 from pipeflow_operators.image.warps.base import centre_offset, sampling, size_rule, whole_size
 from pipeflow_operators.image.warps.volume import AffineVolume, RotateVolume
@@ -75,7 +75,7 @@ def rotate(
     keep_size: bool = False,
     size: PerSample[Numbers] | None = None,
     fill_value: Numbers | None = None,
-    interp_type: DALIInterpType = types.INTERP_LINEAR,
+    interp_type: DALIInterpType | None = None,
     dtype: DataType | None = None,
     device: DeviceName | None = None,
     name: str | None = None,
@@ -92,7 +92,7 @@ def rotate(
         keep_size: Keep the input's size, and lose the corners.
         size: The output's size instead: (height, width), or (depth, height, width).
         fill_value: What lies outside the input, for all channels or for each. By default its edge is repeated.
-        interp_type: INTERP_NN, INTERP_LINEAR or INTERP_CUBIC.
+        interp_type: INTERP_NN, INTERP_LINEAR or INTERP_CUBIC. By default as in `resize`: linear, except for class ids.
         dtype: The output's type. By default the input's.
     """
     if keep_size and size is not None:
@@ -100,7 +100,7 @@ def rotate(
     if _is_volume(images) != (axis is not None):
         raise ValueError("volumes need an axis, and images take none")
     kind = Rotate if axis is None else RotateVolume
-    primitive = kind(keep_size, **sampling(interp_type, fill_value, dtype))
+    primitive = kind(keep_size, **sampling(interpolation(interp_type, images), fill_value, dtype))
     return emit(primitive, images, angle=angle, axis=axis, size=size, device=device, name=name)
 
 
@@ -114,7 +114,7 @@ def warp_affine(
     inverse_map: bool = True,
     size: PerSample[Numbers] | None = None,
     fill_value: Numbers | None = None,
-    interp_type: DALIInterpType = types.INTERP_LINEAR,
+    interp_type: DALIInterpType | None = None,
     dtype: DataType | None = None,
     device: DeviceName | None = None,
     name: str | None = None,
@@ -130,7 +130,7 @@ def warp_affine(
         matrix: 2x3 for (x, y, 1), or 3x4 for (x, y, z, 1). The first pixel's centre is at 0.5.
         inverse_map: The matrix leads from the output to the input. If False, from the input to the output.
     """
-    fields, volume = sampling(interp_type, fill_value, dtype), _is_volume(images)
+    fields, volume = sampling(interpolation(interp_type, images), fill_value, dtype), _is_volume(images)
     primitive = AffineVolume(inverse_map, **fields) if volume else Project(2, inverse_map, **fields)
     matrix = _one_matrix(mtx, matrix, *((3, 4) if volume else (2, 3)))
     return emit(primitive, images, matrix=matrix, size=size, device=device, name=name)
@@ -148,7 +148,7 @@ def warp_perspective(
     size: PerSample[Numbers] | None = None,
     border_mode: str = "constant",
     fill_value: Numbers | None = None,
-    interp_type: DALIInterpType = types.INTERP_LINEAR,
+    interp_type: DALIInterpType | None = None,
     dtype: DataType | None = None,
     device: DeviceName | None = None,
     name: str | None = None,
@@ -162,7 +162,7 @@ def warp_perspective(
         border_mode: What lies outside the input: "constant" (`fill_value`, or 0), "replicate", "reflect",
             "reflect_101" (which does not repeat the edge) or "wrap".
     """
-    fields = sampling(interp_type, fill_value, dtype, border_mode)
+    fields = sampling(interpolation(interp_type, images), fill_value, dtype, border_mode)
     primitive = Project(3, inverse_map, centre_offset(pixel_origin), **fields)
     return emit(primitive, images, matrix=_one_matrix(matrix_input, matrix, 3, 3), size=size, device=device, name=name)
 
