@@ -34,6 +34,8 @@ class ReadHeaders(Operator):
 
     def prepare(self, node: Node, device: "Gpu | None") -> None:
         read_header.load()
+        # A reader that knows what size its photos should have needs to know which way up they are seen.
+        getattr(node.inputs[0].node.operator, "decoded_upright", set[bool]()).add(self.adjust_orientation)
 
     def describe(self, node: Node, device: "Gpu | None") -> str:
         return "reads the headers"

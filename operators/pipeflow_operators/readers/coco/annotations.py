@@ -1,7 +1,7 @@
 """A COCO annotation file as a few flat arrays."""
 
 import json
-import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
@@ -32,7 +32,8 @@ def parse(data: bytes, path: str, wanted_masks: Masks, keypoints: bool, encoding
                 raise ValueError(f"{name!r} is not a file name")
             names.append(name.replace("\\", "/"))
             sizes.append(_size(image, required=wanted_masks == "pixels"))
-    objects, owners, labels = _objects(document, {key: n for n, key in enumerate(ids)}, path)
+    remarks: list[str] = []  # kept in the index, to be repeated on every run
+    objects, owners, labels = _objects(document, {key: n for n, key in enumerate(ids)}, path, remarks)
 
     boxes = np.empty((len(objects), 4), np.float32)
     crowds, shapes, points = [], [], []
@@ -49,6 +50,9 @@ def parse(data: bytes, path: str, wanted_masks: Masks, keypoints: bool, encoding
 
     index = {
         "guessed": np.array(guessed),
+        "remarks": np.frombuffer(
+            "\0".join(remarks + _repeats(objects, boxes, path)).encode(errors="replace"), np.uint8
+        ),
         "names": np.frombuffer("\0".join(names).encode(errors="surrogateescape"), np.uint8),
         "ids": _id_array(ids),
         "sizes": np.array(sizes, np.int64),
@@ -105,7 +109,9 @@ def _by_id(entries: list[Entry], kind: str, path: str) -> dict[int | str, int]:
     return positions
 
 
-def _objects(document: Entry, images: dict[int | str, int], path: str) -> tuple[list[Entry], Array, list[int]]:
+def _objects(
+    document: Entry, images: dict[int | str, int], path: str, remarks: list[str]
+) -> tuple[list[Entry], Array, list[int]]:
     """The annotations sorted by image, and each one's image and label."""
     categories = _by_id(_entries(document, "categories", path), "category", path)
     found, strays = [], []
@@ -122,9 +128,22 @@ def _objects(document: Entry, images: dict[int | str, int], path: str) -> tuple[
         message = f"{path}: {len(strays):,} annotations belong to no listed image, such as {example}"
         if not found:
             raise DatasetError(message)
-        warnings.warn(message, stacklevel=1)
+        remarks.append(message)
     found.sort(key=lambda item: item[0])
     return [item[2] for item in found], np.array([item[0] for item in found], np.int64), [item[1] for item in found]
+
+
+def _repeats(objects: list[Entry], boxes: Array, path: str) -> list[str]:
+    """Merging files can list an annotation twice, which would make two objects of one."""
+    counts = Counter(
+        (str(entry["id"]), _key(entry["image_id"]), _key(entry["category_id"]), box.tobytes())
+        for entry, box in zip(objects, boxes, strict=True)
+        if "id" in entry
+    )
+    if not (extra := counts.total() - len(counts)):
+        return []
+    example = f"such as annotation {counts.most_common(1)[0][0][0]}"
+    return [f"{path}: {extra:,} annotations repeat another's id, image and box, {example}. Remove them from the file"]
 
 
 @contextmanager

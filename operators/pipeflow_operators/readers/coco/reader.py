@@ -1,5 +1,6 @@
 """Images with their boxes, masks and keypoints."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from pipeflow.types import Array
 from pipeflow_operators.codecs.packed_rows import spans
 from pipeflow_operators.readers import encodings
 from pipeflow_operators.readers.coco import annotations, masks
+from pipeflow_operators.readers.coco.photos import SizeCheck
 from pipeflow_operators.readers.listing import as_on_disk
 from pipeflow_operators.storage import (
     STORED_READER,
@@ -34,6 +36,7 @@ from pipeflow_operators.storage import (
 
 _BYTES, _LABELS = Spec(np.dtype(np.uint8), 1), Spec(np.dtype(np.int32), 1)
 _POINTS = Spec(np.dtype(np.float32), 2)
+_SIZE_THRESHOLD = 0.1
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,6 +56,11 @@ class CocoReader(StoredSource):
     keypoints: bool
     crowd_flags: bool
     encoding: str | None
+    decoded_upright: set[bool] = field(default_factory=set, repr=False)  # each decoder adds its `adjust_orientation`
+
+    @property
+    def class_ids(self) -> tuple[int, ...]:
+        return (3,) if self.masks == "pixels" else ()
 
     def index(self) -> Index:
         settings = self.masks, self.keypoints, self.encoding
@@ -61,7 +69,7 @@ class CocoReader(StoredSource):
             return annotations.parse(self.storage.read_bytes(self.path), display(self.path), *settings)
 
         try:
-            return cached_index(self.storage, ("coco", 2, *settings), [self.path], build)
+            return cached_index(self.storage, ("coco", 3, *settings), [self.path], build)
         except OSError as error:
             raise DatasetError(f"cannot read the annotations: {error}") from error
 
@@ -78,6 +86,8 @@ class CocoReader(StoredSource):
     def open(self) -> "Coco":
         if (index := self.index())["guessed"]:
             encodings.warn(self.path)
+        for remark in filter(None, index["remarks"].tobytes().decode().split("\0")):
+            warnings.warn(remark, stacklevel=1)
         return Coco(self, index)
 
 
@@ -96,12 +106,14 @@ class Coco(StoredDataset):
             outside = (corners < 0) | (ends > limits)
             corners, ends = corners.clip(0, limits), ends.clip(0, limits)
             sides = np.where(outside, ends - corners, sides)
-        wanted = (sides >= np.float32(source.size_threshold)).all(axis=1) & (source.include_crowds | ~index["crowds"])
+        eligible = source.include_crowds | ~index["crowds"]
+        wanted = (sides >= np.float32(source.size_threshold)).all(axis=1) & eligible
         self._objects = np.flatnonzero(wanted)
         self._counts = np.bincount(owners[wanted], minlength=len(names))
         self._firsts = starts(self._counts)
 
         self._images = np.arange(len(names)) if source.images is None else self._named(names, source.images)
+        self._report_losses(names, owners, eligible & np.isin(owners, self._images), wanted, sides)
         if source.skip_empty:
             self._images = self._images[self._counts[self._images] > 0]
         if not len(self._images):
@@ -118,6 +130,33 @@ class Coco(StoredDataset):
         super().__init__(FileSet(source.storage, paths))
         if source.masks == "pixels":
             masks.paint.load()
+        scalable = source.ratio and source.masks != "pixels"
+        self._check_sizes = SizeCheck(index["sizes"][self._images], self.files.name, may_be_scaled=scalable)
+
+    def _report_losses(self, names: Sequence[str], owners: Array, asked: Array, kept: Array, sides: Array) -> None:
+        """Warn of objects that are missing from an output, unless an argument asked for just that."""
+        source, index = self._source, self._index
+        outside = (index["boxes"][:, 2:] >= _SIZE_THRESHOLD).all(axis=1) & (sides < _SIZE_THRESHOLD).any(axis=1)
+        losses = {
+            "lie outside the width and height that it gives their images, so clipping leaves nothing of them. Correct "
+            "those sizes, or give clip_boxes=False": outside,
+            f"are left out, as their boxes are under {_SIZE_THRESHOLD} pixels wide or high. A bbox is x, y, width and "
+            "height in pixels; size_threshold=0 keeps the empty ones": (
+                ~kept & ~outside & (source.size_threshold == _SIZE_THRESHOLD)
+            ),
+        }
+        if source.masks == "polygons":
+            loss = "have no polygons. Masks that are run lengths, as those of crowds are, need pixelwise_masks=True"
+            losses[loss] = kept & (np.diff(index["polygons"]) == 0)
+        elif source.masks == "pixels":
+            losses["have no segmentation, so the masks lack them"] = kept & (np.diff(index["runs"]) == 0)
+            if source.raw_labels and index["categories"].dtype == np.int32:
+                loss = "have a category id below 1, so the masks show background. Leave out avoid_class_remapping"
+                losses[loss] = kept & (index["categories"] < 1)
+        for loss, objects in losses.items():
+            if len(found := np.flatnonzero(objects & asked)):
+                count = f"{len(found):,} objects, such as one in {names[owners[found[0]]]},"
+                warnings.warn(f"{display(source.path)}: {count} {loss}", stacklevel=1)
 
     def _named(self, names: Sequence[str], wanted: Sequence[str]) -> Array:
         images = defaultdict(list)
@@ -161,7 +200,9 @@ class Coco(StoredDataset):
             outputs.append(_split(points, counts))
         if source.crowd_flags:
             outputs.append(_split(index["crowds"][objects], counts))
-        return self.files.read(ctx, indices), *outputs
+        files = self.files.read(ctx, indices)
+        self._check_sizes(ctx, indices, files, upright=source.decoded_upright != {False})
+        return files, *outputs
 
     def _polygons(self, objects: Array, counts: Array) -> list[Ragged]:
         """Rows of (object, first vertex, end vertex), all counted within the sample, and the vertices."""
@@ -215,7 +256,7 @@ def coco(
     ltrb: bool = False,
     ratio: bool = False,
     clip_boxes: bool = True,
-    size_threshold: float = 0.1,
+    size_threshold: float = _SIZE_THRESHOLD,
     skip_empty: bool = False,
     include_iscrowd: bool = True,
     avoid_class_remapping: bool = False,
@@ -225,6 +266,7 @@ def coco(
     keypoints: bool = False,
     crowd_flags: bool = False,
     encoding: str | None = None,
+    save_img_ids: bool | None = None,
     **options: Any,
 ) -> tuple[DataNode, ...]:
     """Read a COCO data set: each image's bytes, its float32 boxes of shape (n, 4) and its int32 labels of shape (n,).
@@ -252,6 +294,7 @@ def coco(
         keypoints: (x, y, visibility) as float32 of shape (n, K, 3). Objects with fewer than K are filled with zeros.
         crowd_flags: Whether each object is a crowd, as bool of shape (n,).
         encoding: That of the JSON file, such as "cp1251". By default UTF-8, UTF-16, or cp1252 with a warning.
+        save_img_ids: DALI's older name for `image_ids`.
     """
     if polygon_masks and pixelwise_masks:
         raise ValueError("give polygon_masks or pixelwise_masks, not both")
@@ -269,7 +312,7 @@ def coco(
         include_crowds=bool(include_iscrowd),
         raw_labels=avoid_class_remapping,
         masks="polygons" if polygon_masks else "pixels" if pixelwise_masks else None,
-        image_ids=image_ids,
+        image_ids=bool(image_ids or save_img_ids),
         keypoints=bool(keypoints),
         crowd_flags=bool(crowd_flags),
         encoding=encodings.checked(encoding),
