@@ -18,7 +18,7 @@ from pipeflow.errors import printable
 from pipeflow.pipeline import runner_of
 from pipeflow_operators.codecs import pillow
 from pipeflow_operators.decoders.image import MAX_PIXELS
-from pipeflow_operators.readers.file import DEFAULT_FILTERS, FURTHER_FILTERS
+from pipeflow_operators.readers.file import DEFAULT_FILTERS, IMAGE_FILTERS
 from pipeflow_operators.storage.paths import files_under, matcher
 
 _LISTED = 20
@@ -46,7 +46,7 @@ def _check(folder: str, max_pixels: int) -> dict[str, Any]:
     if not os.path.isdir(folder):
         raise DatasetError(f"{folder} is not a folder")
     endings = Image.registered_extensions() | _OTHER_ENDINGS
-    patterns = [pattern for pattern in DEFAULT_FILTERS + FURTHER_FILTERS if pattern[1:] in endings]
+    patterns = [pattern for pattern in IMAGE_FILTERS if pattern[1:] in endings]
     is_image = matcher(patterns, False)
     found = list(files_under(folder, "", frozenset()))
     if not (names := [name for name in found if is_image(name)]):

@@ -14,8 +14,10 @@ from pipeflow_operators.readers.records.tfrecord import tfrecord
 from pipeflow_operators.readers.records.webdataset import webdataset
 from pipeflow_operators.readers.sequence import sequence
 from pipeflow_operators.readers.tables.csv import csv
+from pipeflow_operators.readers.tables.manifest import manifest
 from pipeflow_operators.readers.tables.parquet import parquet
 from pipeflow_operators.readers.video.reader import video, video_resize
+from pipeflow_operators.readers.yolo import yolo
 
 __all__ = [
     "caffe",
@@ -25,6 +27,7 @@ __all__ = [
     "dataset",
     "file",
     "hdf5",
+    "manifest",
     "mxnet",
     "nemo_asr",
     "npz",
@@ -35,6 +38,7 @@ __all__ = [
     "video",
     "video_resize",
     "webdataset",
+    "yolo",
 ]
 
 

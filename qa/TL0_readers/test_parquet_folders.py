@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeflow import SampleError, fn
-from qa.support.files import write_tree
+from qa.support.files import jpeg, write_tree
 from qa.support.reading import as_lists, as_texts, read
 from qa.support.stored import cache  # noqa: F401
 
@@ -71,3 +71,20 @@ def test_the_advice_for_a_cell_with_only_a_path(tmp_path):
         read(lambda: fn.readers.parquet(files=table))
     found = read(lambda: fn.io.file.read(fn.readers.parquet(files=table, columns="image.path")["image.path"]))
     assert as_texts(found) == ["first", "second"]
+    write(tmp_path, {"t.parquet": {"image": [{"bytes": None, "path": path.name} for path in paths]}})
+    for path in ("image.path", "image"):
+        assert as_texts(read(lambda path=path: fn.readers.manifest(table, path=path))[path]) == ["first", "second"]
+
+
+def test_what_the_datasets_library_writes(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    import datasets
+
+    contents = [jpeg(n) for n in range(2)]
+    columns = {"image": [{"bytes": data, "path": None} for data in contents], "label": ["b", "a"], "ids": [[], []]}
+    table = datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image()).class_encode_column("label")
+    table.to_parquet(tmp_path / "data/train.parquet")
+    found = read(lambda: fn.readers.parquet(files=tmp_path / "data"))
+    assert [cell.tobytes() for cell in found["image"]] == contents
+    assert (as_lists(found["label"]), as_lists(found["ids"])) == ([1, 0], [[], []])

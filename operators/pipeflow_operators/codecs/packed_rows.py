@@ -50,6 +50,12 @@ def fetched(sources: Array, count: int) -> Array:
     return values
 
 
+def spec_of(column: Column) -> Spec:
+    if isinstance(column, Ragged):
+        return Spec(column.data.dtype, column.shapes.shape[1])
+    return Spec(column.dtype, column.ndim - 1)
+
+
 def joined(cells: Sequence[Array], spec: Spec) -> Ragged:
     """One or more arrays as a column."""
     shapes = np.array([cell.shape for cell in cells], np.int64).reshape(len(cells), spec.ndim)

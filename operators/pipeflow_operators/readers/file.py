@@ -41,6 +41,8 @@ FURTHER_FILTERS = (
     *("*.jfif", "*.jpe", "*.jif", "*.pjpeg", "*.mpo", "*.avif", "*.heic", "*.heif", "*.hif", "*.apng", "*.j2k"),
     *("*.jpx", "*.jpf", "*.btf", "*.tga", "*.dib", "*.qoi", "*.mp3", "*.m4a", "*.aac", "*.opus", "*.aif", "*.aiff"),
 )
+_SOUNDS = ("*.flac", "*.ogg", "*.wav", "*.mp3", "*.m4a", "*.aac", "*.opus", "*.aif", "*.aiff")
+IMAGE_FILTERS = tuple(pattern for pattern in DEFAULT_FILTERS + FURTHER_FILTERS if pattern not in _SOUNDS)
 
 _FILES_TO_TRY = 100
 
@@ -78,7 +80,7 @@ class Files(StoredDataset):
         return " + ".join(self.files.name(first + index) for first in self._columns)
 
     @property
-    def labels(self) -> Array:
+    def labels(self) -> Array | None:
         return self._labels
 
     def identity(self) -> bytes:

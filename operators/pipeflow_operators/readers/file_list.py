@@ -11,7 +11,7 @@ import numpy as np
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array
 from pipeflow_operators.readers import encodings, listing
-from pipeflow_operators.storage import Storage, display, is_url
+from pipeflow_operators.storage import Storage, display
 
 # Spreadsheets, data frames and NumPy add quotes, and write a whole number as 1.0 or 1.0e+00.
 _LINE = re.compile(
@@ -39,7 +39,7 @@ def read_list(path: str, root: str, storage: Storage, encoding: str | None) -> t
             expected = f"a file name and an integer label of 32 bits {_OTHER_COLUMNS}"
             raise listing.bad_line(path, number, line, expected, is_first=not names)
         name = listing.as_on_disk(listing.unquoted(match["name"]), root)
-        if listing.has_more_cells(name) and not _may_exist(root, name):
+        if listing.has_more_cells(name) and not listing.may_exist(root, name):
             raise listing.bad_line(path, number, line, f"only a file name and a label {_OTHER_COLUMNS}")
         names.extend(os.fsencode(name) + b"\0")
         labels.extend(np.int32(label).tobytes())
@@ -59,7 +59,7 @@ def read_list(path: str, root: str, storage: Storage, encoding: str | None) -> t
             lines_before += len(ordinary)
     if not names:
         raise DatasetError(f"{display(path)} lists no files")
-    if not any(_may_exist(root, name) for name in each_name(names)):
+    if not any(listing.may_exist(root, name) for name in each_name(names)):
         missing = os.path.join(root, next(each_name(names)))
         raise DatasetError(
             f"none of the files in {display(path)} exists; the first would be {missing!r}. Is file_root right?"
@@ -69,10 +69,6 @@ def read_list(path: str, root: str, storage: Storage, encoding: str | None) -> t
 
 def each_name(names: bytearray) -> Iterator[str]:
     return (os.fsdecode(bytes(match[0])) for match in re.finditer(b"[^\0]+", names))
-
-
-def _may_exist(root: str, name: str) -> bool:
-    return is_url(root) or is_url(name) or os.path.lexists(os.path.join(root, name))
 
 
 def _opened(storage: Storage, path: str, encoding: str | None) -> TextIO:

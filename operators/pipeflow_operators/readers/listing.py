@@ -87,7 +87,9 @@ def _classes(
     if is_url(root):
         names = storage.walk(root)
         groups = itertools.groupby((name for name in names if "/" in name), lambda name: name.partition("/")[0])
-        return [name for name in names if "/" not in name], {top: list(files) for top, files in groups if wanted(top)}
+        found = {top: list(files) for top, files in groups}
+        tops = sorted({*found, *storage.subfolders(root)})  # an empty one takes a label, as on disk
+        return [name for name in names if "/" not in name], {top: found.get(top, []) for top in tops if wanted(top)}
     top, above = entries(root), frozenset([os.path.realpath(root)])
     classes = [entry for entry in top if entry.is_dir() and wanted(entry.name)]
     return [e.name for e in top if e.is_file()], {e.name: files_under(e.path, f"{e.name}/", above) for e in classes}
@@ -125,6 +127,11 @@ def is_heading(line: str, root: str) -> bool:
     if any(os.path.lexists(os.path.join(root, unquoted(cell))) for cell in cells if cell):
         return False
     return line.startswith("# ") or not re.search(r"[a-z]\w*[/\\]|\0|\w\.[a-z]", line, re.IGNORECASE)
+
+
+def may_exist(root: str, name: str) -> bool:
+    """Remote files are not asked."""
+    return is_url(root) or is_url(name) or os.path.lexists(os.path.join(root, name))
 
 
 def is_label(number: float) -> bool:

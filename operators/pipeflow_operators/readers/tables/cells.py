@@ -49,10 +49,13 @@ def _plain(array: Any) -> Any:
     return _plain(array.dictionary_decode()) if pa.types.is_dictionary(kind) else array
 
 
+def innermost(array: Any) -> Any:
+    """The values inside any lists."""
+    return innermost(array.flatten()) if _is_list((array := _plain(array)).type) else array
+
+
 def content(array: Any) -> Literal["plain", "text", "bytes"]:
-    """What a column has inside any lists."""
-    if _is_list((array := _plain(array)).type):
-        return content(array.flatten())
+    array = innermost(array)
     return "bytes" if is_bytes(array.type) else "text" if _is_text(array.type) else "plain"
 
 

@@ -63,7 +63,7 @@ class CsvReader(RowsSource):
 
     def _survey(self, path: str) -> Index:
         """Each block's number of rows, first byte, size and first line; the dialect; and the doubtful lines."""
-        form, blocks, start, line = sniff(_head(self.storage, path, self.settings), self.settings), [], 0, 1
+        form, blocks, start, line = sniff(first_lines(self.storage, path, self.settings), self.settings), [], 0, 1
         with text.opened(self.storage, path, self.settings.encoding) as file:
             for piece in text.pieces(file, BLOCK_BYTES):
                 content = text.decoded(piece, path, self.settings.encoding)
@@ -127,7 +127,7 @@ def warn_of_doubts(subject: str, lines: Sequence[tuple[str, int]]) -> None:
         warnings.warn(f"{where} {_DOUBTS[subject]}", stacklevel=1)
 
 
-def _head(storage: Storage, path: str, settings: Settings) -> str:
+def first_lines(storage: Storage, path: str, settings: Settings) -> str:
     with text.opened(storage, path, settings.encoding) as file:
         head = next(text.pieces(file, _HEAD_BYTES, _HEAD_LINES + (settings.skip_lines or 0)), b"")
     return text.decoded(head, path, settings.encoding)
@@ -164,7 +164,7 @@ def csv(
     settings, found = take_options(Settings, rest), Found.by(rest, file_filter)
 
     def look(path: str) -> Fields:
-        head = _head(found.storage, path, settings)
+        head = first_lines(found.storage, path, settings)
         if not len((fields := Fields.of(head, sniff(head, settings), 1)).lines):
             raise ValueError("it has no rows of data")
         return fields

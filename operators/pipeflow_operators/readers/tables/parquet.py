@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeflow import types
-from pipeflow.custom import DataNode, Ragged, Spec, emit_reader, operator
+from pipeflow.custom import DataNode, Spec, emit_reader, operator
 from pipeflow.errors import import_extra
 from pipeflow_operators.codecs import npy, packed_rows
 from pipeflow_operators.codecs.pillow import open_image
@@ -46,18 +46,18 @@ class ParquetReader(RowsSource):
     partitions: Mapping[str, bool]  # the columns that are in folders' names, and whether each is of integers
 
     def open(self) -> Table:
-        footer = functools.lru_cache(_FOOTERS)(lambda path: _open(self.storage, path).metadata)
+        footer = functools.lru_cache(_FOOTERS)(lambda path: open_file(self.storage, path).metadata)
         return Table(self, ("parquet", 1), self._survey, functools.partial(self.decode, footer))
 
     def _survey(self, path: str) -> Index:
-        footer = _open(self.storage, path).metadata
+        footer = open_file(self.storage, path).metadata
         groups = [(footer.row_group(n).num_rows, n) for n in range(footer.num_row_groups)]
         return {"blocks": np.array([group for group in groups if group[0] > 0], np.int64).reshape(-1, 2)}
 
     def decode(self, footer: Callable[[str], Any], path: str, index: Index, count: int, group: int) -> Decoded:
         if (size := footer(path).row_group(group).total_byte_size) > (limit := self.storage.max_file_bytes):
             raise ValueError(f"its row group has {size:,} bytes; the limit, max_file_bytes, is {limit:,}")
-        with _open(self.storage, path, footer(path)) as file:
+        with open_file(self.storage, path, footer(path)) as file:
             table = file.read_row_group(group, list(self.kinds), use_threads=False)
         stored = dict(zip(table.column_names, map(cells.whole, table.columns), strict=True))
         arrays = hive.columns(path, self.partitions, count)
@@ -81,12 +81,12 @@ class ParquetReader(RowsSource):
         converter = cells.Cells(column.name, column.fill, self.storage.max_file_bytes, problems)
         values = converter.values(array)
         expected = _BYTES if column.codec == "array" else column.spec
-        if (found := _spec(values)) != expected:
+        if (found := packed_rows.spec_of(values)) != expected:
             raise ValueError(f"the column {column.name!r}: {npy.mismatch(found, expected, 'that of the first file')}")
         return converter.arrays(values, column.spec) if column.codec == "array" else values
 
 
-def _open(storage: Storage, path: str, footer: Any = None) -> Any:
+def open_file(storage: Storage, path: str, footer: Any = None) -> Any:
     source, far = (storage.open(path, 1 << 16), True) if is_url(path) else (path, False)
     parquet = import_extra("pyarrow.parquet", "formats")
     return parquet.ParquetFile(source, metadata=footer, pre_buffer=far, page_checksum_verification=True)
@@ -113,7 +113,7 @@ def _schema(found: Found, path: str) -> dict[str, tuple[Any, str]]:
         return sum(cells.is_untyped(leaf.type) for leaf in _empty_leaves("", kind).values())
 
     def fields(path: str) -> dict[str, tuple[Any, str]]:
-        with _open(found.storage, path) as file:
+        with open_file(found.storage, path) as file:
             return {field.name: (field.type, path) for field in file.schema_arrow}
 
     schema = fields(path)
@@ -128,12 +128,6 @@ def _schema(found: Found, path: str) -> dict[str, tuple[Any, str]]:
         else:
             schema |= {n: later[n] for n in untyped if n in later and gaps(later[n][0]) < gaps(schema[n][0])}
     return schema
-
-
-def _spec(values: packed_rows.Column) -> Spec:
-    if isinstance(values, Ragged):
-        return Spec(values.data.dtype, values.shapes.shape[1])
-    return Spec(values.dtype, values.ndim - 1)
 
 
 def _recognised(column: Column, file: Any, limit: int) -> Column:
@@ -204,12 +198,12 @@ def parquet(
         chosen = []
         for name, fill in zip(names, per_column("fill_value", fill_value, names), strict=True):
             try:
-                spec = _spec(cells.Cells(name, fill, 0, {}).values(arrays[name]))
+                spec = packed_rows.spec_of(cells.Cells(name, fill, 0, {}).values(arrays[name]))
             except ValueError as error:
                 raise ValueError(f"the column {name!r}: {error}") from None
             column = Column(name, fields.get(name, name), spec, fill, cells.content(arrays[name]))
             if cells.is_bytes(arrays[name].type) and name not in raw:
-                with _open(found.storage, schema[column.field][1]) as file:
+                with open_file(found.storage, schema[column.field][1]) as file:
                     if not file.metadata.num_rows:
                         raise ValueError("it has no rows")
                     column = _recognised(column, file, found.storage.max_file_bytes)

@@ -1,0 +1,139 @@
+"""A whole table of CSV, JSON Lines or Parquet, small enough to be held as Arrow columns."""
+
+import json
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pipeflow.errors import suggestion
+from pipeflow.types import Array
+from pipeflow_operators.readers.tables import cells, dialect, text
+from pipeflow_operators.readers.tables.csv import first_lines, warn_of_doubts
+from pipeflow_operators.readers.tables.fields import Fields
+from pipeflow_operators.readers.tables.parquet import open_file
+from pipeflow_operators.storage import Storage, display
+
+_NEARLY_ALL = 0.9
+
+
+@dataclass(frozen=True)
+class Sheet:
+    columns: Mapping[str, Any]  # as they were written, which for CSV is as text
+    places: Array  # each row's line, or its number
+    problems: Mapping[int, str]  # what is wrong with each row that could not be read. Its cells are nulls
+    decimal: str | None = None  # the mark in numbers that are still text
+
+    def find(self, name: str) -> str:
+        """A column's name, whatever its letter case."""
+        alike = [key for key in self.columns if key.casefold() == name.casefold()]
+        if name not in self.columns and len(alike) != 1:
+            listed = ", ".join(list(self.columns)[:30])
+            raise ValueError(f"it has no column {name!r}; there are {listed:.300}{suggestion(name, self.columns)}")
+        return name if name in self.columns else alike[0]
+
+    def typed(self, name: str) -> Any:
+        """A column's values. In CSV they are int64 or float32 if all are numbers or missing, and otherwise text."""
+        pa, column = cells.arrow(), self.columns[name]
+        if self.decimal is None:
+            return column
+        texts = pa.compute.utf8_lower(column)
+        texts = pa.compute.if_else(pa.compute.is_in(texts, pa.array(dialect.MISSING, texts.type)), None, texts)
+        if self.decimal == ",":
+            texts = pa.compute.replace_substring(pa.compute.replace_substring(texts, ".", "?"), ",", ".")
+        is_number = pa.compute.match_substring_regex(texts, f"^(?:{dialect.NUMBER})$")
+        if is_number.false_count or not is_number.true_count:
+            if is_number.true_count > _NEARLY_ALL * (len(texts) - texts.null_count):
+                row = pa.compute.index(is_number, False).as_py()
+                culprit = f"line {self.places[row]} has {column[row].as_py()!r:.60}"
+                warnings.warn(f"the column {name!r} is read as text, not as numbers, because {culprit}", stacklevel=1)
+            return column
+        for pattern, replacement in (("^true$", "1"), ("^false$", "0"), (r"^\+", "")):
+            texts = pa.compute.replace_substring_regex(texts, pattern, replacement)
+        if pa.compute.match_substring_regex(texts, "^-?[0-9]+$").false_count:
+            return texts.cast(pa.float32())
+        try:
+            return texts.cast(pa.int64())
+        except pa.ArrowInvalid:  # too long for a number, so an identifier
+            return column
+
+
+def load(storage: Storage, path: str, settings: dialect.Settings) -> Sheet:
+    with storage.open(path, 1 << 12) as file:
+        if file.read(4) == b"PAR1":
+            return _parquet(storage, path)
+    with text.opened(storage, path, settings.encoding) as file:
+        content = text.decoded(file.read(), path, settings.encoding)
+    if re.match(r"\s*(\[\s*)?\{", content) or re.search(r"\.(nd)?jsonl?(\.\w+)?$", display(path), re.IGNORECASE):
+        return _json(content)
+    settings = replace(settings, header=settings.header is not False)  # its columns are chosen by their names
+    return _csv(path, Fields.of(content, dialect.sniff(first_lines(storage, path, settings), settings), 1), settings)
+
+
+def _flat(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for name, array in columns.items() for k, v in cells.leaves(name, array, paths=True).items()}
+
+
+def _parquet(storage: Storage, path: str) -> Sheet:
+    with open_file(storage, path) as file:
+        table = file.read(use_threads=False)
+    names = [name for name in table.column_names if not name.startswith("__index_level_")]
+    return Sheet(_flat({name: cells.whole(table[name]) for name in names}), np.arange(len(table)), {})
+
+
+def _csv(path: str, fields: Fields, settings: dialect.Settings) -> Sheet:
+    pa, form = cells.arrow(), fields.form
+    fields = fields.head(max(0, len(fields.lines) - (settings.skip_footer or 0)))
+    columns = {name: fields.select([n]) for n, name in enumerate(form.names) if name}
+    warn_of_doubts("title", [(path, line) for line in form.doubts])
+    if (
+        len(fields.lines)
+        and settings.skip_footer is None
+        and dialect.is_total([c[-1].as_py() for c in columns.values()])
+    ):
+        warn_of_doubts("total", [(path, fields.lines[-1])])
+    problems = {row: problem for row, problem in fields.problems.items() if row < len(fields.lines)}
+    bad = np.isin(np.arange(len(fields.lines)), list(problems))
+    columns = {
+        name: pa.compute.if_else(bad | np.asarray(pa.compute.equal(c, "")), None, c) for name, c in columns.items()
+    }
+    return Sheet(columns, fields.lines, problems, form.decimal)
+
+
+def _json(content: str) -> Sheet:
+    """An object on each line, or one array of objects."""
+    rows: list[tuple[int, Any]]
+    if content.lstrip().startswith("["):
+        rows = list(enumerate(json.loads(content), 1))
+    else:
+        rows = [(n, _parsed(line)) for n, line in enumerate(content.split("\n"), 1) if line.strip()]
+    problems = {
+        row: f"line {line} is not a JSON object: {value!s:.100}"
+        for row, (line, value) in enumerate(rows)
+        if not isinstance(value, dict)
+    }
+    if rows and len(problems) == len(rows):
+        raise ValueError(problems[0])
+    records = [value if isinstance(value, dict) else {} for _, value in rows]
+    names = dict.fromkeys(name for record in records for name in record)
+    columns = {name: _array([record.get(name) for record in records]) for name in names}
+    return Sheet(_flat(columns), np.array([line for line, _ in rows], np.int64), problems)
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError as error:
+        return error
+
+
+def _array(values: Sequence[Any]) -> Any:
+    """Values that share no type are given as JSON text."""
+    pa = cells.arrow()
+    try:
+        return cells.whole(pa.array(values))
+    except (pa.ArrowException, OverflowError):
+        return pa.array([v if v is None or isinstance(v, str) else json.dumps(v) for v in values], pa.large_string())
