@@ -20,5 +20,10 @@ def test_arrays_page(tmp_path, monkeypatch, capsys):
     assert len(lines) == 4 and lines == promised
 
 
+def test_files_page(tmp_path, monkeypatch, capsys):
+    lines, promised = printed("files.md", tmp_path, monkeypatch, capsys)
+    assert len(lines) == 4 and lines == promised
+
+
 def test_coco_page(tmp_path, monkeypatch, capsys):
     assert printed("coco.md", tmp_path, monkeypatch, capsys)[0] == ["4 4 (4, 1)", "3 4 (3, 1)"]

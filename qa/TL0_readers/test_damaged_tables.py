@@ -23,7 +23,9 @@ def zeroed(path, start, end=None):
 
 
 @pytest.mark.parametrize("quote", ["", '"'])
-@pytest.mark.parametrize(("start", "end"), [(404, None), (407, None), (410, None), (802, None), (200, 300), (100, 101)])
+@pytest.mark.parametrize(
+    ("start", "end"), [(404, None), (407, None), (410, None), (802, None), (200, 300), (100, 101), (4, 6), (4, 30)]
+)
 def test_zeros_in_csv_cost_the_rows_that_they_touch(tmp_path, quote, start, end):
     rows = [f"{n:03},{n:03}\n" if not quote else f'"{n:02}",{n:02}\n' for n in range(100)]  # of 8 bytes
     (path,) = write_tree(tmp_path, {"a.csv": "a,b\n" + "".join(rows)})

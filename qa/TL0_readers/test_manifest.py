@@ -115,6 +115,7 @@ def test_mistakes_are_named(table, arguments, message):
     [
         ("3.jpg,Cat,train\n3.jpg,cat,train", "both 'cat' and 'Cat', which is another class"),
         ("3.jpg,cat,train\n3.jpg,cat,Train", "both 'train' and 'Train', which is left out"),
+        ("3.jpg,cat.,train\n3.jpg,cat,train", "another class"),
         ("3.jpg,1,train\n" * 20 + "3.jpg,l,train", "read as text.*line 22 has 'l'"),
         ("3.jpg,1,train\nTotal,1,", "look like totals"),
     ],

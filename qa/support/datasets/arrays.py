@@ -49,9 +49,9 @@ def write_examples(folder):
             x, y = 2 + 5 * k, 1 + n
             shapes = {"bbox": [x, y, 10, 8], "segmentation": [[x, y, x + 10, y, x, y + 8]], "keypoints": [x, y, 2]}
             objects.append({"id": len(objects), "image_id": n + 1, "category_id": 10 * k + 10, **shapes})
-    rows = [f"{n},{n}.jpg,{['dog', 'cat'][n % 2]},{n + 0.5},train" for n in range(7)] + ["0,0.jpg,cow,9,test"]
+    rows = [f"{n},{n}.jpg,{['dog', 'cat'][n % 2]},{n + 0.5},train" for n in range(7)]
     (folder / "coco/photos.csv").write_text("\n".join(["id,photo,animal,weight,split", *rows]))
-    for n in range(1, 7):
-        (folder / f"coco/{n}.txt").write_text(f"{n} 0.5 0.5 0.25 0.5\n" * n)
+    for n in range(7):
+        (folder / f"coco/{n}.txt").write_text(f"{n} 0.5 0.5 0.25 0.5\n" * (n + 1))
     document = {"images": images, "annotations": objects, "categories": [{"id": 10}, {"id": 20}, {"id": 30}]}
     (folder / "coco/instances.json").write_text(json.dumps(document))

@@ -6,6 +6,7 @@ import math
 import os
 import struct
 import threading
+import traceback
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
@@ -108,6 +109,23 @@ def _copy(target: Array, source: Array) -> None:
         target[part] = source[part]
 
 
+@contextlib.contextmanager
+def _releasing() -> Iterator[None]:
+    """Free h5py's objects that an error's frames hold.
+
+    Left to the collector, they may be freed on the thread that makes requests, which would wait for h5py's lock while
+    its holder waits for a request. Left until exit, they crash HDF5.
+    """
+    try:
+        yield
+    except Exception as error:
+        link: BaseException | None = error
+        while link is not None:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
+
+
 class Hdf5(Format):
     """h5py lets one thread in at a time, so it is only asked where the bytes are, whenever that is enough."""
 
@@ -130,12 +148,14 @@ class Hdf5(Format):
                 raise ValueError(f"not an HDF5 file, or a damaged one: {error}") from None
             raise
 
+    @_releasing()
     def keys(self, path: str) -> list[str]:
         names: list[str] = []
         with self._open(path) as file:
             file.visit(names.append)
             return [name for name in dict.fromkeys([*file, *names]) if isinstance(file.get(name), self._h5py.Dataset)]
 
+    @_releasing()
     def members(self, path: str, keys: Sequence[str]) -> list[Member]:
         with self._lock, self._open(path) as file:
             return [self._member(file, key, is_url(path)) for key in keys]
@@ -166,6 +186,7 @@ class Hdf5(Format):
         element = self._h5py.check_vlen_dtype(dtype)
         return None if element is None else np.dtype(element)
 
+    @_releasing()
     def decode(self, path: str, key: str, window: Window, target: Array) -> None:
         try:
             self._decode(path, key, window, target)

@@ -117,7 +117,7 @@ class CsvReader(RowsSource):
 
 
 def _cells(row: str | list[str], form: Dialect) -> list[str]:
-    return row if isinstance(row, list) else [cell.strip() for cell in row.split(form.delimiter.strip() or None)]
+    return row if isinstance(row, list) else list(map(str.strip, row.split(form.delimiter.strip() or None)))
 
 
 def warn_of_doubts(subject: str, lines: Sequence[tuple[str, int]]) -> None:

@@ -1,6 +1,7 @@
 """Working out how a CSV file was saved."""
 
 import csv
+import functools
 import io
 import re
 from collections import Counter
@@ -17,7 +18,7 @@ BLANKS = " \t\u00a0"
 
 _PADDING = BLANKS + "\n"
 _DELIMITERS = "\t;|, "  # the earlier wins a tie, because a decimal comma or a space may be in any field
-_ROWS_TO_SEE, _CHARACTERS_TO_SEE = 200, 1 << 16
+_ROWS_TO_SEE, _CHARACTERS_TO_SEE, _CELLS_TO_SEE = 200, 1 << 16, 64
 _TOTAL = r"(?:grand |sub-?)?totals?|totale?s?|sum|summe|gesamt(?:summe)?|totaal|average|mean|итого|合计|合計"
 _is_total = re.compile(rf"\W*(?:{_TOTAL})\s*(?:[:(].*|\d+ \w+|rows?)?", re.IGNORECASE).fullmatch
 _is_number = re.compile(NUMBER, re.IGNORECASE).fullmatch
@@ -80,6 +81,7 @@ def rows(text: str, delimiter: str, first_line: int = 1, strict: bool = True) ->
     """
     file, done = io.StringIO(text, newline="\n"), 0
     lines: Iterable[str] = file
+    padded = any(mark in text for mark in BLANKS + '"')
     if delimiter == " ":
         quoted = '"' in text
         lines = (line.replace("\t", " ").strip() if quoted else " ".join(line.split()) for line in lines)
@@ -87,7 +89,7 @@ def rows(text: str, delimiter: str, first_line: int = 1, strict: bool = True) ->
         reader, before, start = tokenised(lines, delimiter), done, file.tell()
         try:
             for fields in reader:
-                if any(stripped := [field.strip(_PADDING) for field in fields]):
+                if any(stripped := [field.strip(_PADDING) for field in fields] if padded else fields):
                     yield first_line + done, stripped
                 done, start = before + reader.line_num, file.tell()
             return
@@ -102,7 +104,7 @@ def rows(text: str, delimiter: str, first_line: int = 1, strict: bool = True) ->
 
 def is_total(fields: Sequence[str]) -> bool:
     """Whether a row looks like the sums that a spreadsheet has below its table."""
-    words = [field for field in fields if field and not is_number(field)]
+    words = [field for field in fields[:_CELLS_TO_SEE] if field and not is_number(field)]
     return len(words) == 1 and bool(_is_total(words[0]))
 
 
@@ -114,7 +116,7 @@ def sniff(text: str, settings: Settings) -> Dialect:
     """From the start of a file."""
     if "\0" in text.partition("\n")[0]:
         raise ValueError("it is not text; if it is UTF-16 without a byte order mark, or UTF-32, give encoding=")
-    skipped, text = settings.skip_lines or 0, re.sub(r"(?m)^.*\0.*", "", text) if "\0" in text else text
+    skipped, text = settings.skip_lines or 0, text.replace("\0", "0")  # a damaged row is a row still
     text = "".join(text.split("\n", skipped)[skipped:])
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's
         text, skipped = text[declared.end() :], skipped + 1
@@ -134,24 +136,28 @@ def sniff(text: str, settings: Settings) -> Dialect:
     if len(first) == width - 1 and settings.header is not False and not any(map(is_number, first)):
         first = ["", *first]  # R leaves the row names without a heading
     header = _is_header(first, below, line) if settings.header is None else settings.header
-    names = [name.removeprefix("#").strip() for name in first] if header else list(map(str, range(width)))
+    names = [name.removeprefix("#").strip() for name in first] if header else list(_counting(width))
     data = below if header else [first, *below]
     index = settings.index_column
     if index is None:
         index = header and len(names) > 1 and names[0] in ("", "Unnamed: 0")
     if index and not header:
         names = ["", *names[:-1]]
-    for n, name in enumerate(names):
-        unused = n == len(names) - 1 and n and data and not any(fields[n : n + 1] != [""] for fields in data)
-        if (index and not n) or (unused and not (header and name)):
-            names[n] = ""
-        elif not name:
-            names[n] = str(n)
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+    unused = len(names) > 1 and data and all(fields[len(names) - 1 :][:1] == [""] for fields in data)
+    unused = unused and not (header and names[-1])
+    names = [name or number for name, number in zip(names, _counting(len(names)), strict=True)]
+    names[0], names[-1] = "" if index else names[0], "" if unused or (index and len(names) == 1) else names[-1]
+    if len(set(names)) < len(names) and (repeated := [k for k, count in Counter(names).items() if k and count > 1]):
         raise ValueError(f"line {line}: the header has {repeated[0]!r} twice; if that is data, give header=False")
     start = (found[1][0] if len(found) > 1 else line + 1 + sum(name.count("\n") for name in first)) if header else line
     doubts = tuple(line for line, fields in titles if not header and _may_be_data(fields, first))
     return Dialect(delimiter, settings.decimal or _decimal(data), tuple(names), start, doubts)
+
+
+@functools.lru_cache(4)
+def _counting(width: int) -> tuple[str, ...]:
+    """The names of columns that have none."""
+    return tuple(map(str, range(width)))
 
 
 def _first_rows(text: str, delimiter: str, first_line: int, strict: bool = False) -> list[tuple[int, list[str]]]:
@@ -159,7 +165,7 @@ def _first_rows(text: str, delimiter: str, first_line: int, strict: bool = False
     try:
         for row in islice(rows(text, delimiter, first_line), _ROWS_TO_SEE):
             found.append(row)
-            if (characters := characters + sum(map(len, row[1]))) > _CHARACTERS_TO_SEE and len(found) > 3:
+            if (characters := characters + len("".join(row[1]))) > _CHARACTERS_TO_SEE and len(found) > 3:
                 break
     except ValueError:
         if strict and not found:
@@ -186,7 +192,7 @@ def _is_title(fields: list[str], following: list[str], width: int) -> bool:
         return False
     if len(fields) not in (width, width - 1) or (len(fields) == 1 and width > 1):
         return True
-    sparse = sum(map(bool, fields)) <= max(1, width // 4) and bool(fields[0])
+    sparse = len(fields) - fields.count("") <= max(1, width // 4) and bool(fields[0])
     more_text = not any(map(is_number, following)) or following[:2] == ["", "0"]
     return (sparse and width > 1) or ((fields[0].startswith("#") or len(fields) < width) and more_text)
 
@@ -199,7 +205,7 @@ def _may_be_data(fields: list[str], model: list[str]) -> bool:
 
 
 def _is_header(first: list[str], below: list[list[str]], line: int) -> bool:
-    counting = list(map(str, range(len(first))))
+    counting = list(_counting(len(first)))
     if len(first) > 1 and first == ["", *counting[:-1]]:  # a data frame's default names, after its index
         return True
     numeric = [n for n in range(len(first)) if any(is_number(field) for row in below for field in row[n : n + 1])]
@@ -212,5 +218,5 @@ def _is_header(first: list[str], below: list[list[str]], line: int) -> bool:
 
 def _decimal(data: list[list[str]]) -> str:
     """A comma only where it cannot be separating thousands. Otherwise such a number is a bad value."""
-    fields = (field for row in data for field in row if "," in field and is_number(field))
+    fields = (field for row in data if "," in "".join(row) for field in row if "," in field and is_number(field))
     return "," if any(not re.fullmatch(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}", field) for field in fields) else "."

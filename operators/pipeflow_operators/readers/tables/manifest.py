@@ -2,6 +2,7 @@
 
 import os
 import string
+import unicodedata
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -187,9 +188,13 @@ def _selected(sheet: Sheet, where: Mapping[str, Any]) -> Array:
 
 def _warn_of_spellings(name: str, words: Collection[Any], present: Collection[Any], outcome: str) -> None:
     """Single letters are spared: "A" and "a" are classes in many data sets."""
-    usual = {word.strip().casefold(): word for word in sorted(w for w in words if isinstance(w, str) and len(w) > 1)}
+
+    def bare(word: str) -> str:
+        return unicodedata.normalize("NFKC", word).strip().rstrip(".,;").casefold()
+
+    usual = {bare(word): word for word in sorted(word for word in words if isinstance(word, str) and len(word) > 1)}
     for word in sorted(word for word in present if isinstance(word, str)):
-        if (other := usual.get(word.strip().casefold(), word)) != word and (words is present or word not in words):
+        if (other := usual.get(bare(word), word)) != word and (words is present or word not in words):
             warnings.warn(f"the column {name!r} has both {other!r} and {word!r}, which {outcome}", stacklevel=1)
             return
 

@@ -17,8 +17,6 @@ from pipeflow_operators.readers.tables.fields import Fields
 from pipeflow_operators.readers.tables.parquet import open_file
 from pipeflow_operators.storage import Storage, display
 
-_NEARLY_ALL = 0.9
-
 
 @dataclass(frozen=True)
 class Sheet:
@@ -46,10 +44,9 @@ class Sheet:
             texts = pa.compute.replace_substring(pa.compute.replace_substring(texts, ".", "?"), ",", ".")
         is_number = pa.compute.match_substring_regex(texts, f"^(?:{dialect.NUMBER})$")
         if is_number.false_count or not is_number.true_count:
-            if is_number.true_count > _NEARLY_ALL * (len(texts) - texts.null_count):
+            if is_number.true_count > is_number.false_count:
                 row = pa.compute.index(is_number, False).as_py()
-                culprit = f"line {self.places[row]} has {column[row].as_py()!r:.60}"
-                warnings.warn(f"the column {name!r} is read as text, not as numbers, because {culprit}", stacklevel=1)
+                _warn_of_text(name, self.places[row], column[row].as_py())
             return column
         for pattern, replacement in (("^true$", "1"), ("^false$", "0"), (r"^\+", "")):
             texts = pa.compute.replace_substring_regex(texts, pattern, replacement)
@@ -59,6 +56,12 @@ class Sheet:
             return texts.cast(pa.int64())
         except pa.ArrowInvalid:  # too long for a number, so an identifier
             return column
+
+
+def _warn_of_text(name: str, line: int, value: object) -> None:
+    warnings.warn(
+        f"the column {name!r} is read as text, not as numbers, because line {line} has {value!r:.60}", stacklevel=1
+    )
 
 
 def load(storage: Storage, path: str, settings: dialect.Settings) -> Sheet:
@@ -119,8 +122,9 @@ def _json(content: str) -> Sheet:
         raise ValueError(problems[0])
     records = [value if isinstance(value, dict) else {} for _, value in rows]
     names = dict.fromkeys(name for record in records for name in record)
-    columns = {name: _array([record.get(name) for record in records]) for name in names}
-    return Sheet(_flat(columns), np.array([line for line, _ in rows], np.int64), problems)
+    lines = np.array([line for line, _ in rows], np.int64)
+    columns = {name: _array(name, [record.get(name) for record in records], lines) for name in names}
+    return Sheet(_flat(columns), lines, problems)
 
 
 def _parsed(line: str) -> Any:
@@ -130,10 +134,13 @@ def _parsed(line: str) -> Any:
         return error
 
 
-def _array(values: Sequence[Any]) -> Any:
+def _array(name: str, values: Sequence[Any], lines: Array) -> Any:
     """Values that share no type are given as JSON text."""
     pa = cells.arrow()
     try:
         return cells.whole(pa.array(values))
     except (pa.ArrowException, OverflowError):
+        words = [n for n, value in enumerate(values) if isinstance(value, str)]
+        if words and any(isinstance(value, int | float) for value in values):
+            _warn_of_text(name, lines[words[0]], values[words[0]])
         return pa.array([v if v is None or isinstance(v, str) else json.dumps(v) for v in values], pa.large_string())
