@@ -93,7 +93,8 @@ def test_compressed_formats_are_decoded_to_their_end(decode, tmp_path, name, cod
     path = encode(tmp_path / name, codec, np.concatenate([STEREO // 4, STEREO * 0]), muxer, **rate_control)
     wav = write_wav(tmp_path / "a.wav", STEREO)
     sounds = [sound for sound, _ in decode(path, wav, path, downmix=True)]
-    assert_same(sounds[::2], [by_ffmpeg(path).mean(axis=1)] * 2, 1e-4)
+    length = 2 * len(STEREO) + 1024 if name == "a.m4a" else None  # as it states: with the lead-in, without padding
+    assert_same(sounds[::2], [by_ffmpeg(path).mean(axis=1)[:length]] * 2, 1e-4)
 
 
 def test_resampling_while_decoding_is_close_to_soxr(decode, data):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ from pipeflow_operators.audio.common import GivesRate
 from pipeflow_operators.codecs.audio.sound import MAX_SAMPLES, SoundDecoding
 from pipeflow_operators.readers import encodings, listing
 from pipeflow_operators.storage import FileSet, Index, Paths, StoredDataset, StoredSource, display
+
+_TRANSCRIPT = re.compile(rb'"text"\s*:\s*"((?:[^"\\]|\\.)*)"')
 
 
 class Utterances(StoredDataset):
@@ -69,7 +72,7 @@ class NemoReader(StoredSource, GivesRate):
 
     def open(self) -> Utterances:
         manifests = self.storage.expand(self.manifests, ("*.json", "*.jsonl"))
-        indexes = storage.file_indexes(self.storage, ("nemo", 2, self.encoding), manifests, self._index)
+        indexes = storage.file_indexes(self.storage, ("nemo", 3, self.encoding), manifests, self._index)
         for manifest, index in zip(manifests, indexes, strict=True):
             if index["guessed"]:
                 encodings.warn(manifest)
@@ -86,6 +89,10 @@ class NemoReader(StoredSource, GivesRate):
     def _index(self, manifest: str) -> Index:
         names, seconds, texts = [], [], []
         content, guessed = listing.read_text(self.storage, manifest, self.encoding)
+        if guessed:  # the transcripts decide, since a file's name may be any bytes
+            transcripts = b"".join(_TRANSCRIPT.findall(self.storage.read_bytes(manifest)))
+            if not transcripts.isascii() and encodings.detected(transcripts) == "utf_8":
+                content, guessed = listing.read_text(self.storage, manifest, "utf_8")
         for place, entry in _entries(content, display(manifest)):
             try:
                 name, text = _string(entry, "audio_filepath", None), _string(entry, "text", "")

@@ -7,40 +7,30 @@ from typing import Any, cast
 
 import numpy as np
 
-from pipeflow.custom import Row, helper, log, record
+from pipeflow.custom import Row, helper, log
 from pipeflow.custom.kernels import Kernel, array_at, task
 from pipeflow.errors import import_extra
 from pipeflow.native.foreign import INT, LONG, POINTER, Library, address_of, c_function, callback
 from pipeflow.types import Array
 from pipeflow_operators.codecs.audio import flac
+from pipeflow_operators.codecs.audio.survey import FOREIGN, SOUND, fetch, judge, run_up
 
-# A sound is `size` bytes at `data`, unless `path` is the address of a zero-terminated one.
-SOUND = record(
-    **dict.fromkeys(("path", "data", "size", "position", "descriptor", "callbacks", "verdict"), np.int64),
-    **dict.fromkeys(("first", "count", "target", "downmix"), np.int64),  # what `reading` decodes
-    info=record(frames=np.int64, **dict.fromkeys(("rate", "channels", "format", "sections", "seekable"), np.int32)),
-)
-FOREIGN, READABLE, CUT_SHORT = range(3)  # the verdicts of `inspect`
 SCRATCH = 1 << 16
 
-_READ_MODE, _CONTAINER_MASK, _MPEG = 0x10, 0x0FFF0000, 0x230000
+_READ_MODE = 0x10
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # opening a named pipe would otherwise hang
 _SEEK_SET, _SEEK_CUR, _SEEK_END = os.SEEK_SET, os.SEEK_CUR, os.SEEK_END
-_RIFF, _ID3, _XING, _INFO = (int.from_bytes(tag) for tag in (b"RIFF", b"ID3", b"Xing", b"Info"))
-_UNKNOWN_RIFF_SIZE = 0x7FFF0000  # or more: what programs put when they write to a pipe
-_HEAD = 64
 
 _library = Library()
 _sf_open = _library.function("sf_open_virtual", POINTER, POINTER, INT, POINTER, POINTER)
 _sf_seek = _library.function("sf_seek", LONG, POINTER, LONG, INT)
 _sf_floats = _library.function("sf_readf_float", LONG, POINTER, POINTER, LONG)
 _sf_doubles = _library.function("sf_readf_double", LONG, POINTER, POINTER, LONG)
+_sf_error = _library.function("sf_error", INT, POINTER)
 _sf_close = _library.function("sf_close", INT, POINTER)
 _open = c_function("open", INT, POINTER, INT)
 _lseek = c_function("lseek", LONG, INT, LONG, INT)
-_pread = c_function("pread", LONG, INT, POINTER, LONG, LONG)
 _close = c_function("close", INT, INT)
-_copy = c_function("memmove", POINTER, POINTER, POINTER, LONG)
 
 
 @functools.cache
@@ -85,17 +75,8 @@ def _seek(offset: int, whence: int, sound: Row) -> int:
 
 @callback(np.int64, np.int64, SOUND)
 def _read(target: int, count: int, sound: Row) -> int:
-    count = _fetch(sound, sound.position, count, target)
+    count = fetch(sound, sound.position, count, target)
     sound.position += count
-    return count
-
-
-@helper
-def _fetch(sound: Row, start: int, count: int, target: int) -> int:
-    count = max(min(count, sound.size - start), 0)
-    if sound.path:
-        return int(max(_pread(sound.descriptor, target, count, start), 0))
-    _copy(target, sound.data + start, count)
     return count
 
 
@@ -117,46 +98,18 @@ def _end(sound: Row, handle: int) -> None:
         _close(sound.descriptor)
 
 
-@helper
-def _number(head: Array, start: int, count: int, step: int, bits: int) -> int:
-    value = 0
-    for n in range(count):
-        value = value << bits | int(head[start + n * step])
-    return value
-
-
-@helper
-def _judge(sound: Row, scratch: int) -> int:
-    head = array_at(scratch, _HEAD, np.uint8)
-    head[:] = 0
-    _fetch(sound, 0, _HEAD, scratch)
-    # libsndfile takes whatever is left of a WAV file. Some writers count the first 8 bytes too.
-    if _number(head, 0, 4, 1, 8) == _RIFF and sound.size < _number(head, 7, 4, -1, 8) < _UNKNOWN_RIFF_SIZE:
-        return CUT_SHORT
-    if sound.info.format & _CONTAINER_MASK != _MPEG:
-        return READABLE if 0 <= sound.info.frames < 2**62 else FOREIGN  # a stream may not know its length
-    # Unless an MP3's first frame gives the length, libsndfile guesses it and stops there.
-    if _number(head, 0, 3, 1, 8) == _ID3:
-        _fetch(sound, 10 + _number(head, 6, 4, 1, 7), _HEAD, scratch)
-    for start in range(_HEAD - 3):
-        tag = _number(head, start, 4, 1, 8)
-        if tag in (_XING, _INFO):
-            return READABLE
-    return FOREIGN
-
-
 @task(SOUND)
 def inspect(sound: Row, scratch: int) -> bool:
     """Fill in `info` and `verdict`. Nothing stays open, so no batch size or cancellation can exhaust descriptors."""
     handle = _begin(sound)
-    sound.verdict = _judge(sound, scratch) if handle else FOREIGN
+    sound.verdict = judge(sound, scratch) if handle else FOREIGN
     _end(sound, handle)
     return True
 
 
 @functools.cache
 def reading(dtype: np.dtype[Any]) -> Kernel:
-    """A task that decodes the `READABLE` sounds to float32 or float64."""
+    """A task that decodes the sounds that are not `FOREIGN` to float32 or float64."""
     read, scalar, itemsize = _sf_floats if dtype == np.float32 else _sf_doubles, dtype.type, dtype.itemsize
 
     @helper
@@ -165,7 +118,7 @@ def reading(dtype: np.dtype[Any]) -> Kernel:
         block, target = array_at(scratch, SCRATCH // itemsize, scalar), array_at(sound.target, sound.count, scalar)
         while done < sound.count:
             count = read(handle, scratch, min(len(block) // channels, sound.count - done))
-            if count <= 0:
+            if count <= 0 or _sf_error(handle):
                 break
             for n in range(count):
                 total = scalar(0)
@@ -175,9 +128,21 @@ def reading(dtype: np.dtype[Any]) -> Kernel:
             done += count
         return done
 
+    @helper
+    def move_to_first(sound: Row, handle: int, scratch: int) -> bool:
+        at = max(sound.first - run_up(sound), 0) if sound.info.seekable else 0
+        if at and _sf_seek(handle, at, _SEEK_SET) != at:
+            return False
+        while at < sound.first:
+            count = read(handle, scratch, min(SCRATCH // itemsize // sound.info.channels, sound.first - at))
+            if count <= 0:
+                return False
+            at += count
+        return True
+
     @task(SOUND)
     def decode(sound: Row, scratch: int) -> bool:
-        if sound.verdict != READABLE or not sound.count:
+        if sound.verdict == FOREIGN or not sound.count:
             return True
         channels, done = sound.info.channels, 0
         if channels == 1 and not (sound.path or sound.first):
@@ -186,9 +151,10 @@ def reading(dtype: np.dtype[Any]) -> Kernel:
                 return True
         handle = _begin(sound)
         unchanged = handle and sound.info.channels == channels  # the output was sized by the first look
-        if unchanged and (not sound.first or _sf_seek(handle, sound.first, _SEEK_SET) == sound.first):
+        if unchanged and move_to_first(sound, handle, scratch):
             mixes = sound.downmix and channels > 1
             done = read_mixed(sound, handle, scratch) if mixes else read(handle, sound.target, sound.count)
+            done *= _sf_error(handle) == 0  # a FLAC frame with a wrong checksum is read as silence
         _end(sound, handle)
         return bool(done == sound.count)
 

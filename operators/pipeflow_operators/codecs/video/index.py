@@ -11,7 +11,7 @@ import numpy as np
 from pipeflow.custom import record
 from pipeflow.types import Array
 from pipeflow_operators.codecs.video.container import open_container
-from pipeflow_operators.codecs.video.ending import is_cut_short
+from pipeflow_operators.codecs.video.framing import find_damage
 
 # In the order of decoding. `frame` is -1 for a packet that shows none, and `position` where FFmpeg does not know it.
 PACKET = record(pts=np.int64, dts=np.int64, position=np.int64, size=np.int32, frame=np.int32, key=bool, hidden=bool)
@@ -82,7 +82,8 @@ def build_index(opener: Opener, max_pixels: int) -> VideoIndex:
     packets["frame"][order] = np.arange(len(order))
     stamps = np.sort(packets["pts"][order])
     times = (stamps - stamps[0]) * tick if stamps[0] != NO_TIME else np.arange(len(order)) / rate
-    return VideoIndex(packets, times, *map(np.array, (size, depth, timed, is_cut_short(opener()))))
+    with open(source, "rb") if isinstance(source := opener(), str) else source as file:
+        return VideoIndex(packets, times, *map(np.array, (size, depth, timed, find_damage(file).cut_short)))
 
 
 def _describe(packet: Any) -> tuple[Any, ...]:
