@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from pipeflow import Loader, SampleError, SampleWarning, fn, pipeline_def
-from pipeflow_operators.codecs.video import cursor
-from pipeflow_operators.readers.video import dataset
+from pipeflow_operators.codecs.video import cursor, videos
 from qa.support.conformance import assert_same, run_on
 from qa.support.datasets.media import moving_picture, write_video
 
@@ -131,8 +130,8 @@ def test_neighbouring_clips_share_one_pass(made, fed):
 
 
 def test_an_index_is_built_once_and_again_when_the_file_changes(epoch, tmp_path, monkeypatch):
-    built, build = [], dataset.build_index
-    monkeypatch.setattr(dataset, "build_index", lambda *given: built.append(1) or build(*given))
+    built, build = [], videos.build_index
+    monkeypatch.setattr(videos, "build_index", lambda *given: built.append(1) or build(*given))
     path = write_video(tmp_path / "a.mp4", FRAMES[:8])
     assert [len(epoch(lambda n=n: fn.readers.video(filenames=path, sequence_length=n))) for n in (2, 4)] == [4, 2]
     assert len(built) == 1

@@ -1,7 +1,5 @@
 """From frame numbers to FHWC pixels."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +9,16 @@ from pipeflow.custom import Spec
 from pipeflow.errors import import_extra
 from pipeflow.types import Array
 from pipeflow_operators.arguments import one_of, whole
-from pipeflow_operators.codecs.video.cursor import Cursor
+from pipeflow_operators.codecs.video.cursor import Cursor, damaged
+from pipeflow_operators.codecs.video.index import VideoIndex
 
 MAX_FRAMES, MAX_PIXELS = 10_000, 1_000_000_000
 FILLED = -1  # the number of a frame of `fill_value`
 CLIP = Spec(np.dtype(np.uint8), 4, "FHWC")
 
 _PAD_MODES = ("none", "constant", "edge", "repeat", "reflect_1001", "symmetric", "reflect_101", "reflect")
+_WORTH_CROPPING = 100_000  # pixels that need not be converted
+_COLUMNS = 32  # that swscale converts at a time
 _CAREFUL = 0x2 | 0x2000 | 0x40000  # swscale's BILINEAR, FULL_CHR_H_INT and ACCURATE_RND
 
 
@@ -28,6 +29,7 @@ class ClipFormat:
     max_frames: int
     max_pixels: int
     interpolate_chroma: bool = False
+    adjust_orientation: bool = True
     ycbcr: bool = False
 
     def __post_init__(self) -> None:
@@ -45,11 +47,15 @@ class ClipFormat:
         if frames > self.max_frames:
             raise ValueError(f"the clip has {frames:,} frames; the limit, max_frames, is {self.max_frames:,}")
 
-    def shape(self, frames: int, size: Array) -> tuple[int, ...]:
-        height, width = size.tolist()
+    def check(self, numbers: Array, index: VideoIndex) -> None:
+        """Fail a clip that is too large, or that has a frame which is known to be damaged."""
+        frames, (height, width) = len(numbers), index.size
         if frames * height * width > self.max_pixels:
             raise ValueError(f"the clip has {frames} frames of {width}x{height}; max_pixels is {self.max_pixels:,}")
-        return frames, height, width, 3
+        if numbers.max(initial=0) >= len(index):
+            raise ValueError("the video has changed since it was listed")
+        if (bad := index.broken[numbers] & (numbers != FILLED)).any():
+            raise damaged(numbers[bad][0])
 
     def padded(self, numbers: Array, count: int) -> Array:
         """The frames to show for numbers that may lie outside a video of `count`."""
@@ -64,20 +70,43 @@ class ClipFormat:
         period = max(2 * (count - 1 + doubled), 1)
         return np.asarray(np.minimum(numbers % period, period - doubled - numbers % period))
 
-    def fill(self, cursor: Cursor, clips: Sequence[tuple[Array, Array]]) -> None:
-        """Decode into clips of one video, each given as its frame numbers and its pixels. A frame is decoded once."""
-        targets = defaultdict(list)
-        for numbers, pixels in clips:
-            for number, target in zip(numbers.tolist(), pixels, strict=True):
-                targets[number].append(target)
-        for target in targets.pop(FILLED, ()):
-            target[...] = self.fill_value
-        height, width = cursor.index.size.tolist()
-        conversion: dict[str, Any] = {"format": "yuv444p" if self.ycbcr else "rgb24", "threads": 1}
-        if self.interpolate_chroma:
-            conversion["interpolation"] = _CAREFUL
-        numbers_wanted = sorted(targets)
-        for number, frame in zip(numbers_wanted, cursor.frames(numbers_wanted), strict=True):
-            pixels = cursor.reformatter.reformat(frame, width, height, **conversion).to_ndarray()
-            for target in targets[number]:
-                target[...] = pixels.transpose(1, 2, 0) if self.ycbcr else pixels
+    def convert(self, cursor: Cursor, frame: Any, box: tuple[int, int, int, int]) -> Array:
+        """The HWC pixels from a top to a bottom and from a left to a right."""
+        (height, width), (top, bottom, left, right) = cursor.index.size, box
+        if height * width - (bottom - top) * (right - left) > _WORTH_CROPPING and self._may_crop(frame, height, width):
+            y, x = top & -2, left & -_COLUMNS
+            frame = _cropped(frame, y, bottom + bottom % 2, x, min(right + -right % _COLUMNS, width))
+            height, width, top, bottom, left, right = (
+                frame.height,
+                frame.width,
+                top - y,
+                bottom - y,
+                left - x,
+                right - x,
+            )
+        format, method = "yuv444p" if self.ycbcr else "rgb24", _CAREFUL if self.interpolate_chroma else None
+        pixels = cursor.reformatter.reformat(frame, width, height, format, interpolation=method, threads=1).to_ndarray()
+        return np.asarray(pixels.transpose(1, 2, 0) if self.ycbcr else pixels)[top:bottom, left:right]
+
+    def _may_crop(self, frame: Any, height: int, width: int) -> bool:
+        """Whether each pixel's colour comes from its own samples alone."""
+        is_plain = frame.format.name in ("yuv420p", "yuvj420p") and not frame.interlaced_frame
+        is_even = (frame.height, frame.width) == (height, width) and height % 2 == width % 2 == 0
+        return is_plain and is_even and not (self.ycbcr or self.interpolate_chroma)
+
+
+def _cropped(frame: Any, top: int, bottom: int, left: int, right: int) -> Any:
+    part = type(frame)(right - left, bottom - top, frame.format.name)
+    part.colorspace, part.color_range = frame.colorspace, frame.color_range
+    for source, target, n in zip(frame.planes, part.planes, (1, 2, 2), strict=True):
+        _rows(target)[:, : target.width] = _rows(source)[top // n : bottom // n, left // n : right // n]
+    return part
+
+
+def _rows(plane: Any) -> Array:
+    return np.frombuffer(plane, np.uint8).reshape(plane.height, plane.line_size)
+
+
+def spread(count: int, frames: int) -> Array:
+    """Numbers that lie evenly from the first of some frames to the last."""
+    return np.floor(np.linspace(0, frames - 1, count) + 0.5).astype(np.int64)

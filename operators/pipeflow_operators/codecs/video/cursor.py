@@ -4,16 +4,23 @@ import contextlib
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from pipeflow_operators.codecs.video.index import NO_TIME, Opener, VideoIndex, open_video
+from pipeflow_operators.codecs.video.index import Opener, VideoIndex, checksum, open_video
+from pipeflow_operators.codecs.video.packets import NO_TIME, packets_of
+
+_I_FRAME = 1  # AV_PICTURE_TYPE_I
 
 
 class _Lost(ValueError):
     """The file does not give what its index says."""
+
+
+def damaged(number: int) -> ValueError:
+    return _Lost(f"frame {number} cannot be decoded: the video is cut short or damaged")
 
 
 class Cursor:
@@ -27,15 +34,19 @@ class Cursor:
 
         self.index = index
         self.reformatter = av.video.reformatter.VideoReformatter()
-        self._opener, self._max_pixels, self._errors = opener, max_pixels, (_Lost, av.FFmpegError)
-        self._invalid_data = av.InvalidDataError
-        self._shows, self._sizes = index.packets["frame"], index.packets["size"]
+        self._opener, self._max_pixels, self._av_error = opener, max_pixels, av.FFmpegError
+        self._shows, self._sizes, self._disposable = (index.packets[name] for name in ("frame", "size", "disposable"))
         self._container: Any = None
-        self._may_skip = self._skipping = False
         self._packets: Iterator[Any] = iter(())
         self._ready: deque[tuple[int, Any]] = deque()  # decoded, and not yet asked for
+        self._failed: list[int] = []  # the packets since the last seek that the decoder refused or patched up
         self._fed = 0  # the number of the next packet
+        self._out = -1  # the last frame that the decoder gave
         self._next = len(index)  # the first frame that is still to be had without seeking
+        self._last_given = -1
+        self._drained = False
+        self._wanted: set[int] = set()
+        self._end = self._skips_before = 0  # as `_run` sets them
 
     def close(self) -> None:
         self._next, self._packets = len(self.index), iter(())
@@ -46,71 +57,100 @@ class Cursor:
 
     def reaches(self, frame: int) -> bool:
         """Whether decoding on is the quickest way to a frame."""
-        return self._next <= frame and bool(self.index.start_of[frame] <= self._fed)
+        return not self._drained and self._next <= frame and self.index.start_of.item(frame) <= self._fed
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
         """PyAV's frames, for ascending numbers."""
-        wanted = set(numbers)
-        for number in numbers:
-            try:
-                yield self._find(number, wanted, numbers[-1])
-            except self._errors:  # a key frame need not be a place to start from; the file's start always is
-                self._rewind()
-                yield self._decode_to(number, wanted, numbers[-1])
+        starts, ends = self.index.start_of[numbers], np.maximum.accumulate(self.index.packet_of[numbers])
+        firsts = [0, *(np.flatnonzero(starts[1:] > ends[:-1] + 1) + 1).tolist()]  # each needs a seek
+        # A caller that goes on from where it stopped will probably do so again.
+        goes_on = self._last_given < numbers[0] and starts[0] <= self.index.packet_of[max(self._last_given, 0)] + 1
+        goes_on, self._last_given = goes_on and (self._last_given >= 0 or numbers[0] == 0), numbers[-1]
+        for first, end in itertools.pairwise([*firsts, len(numbers)]):
+            # Draining gives at once the frames that the decoder holds back, but then it cannot go on.
+            drains = self.index.facts["timed"] and not (goes_on and end == len(numbers))
+            yield from self._run(numbers[first:end], ends.item(end - 1) + 1 if drains else len(self._shows))
 
-    def _find(self, number: int, wanted: set[int], last: int) -> Any:
-        if not self.reaches(number):
-            start = int(self.index.start_of[number])
-            self._move_to(start)
-            if start:
-                key = self._decode_to(int(self.index.packets["frame"][start]), wanted, last)
-                if not key.key_frame and key.pict_type != 1:  # AV_PICTURE_TYPE_I
-                    raise _Lost
-                if self._next > number:
-                    return key
-        return self._decode_to(number, wanted, last)
-
-    def _decode_to(self, number: int, wanted: set[int], last: int) -> Any:
-        while True:
-            while self._ready:
-                shown, frame = self._ready.popleft()
-                if shown == number:
-                    self._next = number + 1
-                    return frame
-                if shown > number:
-                    raise _Lost(f"frame {number} cannot be decoded: the video is damaged")
-            if self._fed > len(self._shows):
-                raise _Lost(f"frame {number} cannot be decoded: the video is cut short or damaged")
-            self._feed(number, wanted, last)
-
-    def _feed(self, number: int, wanted: set[int], last: int) -> None:
-        packet, shows = None, number
-        if self._fed < len(self._shows):
-            packet, shows = next(self._packets, None), self._shows.item(self._fed)
-            if packet is None or packet.is_corrupt or packet.size != self._sizes.item(self._fed):
-                raise _Lost(f"frame {number} cannot be read: the video is cut short or damaged, or has changed")
-            packet.pts = self._fed
-            if (skip := self._may_skip and 0 <= shows < last and shows not in wanted) != self._skipping:
-                self._decoder.skip_frame, self._skipping = "NONREF" if skip else "DEFAULT", skip
-        self._fed += 1
+    def _run(self, numbers: Sequence[int], end: int) -> Iterator[Any]:
+        """No packet from `end` on is decoded."""
+        self._wanted, self._end, given = set(numbers), end, 0
+        self._skips_before = numbers[-1] if end == len(self._shows) else len(self.index)  # the next call may want more
         try:
-            for frame in self._decoder.decode(packet):
-                if frame.pts is not None:
-                    self._ready.append((self._shows.item(frame.pts), frame))
-        except self._invalid_data:
-            if shows >= 0:  # a packet that showed nothing when the index was made may fail now as it did then
+            if not self.reaches(numbers[0]):
+                self._start_at(self.index.start_of.item(numbers[0]))
+            for number in numbers:
+                yield self._decode_to(number)
+                given += 1
+        except (_Lost, self._av_error):  # a key frame need not be a place to start from; the file's start always is
+            self._rewind()
+            self._skips_before = 0
+            yield from map(self._decode_to, numbers[given:])
+
+    def _start_at(self, start: int) -> None:
+        self._move_to(start)
+        if start:
+            key, expected = self._peek(self._next), self.index.packets["checksum"].item(start)
+            # A decoder may need more than the key frame, such as a palette from the first packet.
+            if checksum(key) != expected if expected else not key.key_frame and key.pict_type != _I_FRAME:
+                raise _Lost
+
+    def _peek(self, number: int) -> Any:
+        while self._out < number and not self._drained:
+            self._ready.clear()
+            self._feed()
+        while self._ready and self._ready[0][0] < number:
+            self._ready.popleft()
+        if not self._ready or self._ready[0][0] != number:
+            raise damaged(number)
+        return self._ready[0][1]
+
+    def _decode_to(self, number: int) -> Any:
+        frame, own = self._peek(number), self.index.packet_of.item(number)
+        while self._out < self.index.horizon.item(own) and not self._drained:  # a later frame that it needs may be bad
+            self._feed()
+        start = self.index.start_of.item(number)
+        for packet in self._failed:
+            is_needed = not self._disposable[packet] and self._shows[packet] >= self._shows[start]
+            if packet == own or (start <= packet < own and is_needed):
+                raise damaged(number)
+        self._next = number + 1
+        return frame
+
+    def _feed(self) -> None:
+        """Give the decoder the next packet that it needs, or drain it."""
+        packet = None
+        while packet is None and self._fed < self._end:
+            packet, number = next(self._packets, None), self._fed
+            if packet is None or packet.size != self._sizes.item(number):
+                raise _Lost("the video cannot be read: it is cut short or damaged, or has changed")
+            packet.pts, self._fed = number, number + 1
+            shown = self._shows.item(number)
+            if self._disposable.item(number) and 0 <= shown < self._skips_before and shown not in self._wanted:
+                packet = None
+        self._drained = packet is None
+        try:
+            frames = self._decoder.decode(packet)
+        except self._av_error as error:
+            if isinstance(error, MemoryError):
                 raise
+            self._failed += [number] if packet is not None else []
+            return
+        for frame in frames:
+            if frame.pts is not None and (shown := self._shows.item(frame.pts)) >= 0:
+                self._ready.append((shown, frame))
+                self._out = shown
+                if frame.is_corrupt:
+                    self._failed.append(frame.pts)
 
     def _rewind(self) -> None:
         self.close()
         # Such a file's header and our index say all that is needed, so FFmpeg is kept from decoding to find out.
-        options = {"probesize": "32", "codec_whitelist": "none"} if self.index.timed else {}
+        options = {"probesize": "32", "codec_whitelist": "none"} if self.index.facts["timed"] else {}
         self._container, self._stream = open_video(self._opener(), self._max_pixels, **options)
         self._decoder = self._stream.codec_context
-        self._decoder.reorder_depth = int(self.index.reorder_depth)
-        # In H.264 no frame depends on one that is marked as no reference. In HEVC, higher temporal layers may.
-        self._may_skip, self._skipping = self._decoder.name == "h264", False
-        self._packets, self._fed, self._next = self._demux(), 0, 0
+        self._decoder.reorder_depth = int(self.index.facts["reorder_depth"])
+        self._packets = packets_of(self._stream)
+        self._stand_at(0)
 
     def _move_to(self, start: int) -> None:
         """Make `start` the next packet, with an empty decoder."""
@@ -120,16 +160,20 @@ class Cursor:
         if (start or not fresh) and not self._seek(self.index.packets[start]):
             self._rewind()
             deque(itertools.islice(self._packets, start), 0)
+        self._stand_at(start)
+
+    def _stand_at(self, start: int) -> None:
         self._ready.clear()
-        self._fed, self._next = start, 0 if not start else int(self.index.packets["frame"][start])
+        self._failed, self._out, self._drained = [], -1, False
+        self._fed, self._next = start, self._shows.item(start) if start else 0
 
     def _seek(self, key: np.void) -> bool:
         # Some formats seek by one time and some by the other, and some land early or late.
         times = {int(key["pts"]), int(key["dts"])} - {NO_TIME} if key["position"] >= 0 else set()
         for time in sorted(times, reverse=True):
-            with contextlib.suppress(*self._errors):
+            with contextlib.suppress(self._av_error):
                 self._container.seek(time, stream=self._stream)
-                packets = self._demux()
+                packets = packets_of(self._stream)
                 packet = next((each for each in packets if (each.pos or 0) >= key["position"]), None)
                 if packet is not None and (packet.pos, packet.size) == (key["position"], key["size"]):
                     self._decoder.flush_buffers()
@@ -137,25 +181,17 @@ class Cursor:
                     return True
         return False
 
-    def _demux(self) -> Iterator[Any]:
-        return (packet for packet in self._container.demux(self._stream) if packet.size)
-
 
 class Cursors:
     """The videos that are kept open between clips: at most `limit`, beside the one that each worker is using."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._idle: list[tuple[int, Cursor]] = []  # the most recently used last
+        self._idle: list[tuple[Hashable, Cursor]] = []  # the most recently used last
         self._lock = threading.Lock()
 
-    def indexes(self) -> dict[int, VideoIndex]:
-        """Those that are in memory, by video."""
-        with self._lock:
-            return {video: cursor.index for video, cursor in self._idle}
-
     @contextlib.contextmanager
-    def borrow(self, video: int, frame: int, make: Callable[[], Cursor]) -> Iterator[Cursor]:
+    def borrow(self, video: Hashable, frame: int, make: Callable[[], Cursor]) -> Iterator[Cursor]:
         with self._lock:
             own = [entry for entry in self._idle if entry[0] == video]
             if entry := max(own, key=lambda entry: entry[1].reaches(frame), default=None):
@@ -173,5 +209,7 @@ class Cursors:
             surplus[1].close()
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop()[1].close()
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for _, cursor in idle:
+            cursor.close()

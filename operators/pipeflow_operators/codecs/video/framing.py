@@ -1,5 +1,6 @@
 """Where a container's chain of parts is broken. FFmpeg passes over a hole, and takes an early end for the real one."""
 
+import functools
 import os
 import re
 import zlib
@@ -14,6 +15,8 @@ _ZEROS = bytes(4)
 _MATROSKA, _SEGMENT, _CLUSTER = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
 # Matroska's IDs for what lies beside clusters, and in them.
 _ELEMENT = re.compile(rb"[\x10-\x1f]...|[\xa0\xa3\xa7\xab\xaf\xbf\xe7\xec]|\x58\x54", re.DOTALL)
+_ASF, _ASF_DATA, _ASF_PACKET = b"\x30\x26\xb2\x75", b"\x36\x26\xb2\x75", b"\x82\0\0"
+_ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _BOXES_WITH_MEDIA = (b"mdat", b"moov", b"moof")
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
@@ -39,7 +42,8 @@ def find_damage(file: BinaryIO) -> Damage:
 
 
 def _walk(file: BinaryIO, size: int, measure: Callable[[bytes, BinaryIO], Part], mark: re.Pattern[bytes]) -> Damage:
-    holes, position, promised, previous = [], 0, 0, Part(0)
+    holes: list[int] = []
+    position, promised, previous = 0, 0, Part(0)
     while position < size:
         part = measure(_read(file, position, _HEAD), file)
         if part.length and position + part.length <= size:
@@ -119,7 +123,23 @@ def _pack(head: bytes, file: BinaryIO) -> Part:
     return Part(lengths.get(head[3], 6 + int.from_bytes(head[4:6])))
 
 
-def ogg_page(head: bytes, file: BinaryIO) -> Part:
+def _object(head: bytes, file: BinaryIO) -> Part:
+    """ASF's data is a list of packets, all of a size that its header states."""
+    length = int.from_bytes(head[16:24], "little")
+    if head.startswith(_ASF_PACKET):
+        return Part(_asf_packet_size(file))
+    if head.startswith(_ASF_DATA):
+        return Part(50, length)
+    return Part(length * (24 <= length < 2**32), 0, False)
+
+
+@functools.lru_cache(maxsize=1)
+def _asf_packet_size(file: BinaryIO) -> int:
+    header = _read(file, 0, min(int.from_bytes(_read(file, 16, 8), "little"), 1 << 24))
+    return int.from_bytes(header.partition(_ASF_PROPERTIES)[2][76:80], "little")
+
+
+def _page(head: bytes, file: BinaryIO) -> Part:
     if not head.startswith(b"OggS") or len(head) < 27:
         return Part(0)
     page = head + file.read(max(27 + head[26] - len(head), 0))
@@ -140,7 +160,8 @@ _CONTAINERS: list[tuple[bytes, Callable[[bytes, BinaryIO], Part], bytes]] = [
     (rb"RIFF....AVI ", _chunk, rb"0\d(dc|db|wb)...\0"),
     (rb"FLV\x01", _tag, rb"\x09[\0-\x0f]......\0\0\0[\x12-\x27]"),
     (rb"\0\0\x01\xba", _pack, rb"\0\0\x01[\xb9\xba]"),
-    (rb"OggS", ogg_page, rb"OggS\0"),
+    (re.escape(_ASF), _object, rb"\x82\0\0.\x5d"),
+    (rb"OggS", _page, rb"OggS\0"),
     (rb"(G.{187}){2}G", lambda head, file: Part(188 * (head[:1] == b"G")), rb"(G.{187}){2}G"),
     (rb"(....G.{187}){2}", lambda head, file: Part(192 * (head[4:5] == b"G")), rb"(....G.{187}){2}....G"),
 ]

@@ -8,17 +8,19 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeflow import types
-from pipeflow.custom import Spec, operator
+from pipeflow.custom import Spec, emit_reader, operator, take_options
 from pipeflow.types import Array, DALIImageType, DataType, as_dtype
 from pipeflow_operators import storage
 from pipeflow_operators.arguments import one_of, whole
 from pipeflow_operators.audio.common import converted
-from pipeflow_operators.codecs.video.clips import CLIP, MAX_FRAMES, MAX_PIXELS, ClipFormat
+from pipeflow_operators.codecs.video.clips import MAX_FRAMES, MAX_PIXELS, ClipFormat
+from pipeflow_operators.codecs.video.videos import Videos
+from pipeflow_operators.decoders.frames import decode_frames
 from pipeflow_operators.image.geometry.normalize import crop_mirror_normalize
 from pipeflow_operators.image.geometry.resampling import RESAMPLING_HINTS
 from pipeflow_operators.image.geometry.resize import resize
 from pipeflow_operators.readers import encodings, listing
-from pipeflow_operators.readers.video.dataset import Clips, Sampling, Videos
+from pipeflow_operators.readers.video.dataset import Clips, Sampling, find_spans
 from pipeflow_operators.readers.video.listing import ROUNDINGS, Part, read_parts
 from pipeflow_operators.storage import PathLike, Paths, StoredSource
 
@@ -39,13 +41,11 @@ class VideoReader(StoredSource):
     rounding: str
     sampling: Sampling
     format: ClipFormat
-    max_open: int
-
-    uploads = True
+    videos: Videos
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        """The clip, its label, its first frame's number, and all its frames' numbers and times."""
-        return CLIP, *[Spec(np.dtype(np.int32), 1)] * 3, Spec(np.dtype(np.float64), 1)
+        """A clip's path, its label, its first frame's number, and all its frames' numbers and times."""
+        return Spec(np.dtype(np.uint8), 1), *[Spec(np.dtype(np.int32), 1)] * 3, Spec(np.dtype(np.float64), 1)
 
     def open(self) -> Clips:
         parts = [part._replace(path=storage.absolute(part.path)) for part in self.listed]
@@ -58,9 +58,8 @@ class VideoReader(StoredSource):
             root = storage.absolute(self.root)
             names, labels, classes = listing.scan_folders(root, _PATTERNS, ["*"], False, self.storage)
             parts = [Part(storage.join(root, name), label) for name, label in zip(names, labels, strict=True)]
-        videos = Videos(self.storage, self.format.max_pixels)
-        spans = videos.spans(parts, self.in_frames, self.rounding)
-        clips = Clips(videos, parts, spans, self.sampling, self.format, self.max_open)
+        spans = find_spans(self.videos, parts, self.in_frames, self.rounding)
+        clips = Clips(self.videos, parts, spans, self.sampling, self.format)
         clips.class_names = classes
         return clips
 
@@ -96,6 +95,7 @@ def video(
     dtype: DataType = types.UINT8,
     normalized: bool = False,
     interpolate_chroma: bool = False,
+    adjust_orientation: bool = True,
     max_frames: int = MAX_FRAMES,
     max_pixels: int = MAX_PIXELS,
     max_open_videos: int = 16,
@@ -133,6 +133,7 @@ def video(
         dtype: UINT8 or FLOAT.
         normalized: With FLOAT, give values from 0 to 1.
         interpolate_chroma: As for `decoders.video`.
+        adjust_orientation: Turn the frames upright, if the file says how.
         max_frames: The limit on `sequence_length`.
         max_pixels: A clip with more pixels, in all its frames, fails.
         max_open_videos: How many videos stay open for later clips, beside those being decoded.
@@ -150,6 +151,7 @@ def video(
     length, stride = whole("sequence_length", sequence_length), whole("stride", stride)
     step = length * stride if step == -1 else whole("step", step)
     rounding = "start_down_end_up" if file_list_include_preceding_frame else file_list_rounding
+    store, device = take_options(storage.Storage, options), options.pop("device", None) or "cpu"
     reader = VideoReader(
         storage.path_list("file_root", file_root)[0] if file_root else None,
         storage.path_list("file_list", file_list)[0] if file_list else None,
@@ -159,14 +161,18 @@ def video(
         one_of("file_list_format", file_list_format, ("timestamps", "frames")) == "frames" or file_list_frame_num,
         one_of("file_list_rounding", rounding, ROUNDINGS),
         Sampling(length, stride, step, pad_mode != "none", bool(uniform_sample)),
-        ClipFormat(pad_mode, fill_value, max_frames, max_pixels, bool(interpolate_chroma), ycbcr),
-        whole("max_open_videos", max_open_videos, 0),
+        ClipFormat(
+            pad_mode, fill_value, max_frames, max_pixels, bool(interpolate_chroma), bool(adjust_orientation), ycbcr
+        ),
+        Videos(store, max_pixels, whole("max_open_videos", max_open_videos, 0)),
+        storage=store,
     )
     reader.format.check_length(length)
-    clips, *others = storage.emit_stored(reader, **options)
+    paths, *others = emit_reader(reader, **options)
+    clips = decode_frames(reader.videos, reader.format, others[2], paths).to(device)
     clips = crop_mirror_normalize(clips, std=255, output_layout="FHWC") if normalized else converted(clips, dtype)
     wanted = filenames is None or labels is not None, numbering in ("scalar", True), numbering == "sequence"
-    kept = [node for node, given in zip(others, (*wanted, enable_timestamps), strict=True) if given]
+    kept = [node.to(device) for node, given in zip(others, (*wanted, enable_timestamps), strict=True) if given]
     return (clips, *kept) if kept else clips
 
 

@@ -1,0 +1,98 @@
+"""What a video packet's own bytes tell: whether other frames need it, and whether zeros have overwritten it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeflow.custom import record
+from pipeflow.types import Array
+
+NO_TIME = np.iinfo(np.int64).min
+# In the order of decoding. `frame` is -1 for a packet that shows none, and `position` where FFmpeg does not know it.
+# No other frame needs a `disposable` one. `checksum` is that of a key frame's pixels, or 0 if they were not decoded.
+PACKET = record(
+    **dict.fromkeys(("pts", "dts", "position"), np.int64),
+    **dict.fromkeys(("size", "frame"), np.int32),
+    checksum=np.uint32,
+    **dict.fromkeys(("key", "hidden", "disposable", "damaged", "reconfigures"), bool),
+)
+
+_NEEDED = -1  # in place of the temporal layer of a picture that its own layer does not refer to
+_START_CODE = re.compile(rb"\0\0\x01(?=(..))", re.DOTALL)
+_BLANK, _LONG_BLANK = bytes(16), bytes(256)
+_NOT_STUFFING = re.compile(rb"\0{16}[^\0\x01]")  # zeros are allowed only before a start code
+_WITH_START_CODES = ("h264", "hevc", "mpeg4", "mpeg2video", "mpeg1video", "vc1")
+_DENSE = ("av1", "vp8", "vp9", "theora", "wmv1", "wmv2", "wmv3", "msmpeg4v2", "msmpeg4v3", "flv1", "h263")
+_NEVER_BLANK = (*_WITH_START_CODES, *_DENSE, "mjpeg", "prores")
+
+
+def describe_packets(stream: Any) -> Array:
+    codec, setup = stream.codec_context.codec.canonical_name, stream.codec_context.extradata or b""
+    has_units = codec in ("h264", "hevc")
+    # MP4 and Matroska put its length before each unit, where other containers have a start code.
+    width = (
+        setup[at] % 4 + 1
+        if has_units and setup[:1] == b"\1" and (at := 21 if codec == "hevc" else 4) < len(setup)
+        else 0
+    )
+    rows, layers, ends_blank, top = [], [], [], 0
+    for packet in packets_of(stream):
+        data, layer = bytes(packet), _NEEDED
+        damaged = packet.is_corrupt or (codec in _NEVER_BLANK and len(data) > len(_BLANK) and not data.strip(b"\0"))
+        damaged |= data.startswith(_BLANK) and codec in _NEVER_BLANK and (codec not in _WITH_START_CODES or width > 0)
+        if has_units:
+            heads = _heads(data, width) if width else _START_CODE.findall(data)
+            damaged |= heads is None
+            layer, highest = _layers(codec, heads or [])
+            top = max(top, highest)
+        if codec in _WITH_START_CODES and not width:
+            damaged |= _BLANK in data and bool(_NOT_STUFFING.search(data))
+        elif codec in _DENSE:
+            damaged |= _LONG_BLANK in data
+        pts, dts = (NO_TIME if time is None else time for time in (packet.pts, packet.dts))
+        position, key = -1 if packet.pos is None else packet.pos, packet.is_keyframe
+        reconfigures = key and packet.has_sidedata("new_extradata")
+        rows.append((pts, dts, position, len(data), -1, 0, key, packet.is_discard, False, damaged, reconfigures))
+        layers.append(layer)
+        ends_blank.append(data.endswith(_BLANK))
+    packets, blank = np.array(rows, PACKET), np.array(ends_blank, bool)
+    packets["disposable"] = np.equal(layers, top)
+    if packets["damaged"].all():  # some programs write start codes into MP4, and FFmpeg copes
+        packets["damaged"] = packets["disposable"] = False
+    elif codec in _NEVER_BLANK and 10 * blank[:-1][~packets["damaged"][:-1]].sum() < len(blank):  # or zeros are padding
+        packets["damaged"] |= blank & np.append(packets["damaged"][1:], width > 0 or codec in ("mpeg4", "mjpeg"))
+    return packets
+
+
+def packets_of(stream: Any) -> Iterator[Any]:
+    """Up to the end, or to damage that FFmpeg cannot get past."""
+    import av
+
+    try:
+        yield from (packet for packet in stream.container.demux(stream) if packet.size)
+    except av.InvalidDataError:
+        return
+
+
+def _heads(data: bytes, width: int) -> list[bytes] | None:
+    """The first two bytes of each unit, or None if the units do not add up or hold zeros, which both codecs forbid."""
+    heads, at, end = [], 0, len(data.rstrip(b"\0"))
+    while at + width < end:
+        start = at + width
+        at = start + int.from_bytes(data[at:start])
+        if not start < at <= len(data) or _BLANK in data[start:at].rstrip(b"\0"):
+            return None
+        heads.append(data[start : start + 2].ljust(2, b"\0"))
+    return heads
+
+
+def _layers(codec: str, heads: list[bytes]) -> tuple[int, int]:
+    """A packet's temporal layer if that layer has no need of it, and its layer in any case."""
+    if codec == "h264":  # neither a reference nor the end of a sequence
+        return 0 if heads and not any(head[0] >> 5 or head[0] in (10, 11) for head in heads) else _NEEDED, 0
+    kinds, layer = [head[0] >> 1 for head in heads], max((head[1] % 8 - 1 for head in heads), default=0)
+    # The even kinds up to 14 are such pictures; 35 and those from 38 to 40 are delimiters, filler and remarks.
+    unneeded = all((kind <= 14 and kind % 2 == 0) or kind in (35, 38, 39, 40) for kind in kinds)
+    return layer if heads and unneeded else _NEEDED, layer

@@ -1,0 +1,107 @@
+"""What is kept of videos from one sample to the next: their indexes, on disk and in memory, and open files."""
+
+import contextlib
+import io
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from pipeflow.errors import import_extra
+from pipeflow.types import Array
+from pipeflow_operators.codecs.video.cursor import Cursor, Cursors
+from pipeflow_operators.codecs.video.index import Opener, VideoIndex, build_index
+from pipeflow_operators.storage import Index, Storage, display, file_indexes, is_url
+
+INDEX_VERSION = 3
+
+_FRAMES_IN_MEMORY = 2_000_000  # of indexes, at about 80 bytes each
+_FRAMES_FOR_OVERHEAD = 50
+
+
+class Videos:
+    """A video is known by its absolute path or URL. One that comes as `data` is known by any name for those bytes."""
+
+    def __init__(self, storage: Storage, max_pixels: int, max_open: int) -> None:
+        self.storage, self.max_pixels, self._max_open = storage, max_pixels, max_open
+        self._by_process: dict[int, _Memory] = {}  # a forked child must not move in its parent's files
+
+    def __repr__(self) -> str:
+        return "Videos()"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_by_process": {}}
+
+    @property
+    def _memory(self) -> "_Memory":
+        return self._by_process.get(pid := os.getpid()) or self._by_process.setdefault(pid, _Memory(self._max_open))
+
+    def index(self, name: str, data: Array | None = None) -> VideoIndex:
+        if data is not None:
+            return self._memory.index(name, lambda: build_index(self._opener(name, data), self.max_pixels))
+        return self._memory.index((name, self.storage.stamp(name)), lambda: self._load(name))
+
+    def cursor(self, name: str, data: Array | None, index: VideoIndex, frame: int) -> AbstractContextManager[Cursor]:
+        """The best placed for a frame."""
+
+        def make() -> Cursor:
+            return Cursor(self._opener(name, data), index, self.max_pixels)
+
+        return self._memory.cursors.borrow(index, frame, make) if data is None else contextlib.closing(make())
+
+    def close(self) -> None:
+        self._memory.cursors.close()
+
+    def stored(self, paths: Sequence[str]) -> list[Index]:
+        """The fields of each file's index, or the `error` that making it met."""
+        return file_indexes(self.storage, ("video", INDEX_VERSION, self.max_pixels), paths, self._build)
+
+    def _load(self, path: str) -> VideoIndex:
+        (stored,) = self.stored([path])
+        if "error" in stored:
+            raise ValueError(str(stored["error"]))
+        return VideoIndex(**stored)
+
+    def _build(self, path: str) -> Index:
+        av = import_extra("av", "formats")
+        try:
+            index = build_index(self._opener(path, None), self.max_pixels)
+        except (ValueError, av.FFmpegError) as error:
+            if isinstance(error, OSError | MemoryError):  # these may pass, so they are not remembered
+                raise
+            return {"error": np.array(display(str(error)))}
+        return {"packets": index.packets, "times": index.times, "facts": index.facts}
+
+    def _opener(self, name: str, data: Array | None) -> Opener:
+        contents = None if data is None else data.tobytes()
+
+        def opened() -> str | BinaryIO:
+            if contents is not None:
+                return io.BytesIO(contents)
+            return self.storage.open(name) if is_url(name) else name
+
+        return opened
+
+
+class _Memory:
+    def __init__(self, max_open: int) -> None:
+        self.cursors = Cursors(max_open)
+        self._indexes: OrderedDict[Hashable, VideoIndex] = OrderedDict()  # the most recently used last
+        self._frames, self._lock = 0, threading.Lock()
+
+    def index(self, key: Hashable, make: Callable[[], VideoIndex]) -> VideoIndex:
+        with self._lock:
+            if key in self._indexes:
+                self._indexes.move_to_end(key)
+                return self._indexes[key]
+        made = make()
+        with self._lock:
+            if (index := self._indexes.setdefault(key, made)) is made:
+                self._frames += len(made) + _FRAMES_FOR_OVERHEAD
+            while self._frames > _FRAMES_IN_MEMORY and len(self._indexes) > 1:
+                self._frames -= len(self._indexes.popitem(last=False)[1]) + _FRAMES_FOR_OVERHEAD
+        return index

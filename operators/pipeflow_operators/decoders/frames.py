@@ -1,0 +1,106 @@
+"""Numbered frames of videos to pixels, for the video decoder and the video readers."""
+
+import contextlib
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeflow.custom import Context, DataNode, Decoder, HostPixels, Ragged, Spec, Window, emit
+from pipeflow.types import Array
+from pipeflow_operators.codecs.video.clips import CLIP, FILLED, ClipFormat
+from pipeflow_operators.codecs.video.index import VideoIndex
+from pipeflow_operators.codecs.video.videos import Videos
+
+
+@dataclass(frozen=True, eq=False)
+class _Clip:
+    sample: int
+    first_row: int
+    numbers: Array
+    name: str
+    data: Array | None
+    index: VideoIndex
+
+
+@dataclass(frozen=True)
+class DecodeFrames(Decoder):
+    """The inputs are a clip's frame numbers, its video's name, and perhaps the video's bytes.
+
+    Shapes and regions have a row for each frame, and one for a clip without any.
+    """
+
+    videos: Videos
+    format: ClipFormat
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return CLIP
+
+    def inspect(self, ctx: Context, *inputs: Ragged) -> tuple[Array, Array]:
+        shapes, orientations = np.full((ctx.size, 3), 3), np.ones(ctx.size, np.int64)
+        for clip in self._clips(ctx, *inputs):
+            rows = slice(clip.first_row, clip.first_row + max(len(clip.numbers), 1))
+            shapes[rows, :2] = clip.index.size
+            orientations[rows] = clip.index.facts["orientation"] if self.format.adjust_orientation else 1
+        return shapes, orientations
+
+    def decode_cpu(self, ctx: Context, region: Window, *inputs: Ragged) -> HostPixels:
+        pixels = ctx.allocate(np.c_[region.size, np.full(len(region.size), 3)], np.uint8, on_gpu=False)
+        boxes = np.c_[region.start, region.start + region.size][:, [0, 2, 1, 3]].tolist()
+        # Clips that are decoded from the same key frame share the work.
+        groups = defaultdict(list)
+        for clip in self._clips(ctx, *inputs):
+            groups[clip.name, int(clip.index.start_of[clip.numbers.clip(0)[:1]].sum())].append(clip)
+        led_by = {clips[0].sample: clips for clips in groups.values()}
+
+        def decode(leader: int) -> None:
+            ctx.per_thread(self.videos, lambda: contextlib.closing(self.videos))
+            clips = led_by[leader]
+            with contextlib.suppress(*[Exception] * (len(clips) > 1)):
+                return self._fill(clips, boxes, pixels)
+            for clip in clips:  # so that only the clips that need a damaged frame fail
+                try:
+                    self._fill([clip], boxes, pixels)
+                except Exception as error:
+                    ctx.fail(clip.sample, error)
+
+        ctx.map(decode, led_by)
+        return HostPixels(pixels.addresses, np.zeros(len(boxes), bool), 3 * region.size[:, 1], (), 0, pixels)
+
+    def _clips(self, ctx: Context, numbers: Ragged, names: Ragged, encoded: Ragged | None = None) -> list[_Clip]:
+        clips, first_row = [], 0
+        for row in range(ctx.size) if ctx.owners is None else np.flatnonzero(np.diff(ctx.owners, prepend=-1)).tolist():
+            name, data = os.fsdecode(names[row].tobytes()), None if encoded is None else encoded[row]
+            try:
+                clips.append(_Clip(row, first_row, numbers[row], name, data, index := self.videos.index(name, data)))
+                self.format.check(numbers[row], index)
+            except Exception as error:
+                ctx.fail(row, error)
+            first_row += max(len(numbers[row]), 1)
+        ctx.stop_at_failures()
+        return clips
+
+    def _fill(self, clips: list[_Clip], boxes: list[Any], pixels: Ragged) -> None:
+        """Decode clips of one video. A frame is decoded once, and converted once for each region of it."""
+        rows_of = defaultdict(list)
+        for clip in clips:
+            for row, number in enumerate(clip.numbers.tolist(), clip.first_row):
+                rows_of[number].append(row)
+        for row in rows_of.pop(FILLED, ()):
+            pixels[row][...] = self.format.fill_value
+        if not (numbers := sorted(rows_of)):
+            return
+        with self.videos.cursor(clips[0].name, clips[0].data, clips[0].index, numbers[0]) as cursor:
+            for number, frame in zip(numbers, cursor.frames(numbers), strict=True):
+                converted = {}
+                for row in rows_of[number]:
+                    if (target := pixels[row]).size:
+                        if (box := tuple(boxes[row])) not in converted:
+                            converted[box] = self.format.convert(cursor, frame, box)
+                        target[...] = converted[box]
+
+
+def decode_frames(videos: Videos, format: ClipFormat, *inputs: DataNode, name: str | None = None) -> DataNode:
+    return emit(DecodeFrames(videos, format), *inputs, device="cpu", name=name)
