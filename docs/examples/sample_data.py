@@ -113,7 +113,36 @@ def volumes(root, rng):
         np.save(root / f"case_{n:02}_y.npy", mask)
 
 
-KINDS = {kind.__name__: kind for kind in (images, clips, digits, speech, coco, volumes)}
+def robot(root, rng):
+    """steps.parquet and CAMERA/*.mp4: an arm's tip wanders, seen from above and from the side, 10 times a second.
+
+    Each video holds two episodes. A row has its time in its episode, that episode's start, and the videos' paths.
+    """
+    import av
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rows = []
+    for number in range(2):
+        places = 0.5 + 0.35 * np.sin(np.arange(60)[:, None] * rng.uniform(0.2, 0.5, 3) + rng.uniform(0, 6, 3))
+        videos = {camera: root.resolve() / camera / f"{number}.mp4" for camera in ("top", "side")}
+        for path, axes in zip(videos.values(), ([0, 1], [0, 2]), strict=True):
+            path.parent.mkdir(exist_ok=True)
+            with av.open(path, "w") as file:
+                stream = file.add_stream("libx264", rate=10, width=96, height=96, options={"g": "2"}, thread_count=1)
+                for place in places:
+                    image, tip = Image.new("RGB", (96, 96)), 96 * place[axes]
+                    ImageDraw.Draw(image).ellipse([*tip - 5, *tip + 5], "white")
+                    file.mux(stream.encode(av.VideoFrame.from_image(image)))
+                file.mux(stream.encode())
+        for n, place in enumerate(places):
+            action = places[min(n + 1, 59)] - place
+            row = {"timestamp": n % 30 / 10, "episode_start": n // 30 * 3.0, "state": place, "action": action}
+            rows.append(row | {camera: str(path) for camera, path in videos.items()})
+    pq.write_table(pa.Table.from_pylist(rows), root / "steps.parquet")
+
+
+KINDS = {kind.__name__: kind for kind in (images, clips, digits, speech, coco, volumes, robot)}
 
 
 def make(kind, root=None):

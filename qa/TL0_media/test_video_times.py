@@ -183,3 +183,14 @@ def test_a_palette_outlasts_a_seek(by_path, tmp_path, name, codec):
     assert sequential(path)[5].min() == 40
     for chosen in [4, 5], [8]:
         assert_same(by_path(path, frames=chosen), [sequential(path)[chosen]])
+
+
+def test_several_views_of_one_clip(epoch, tmp_path):
+    path = write_video(tmp_path / "a.mp4", [moving_picture(n) for n in range(6)])
+
+    def graph():
+        clip = fn.readers.video(filenames=path, sequence_length=3)
+        return tuple(fn.crop(clip, crop=(10, 12), crop_pos_x=at, crop_pos_y=at) for at in (0, 1))
+
+    for views, frames in zip(epoch(graph), np.split(sequential(path), 2), strict=True):
+        assert_same(views, [frames[:, :10, :12], frames[:, -10:, -12:]])

@@ -4,12 +4,15 @@ import argparse
 import importlib
 import math
 import re
+import subprocess
+import sys
 import tempfile
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from html import escape
 from pathlib import Path
 
+from qa.support import DATA
 from qa.support.race import race
 from qa.TL2_jobs import inputs, scripts
 
@@ -42,6 +45,19 @@ JOBS = {
 def peer(runner, **arguments):
     """Imported late, so that pipeflow's and DALI's processes are without torch."""
     return getattr(importlib.import_module("qa.TL2_jobs.peers"), runner)(**arguments)
+
+
+@cache
+def can_run(name):
+    """SPDL decodes with the system's FFmpeg libraries, which a fresh machine lacks."""
+    if name != "SPDL":
+        return True
+    trial = f"import spdl.io; spdl.io.demux_video({str(DATA / 'video' / 'cfr.mov')!r})"
+    result = subprocess.run([sys.executable, "-c", trial], capture_output=True, text=True)
+    if result.returncode:
+        cause = (result.stderr.strip().splitlines() or ["it crashed"])[-1]
+        print(f"SPDL is left out. It needs the system's FFmpeg libraries, as from `apt install ffmpeg`: {cause}")
+    return not result.returncode
 
 
 def entrants(job, common):
@@ -82,15 +98,15 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--write", type=Path, metavar="DOCS", help="update performance.md and jobs.svg in this folder")
     options = parser.parse_args()
+    chosen = {name: job for name, job in JOBS.items() if re.search(options.only, name)}
+    jobs = {name: replace(job, peers=tuple(filter(can_run, job.peers))) for name, job in chosen.items()}
     lines = [
         "| Job | pipeflow | DALI | Other peers | Decoding alone | Speed-up | Goal |",
         "|---|--:|--:|---|--:|--:|--:|",
     ]
     print(*lines, sep="\n")
     speedups, missed = {}, False
-    for name, job in JOBS.items():
-        if not re.search(options.only, name):
-            continue
+    for name, job in jobs.items():
         with tempfile.TemporaryDirectory() as folder:
             common = {"root": job.make_data(Path(folder)), "threads": options.threads, "batch_size": job.batch_size}
             rates = {

@@ -237,7 +237,7 @@ def _number_frames(packets: Array, order: Array, tick: float, rate: float, lost:
     steps[near[:-1]] = (np.rint(gaps / (np.median(gaps) or 1 / rate)) - 1).clip(0)[near[:-1]]
     steps[steps > _MOST_LOST] = 0
     if not steps.any() and 0 < lost <= _MOST_LOST:
-        steps[min(np.count_nonzero(order <= damaged[0]), len(steps)) - 1] = lost
+        steps[min(int(np.count_nonzero(order <= damaged[0])), len(steps)) - 1] = lost
         times = (np.r_[0, np.cumsum(steps + 1)]) / rate
     numbers = np.r_[0, np.cumsum(steps + 1)]
     return numbers, np.interp(np.arange(numbers[-1] + 1), numbers, times)

@@ -58,7 +58,7 @@ def describe_packets(stream: Any) -> Array:
         layers.append(layer)
         ends_blank.append(data.endswith(_BLANK))
     packets, blank = np.array(rows, PACKET), np.array(ends_blank, bool)
-    packets["disposable"] = np.equal(layers, top)
+    packets["disposable"] = np.equal(layers, top) & ~packets["damaged"]
     if packets["damaged"].all():  # some programs write start codes into MP4, and FFmpeg copes
         packets["damaged"] = packets["disposable"] = False
     elif codec in _NEVER_BLANK and 10 * blank[:-1][~packets["damaged"][:-1]].sum() < len(blank):  # or zeros are padding

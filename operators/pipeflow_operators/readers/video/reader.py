@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeflow import types
-from pipeflow.custom import Spec, emit_reader, operator, take_options
+from pipeflow.custom import DeviceName, Spec, emit_reader, operator, take_options
 from pipeflow.types import Array, DALIImageType, DataType, as_dtype
 from pipeflow_operators import storage
 from pipeflow_operators.arguments import one_of, whole
@@ -151,7 +151,8 @@ def video(
     length, stride = whole("sequence_length", sequence_length), whole("stride", stride)
     step = length * stride if step == -1 else whole("step", step)
     rounding = "start_down_end_up" if file_list_include_preceding_frame else file_list_rounding
-    store, device = take_options(storage.Storage, options), options.pop("device", None) or "cpu"
+    store = take_options(storage.Storage, options)
+    device: DeviceName = options.pop("device", None) or "cpu"
     reader = VideoReader(
         storage.path_list("file_root", file_root)[0] if file_root else None,
         storage.path_list("file_list", file_list)[0] if file_list else None,
