@@ -193,3 +193,19 @@ def test_the_lost_end_of_a_video_is_reported(epoch, tmp_path, name, muxer):
     for options in ({}, {"frames": [30], "pad_mode": "edge"}, {"end_frame": 30}):
         with pytest.raises(SampleError, match="cut short"):
             decoded(**options)
+
+
+@pytest.mark.parametrize("options", [{"g": "2"}, {"codec": "libx265", "x265-params": f"{HEVC}:keyint=2:open-gop=0"}])
+def test_a_video_that_could_reorder_but_does_not_is_indexed_without_decoding(tmp_path, options):
+    path = write_video(tmp_path / "a.mp4", FRAMES, **options)
+    assert videos.build_index(lambda: str(path), 10**6).facts["timed"]
+
+
+@pytest.mark.parametrize("name", ["h264.mp4", "hevc-open.mp4"])
+def test_times_that_ignore_the_reordering_are_not_believed(epoch, made, tmp_path, name):
+    with av.open(str(made(name))) as source, av.open(str(path := tmp_path / name), "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for n, packet in enumerate(packet for packet in source.demux(video=0) if packet.size):
+            packet.pts, packet.dts, packet.stream = n * packet.duration, n * packet.duration, stream
+            target.mux(packet)
+    assert_exact(epoch, path, checksums(sequential(made(name))), 1, sequence_length=2, step=1, random_shuffle=True)

@@ -164,7 +164,8 @@ def _order_by_time(packets: Array, reorder_depth: int) -> Array | None:
     order = np.argsort(times, kind="stable")
     if not len(order) or order[0] != 0 or not packets["key"][0] or times[0] == NO_TIME or packets["reconfigures"].any():
         return None
-    if not np.diff(times[order]).all() or (reorder_depth and (np.diff(order) == 1).all()) or packets["hidden"].all():
+    ignores_reordering = reorder_depth and (np.diff(order) == 1).all() and packets["may_overtake"].any()
+    if not np.diff(times[order]).all() or ignores_reordering or packets["hidden"].all():
         return None
     return np.asarray(order[~packets["hidden"][order]])
 

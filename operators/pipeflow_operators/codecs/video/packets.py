@@ -16,7 +16,7 @@ PACKET = record(
     **dict.fromkeys(("pts", "dts", "position"), np.int64),
     **dict.fromkeys(("size", "frame"), np.int32),
     checksum=np.uint32,
-    **dict.fromkeys(("key", "hidden", "disposable", "damaged", "reconfigures"), bool),
+    **dict.fromkeys(("key", "hidden", "disposable", "damaged", "reconfigures", "may_overtake"), bool),
 )
 
 _NEEDED = -1  # in place of the temporal layer of a picture that its own layer does not refer to
@@ -37,16 +37,16 @@ def describe_packets(stream: Any) -> Array:
         if has_units and setup[:1] == b"\1" and (at := 21 if codec == "hevc" else 4) < len(setup)
         else 0
     )
-    rows, layers, ends_blank, top = [], [], [], 0
+    rows, layers, ends_blank, top, after_key = [], [], [], 0, False
     for packet in packets_of(stream):
-        data, layer = bytes(packet), _NEEDED
+        data, layer, overtakes = bytes(packet), _NEEDED, True
         damaged = packet.is_corrupt or (codec in _NEVER_BLANK and len(data) > len(_BLANK) and not data.strip(b"\0"))
         damaged |= data.startswith(_BLANK) and codec in _NEVER_BLANK and (codec not in _WITH_START_CODES or width > 0)
         if has_units:
             heads = _heads(data, width) if width else _START_CODE.findall(data)
             damaged |= heads is None
             layer, highest = _layers(codec, heads or [])
-            top = max(top, highest)
+            top, overtakes = max(top, highest), _may_overtake(codec, heads or [], after_key)
         if codec in _WITH_START_CODES and not width:
             damaged |= _BLANK in data and bool(_NOT_STUFFING.search(data))
         elif codec in _DENSE:
@@ -54,8 +54,11 @@ def describe_packets(stream: Any) -> Array:
         pts, dts = (NO_TIME if time is None else time for time in (packet.pts, packet.dts))
         position, key = -1 if packet.pos is None else packet.pos, packet.is_keyframe
         reconfigures = key and packet.has_sidedata("new_extradata")
-        rows.append((pts, dts, position, len(data), -1, 0, key, packet.is_discard, False, damaged, reconfigures))
+        rows.append(
+            (pts, dts, position, len(data), -1, 0, key, packet.is_discard, False, damaged, reconfigures, overtakes)
+        )
         layers.append(layer)
+        after_key = key
         ends_blank.append(data.endswith(_BLANK))
     packets, blank = np.array(rows, PACKET), np.array(ends_blank, bool)
     packets["disposable"] = np.equal(layers, top) & ~packets["damaged"]
@@ -86,6 +89,13 @@ def _heads(data: bytes, width: int) -> list[bytes] | None:
             return None
         heads.append(data[start : start + 2].ljust(2, b"\0"))
     return heads
+
+
+def _may_overtake(codec: str, heads: list[bytes], after_key: bool) -> bool:
+    """Whether a picture may be shown before one that is decoded earlier."""
+    if codec == "h264":  # a B slice, by the two codes for its type
+        return any(head[0] % 32 == 1 and (head[1] >> 4 == 0b1010 or head[1] >> 2 == 0b100111) for head in heads)
+    return any(head[0] >> 1 in range(6 if after_key else 0, 10) for head in heads)  # 6 to 9 lead a key frame
 
 
 def _layers(codec: str, heads: list[bytes]) -> tuple[int, int]:
