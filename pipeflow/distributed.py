@@ -22,6 +22,7 @@ def _mpi(name: str, prefix: str) -> _Launcher:
 # Innermost first: torchrun and mpirun may themselves have been started by srun.
 _LAUNCHERS = (
     _Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", shares_cores=True),
+    _Launcher("DeepSpeed", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE", shares_cores=True),
     _Launcher("Paddle", "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK", "PADDLE_LOCAL_SIZE", True),
     _mpi("Open MPI", "OMPI_COMM_WORLD"),
     _mpi("MVAPICH", "MV2_COMM_WORLD"),
@@ -47,7 +48,9 @@ class World:
 
     @property
     def device_id(self) -> int:
-        """This rank's GPU: its local rank, or 0 where the launcher shows each rank only its own."""
+        """This rank's GPU: the one that Paddle selects, else its local rank, or 0 if it is shown only its own."""
+        if self.launcher == "Paddle" and (selected := os.environ.get("FLAGS_selected_gpus", "")).isdecimal():  # noqa: SIM112
+            return int(selected)
         visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
         return self.local_rank % len(visible) if visible else self.local_rank
 
@@ -76,7 +79,8 @@ def share_of_cores(allowed: int, machine: int, quota: float) -> int:
     launcher = next(filter(_local_size, _LAUNCHERS), _LAUNCHERS[-1])
     if not launcher.shares_cores and (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
         return max(1, min(allowed, int(granted)))
-    shared = min(allowed if launcher.shares_cores else machine, quota)
+    bound = launcher.name == "DeepSpeed" and os.environ.get("OMP_NUM_THREADS") == str(allowed)  # --bind_cores_to_rank
+    shared = min(allowed if launcher.shares_cores and not bound else machine, quota)
     return max(1, min(allowed, int(shared // (_local_size(launcher) or 1))))
 
 

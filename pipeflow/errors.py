@@ -8,7 +8,10 @@ from typing import Any
 
 
 class PipeflowError(Exception):
-    """The base of pipeflow's exceptions."""
+    """The base of pipeflow's exceptions. Their text has escapes for whatever could steer a terminal."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class GraphError(PipeflowError, ValueError, TypeError):
@@ -17,6 +20,9 @@ class GraphError(PipeflowError, ValueError, TypeError):
 
 class DatasetError(PipeflowError, ValueError):
     """A reader cannot list its samples."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # one line, because a name in it may hold a line break
 
 
 class StateError(PipeflowError, ValueError):
@@ -49,6 +55,13 @@ class SampleError(PipeflowError, RuntimeError):
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.source, self.index, self.epoch, self.operator, self.location, self.reason
         return SampleError, arguments, vars(self)
+
+
+class DataWarning(UserWarning):
+    """Something in a data set is odd, or was left out. The names in its text are escaped as in `DatasetError`."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class SampleWarning(UserWarning):

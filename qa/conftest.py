@@ -1,3 +1,6 @@
+import os
+import re
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -8,6 +11,33 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+# In CI, and in a run that a test has started, nobody reads the list of skips. So only these may occur there.
+SKIPS_ARE_FAILURES = os.environ.get("CI") == "true" or "PYTEST_CURRENT_TEST" in os.environ
+EXPECTED_SKIPS = (
+    "no GPU is usable|there is a GPU|expect CUDA to refuse",
+    "mount namespaces|no network namespace|file system has no holes",
+    "there is no test data|needs the shared",
+    "its example reads no file",
+)
+
+
+def _judged(report):
+    if SKIPS_ARE_FAILURES and report.skipped and not hasattr(report, "wasxfail"):
+        *_, reason = report.longrepr
+        if not re.search("|".join(EXPECTED_SKIPS), reason):
+            report.outcome, report.longrepr = "failed", f"{reason}, which is not among EXPECTED_SKIPS in qa/conftest.py"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _judged((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _judged((yield))
 
 
 @pytest.fixture(scope="session")

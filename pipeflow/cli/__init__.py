@@ -17,6 +17,7 @@ _COMMANDS = {
     "profile": ("scripts", "run a pipeline, and show where its time goes"),
     "preview": ("scripts", "draw a few samples after each operator"),
     "explain": ("scripts", "show the stages of a pipeline"),
+    "warm": ("scripts", "compile a pipeline's kernels into the cache, as when building an image"),
     "iobench": ("iobench", "find out whether a storage system can feed your accelerators"),
 }
 

@@ -1,4 +1,4 @@
-"""`pipeflow profile`, `preview` and `explain`: a pipeline from the user's script."""
+"""`pipeflow profile`, `preview`, `explain` and `warm`: a pipeline from the user's script."""
 
 import argparse
 import ast
@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import itertools
 import math
+import os
 import runpy
 import sys
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from typing import Any
 from PIL import Image
 
 from pipeflow import PipeflowError, Pipeline
+from pipeflow.core.cache import cache_root
+from pipeflow.native.cache import processor
 from pipeflow.pipeline import SETTINGS
 
 
@@ -30,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             "--output", type=_new_picture, default="preview.png", metavar="FILE", help="(default: preview.png)"
         )
+    elif command == "warm":
+        parser.epilog = (
+            "Kernels are made for this processor. For a cache that serves all x86 processors with AVX2, set "
+            "NUMBA_CPU_NAME=x86-64-v3 and NUMBA_CPU_FEATURES='' both here and where it is used."
+        )
     else:
         parser.add_argument("--format", choices=("text", "dot", "mermaid"), default="text")
 
@@ -43,9 +51,21 @@ def run(options: argparse.Namespace) -> int:
         elif options.command == "preview":
             pipe.preview(options.samples).save(options.output)
             print(f"wrote {options.output}")
+        elif options.command == "warm":
+            _warm(pipe)
         else:
             print(pipe.explain(options.format))
     return 0
+
+
+def _warm(pipe: Pipeline) -> None:
+    folder = cache_root() / "kernels"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PipeflowError(f"{folder} cannot be written. Set PIPEFLOW_CACHE_DIR to a folder that can")
+    pipe.run()  # not only a build, because some kernels are chosen by the data
+    print(f"the kernels for {processor()[1]} are in {folder}")
 
 
 def _pipeline(target: str, words: list[str]) -> Pipeline:

@@ -11,6 +11,8 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -154,6 +156,7 @@ class _Worker:
 def serve(socket: int, memory: int) -> None:
     """The worker's side. It ends when the parent does."""
     connection, function = Connection(socket), None
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     with contextlib.suppress(EOFError, OSError):
         pickled = connection.recv_bytes()
         while True:
@@ -170,6 +173,13 @@ def serve(socket: int, memory: int) -> None:
             _transfer(os.pwritev, memory, views)
             sys.stdout.flush()  # the process will be killed, not asked to leave
             connection.send((message, list(map(len, views))))
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot stop its workers, and one that is in a slow call does not notice by itself."""
+    while os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
+    os._exit(1)
 
 
 def _transfer(move: Callable[..., int], file: int, views: list[memoryview]) -> None:

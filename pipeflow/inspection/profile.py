@@ -9,23 +9,30 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 from pipeflow.errors import printable
-from pipeflow.graph.node import Graph
+from pipeflow.graph.node import Graph, Node
 from pipeflow.inspection.explain import stage_name
 from pipeflow.runtime.counters import PHASES, Counters, Span
+from pipeflow.runtime.streamed import Streamed
 from pipeflow.runtime.workers import usable_cores
+
+Calls: TypeAlias = Literal["", "source", "in turn", "per batch"]
 
 _FOR_STORAGE = "keep a local copy of the data, shuffle in blocks, or raise prefetch_queue_depth"
 _FOR_CORES = "give it cores that other processes do not use, and keep busy Python threads out of this one"
+_FOR_DECODING = (
+    "store the data in a form that decodes faster; images also have cache_size= and reduced_scale=True, "
+    "and videos gain from more key frames"
+)
 _REMEDIES = {
-    "read": "use fewer and larger files, such as WebDataset or TFRecord shards",
-    "decode": "store the data in a format that decodes faster",
+    "read": "use fewer and larger files, such as WebDataset shards; videos gain from smaller frames and more key frames",
+    "decode": _FOR_DECODING,
     "process": "give it less data, as by cropping before it, or move it to the GPU",
     "transfer": "move less data, as by uploading uint8 and normalising on the GPU",
 }
-_FOR_IMAGES = "keep decoded images with cache_size=, or shrink large JPEGs with reduced_scale=True"
-_FOR_VIDEO = "encode the videos smaller or with more key frames"
+_FOR_PYTHON = "write it with Numba or built-in operators"
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Stage:
     blocked: float  # in the stage, but not running
     output_bytes: float
     tallies: Mapping[str, int] = field(default_factory=dict, hash=False)  # sums over all batches; see `Context.tally`
+    calls: Calls = ""  # how it calls the user's code, where that limits what more threads can do
 
     @property
     def cpu(self) -> float:
@@ -76,7 +84,9 @@ class Profile:
             means = {key: total / runs for key, total in (sums | {"output_bytes": counters.output_bytes[node]}).items()}
             own = {label: count for (stage, label), count in tallies if stage is node}
             reads = node.operator.phase == "read"
-            stages.append(Stage(stage_name(node), node.origin.location, reads, **means, tallies=own))
+            stages.append(
+                Stage(stage_name(node), node.origin.location, reads, **means, tallies=own, calls=_calls(node))
+            )
         seconds, ready = counters.last - counters.first, counters.ready / counters.batches
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         totals = counters.batches, counters.samples, seconds, counters.waited / seconds
@@ -95,30 +105,48 @@ class Profile:
         """One sentence that names the bottleneck and the remedy."""
         if self.waiting < 0.05:
             return f"The pipeline keeps up: your loop waits {self.waiting:.0%} of the time, so tune the loop instead."
-        period, cpu = self.seconds / self.batches, sum(stage.cpu for stage in self.stages)
-        top, idle, python, planner = (
-            max(self.stages, key=attrgetter(measure)) for measure in ("cpu", "blocked", "python", "planning")
-        )
-        if cpu < period / 2 and idle.blocked > period / 2:
-            cause = f"{idle.name} mostly waits instead of computing"
-            remedy = _FOR_STORAGE if idle.reads else "raise num_threads, so that its waits overlap"
-            if idle.decode + idle.process - idle.python > idle.cpu / 2 and not idle.reads:  # kernels wait for nothing
-                cause, remedy = f"{idle.name} is kept from running", _FOR_CORES
-        elif python.python > cpu / 2 and self.threads > 1 and cpu < 1.3 * period:
-            cause = f"{python.name} runs Python for each sample, which one thread at a time can do"
-            remedy = "give it parallel=True" if python.reads else "write it with Numba or built-in operators"
-        elif sum(stage.planning for stage in self.stages) > cpu / 2:
-            cause, remedy = f"most CPU time is Python work per batch, above all in {planner.name}", "use larger batches"
-        else:
-            phase = max(PHASES, key=lambda phase: getattr(top, phase))
-            cause = f"the {phase} phase of {top.name} takes {getattr(top, phase) / cpu:.0%} of the CPU time"
-            more = f"raise num_threads to {usable_cores()}" if self.threads < usable_cores() else "add cores"
-            images, video = (
-                phase == "decode" and "decoders.image" in top.name,
-                phase != "process" and ".video" in top.name,
-            )
-            remedy = f"{more}, or {_FOR_VIDEO if video else _FOR_IMAGES if images else _REMEDIES[phase]}"
+        cause, remedy = self._bottleneck()
         return f"The bottleneck is that {cause}: {remedy}."
+
+    def _total(self, measure: str) -> float:
+        return float(sum(getattr(stage, measure) for stage in self.stages))
+
+    def _top(self, measure: str) -> Stage:
+        return max(self.stages, key=attrgetter(measure))
+
+    def _bottleneck(self) -> tuple[str, str]:
+        """The cause and its remedy. What is done by one thread at a time is held against the time that a batch takes."""
+        wait, cpu = self.waiting * self.seconds / self.batches, self._total("cpu")
+        period, planning = self.seconds / self.batches, self._total("planning")
+        busiest = max(self.stages, key=lambda stage: stage.cpu + stage.blocked)
+        if cpu + self._total("blocked") < wait / 2:
+            if sources := [stage.name for stage in self.stages if stage.calls == "source"]:
+                cause = f"the stages wait for the batches of {' and '.join(sources)}"
+                return cause, "make the source faster, or give it parallel=True"
+            return "most time passes outside the stages, as on Ray actors or a GPU", "profile the work there"
+        if busiest.calls == "in turn" and busiest.cpu + busiest.blocked > wait / 2:
+            cause = f"the calls of {busiest.name} take turns"
+            return cause, f"give it thread_safe=True if it waits or frees the GIL, and otherwise {_FOR_PYTHON}"
+        if cpu < period / 2 and (idle := self._top("blocked")).blocked > wait / 2:
+            if idle.decode + idle.process - idle.python > idle.cpu / 2 and not idle.reads:  # kernels wait for nothing
+                return f"{idle.name} is kept from running", _FOR_CORES
+            more = "prefetch_queue_depth" if idle.calls == "per batch" else "num_threads"
+            remedy = _FOR_STORAGE if idle.reads else f"raise {more}, so that its waits overlap"
+            return f"{idle.name} mostly waits instead of computing", remedy
+        if (python := self._top("python")).python > cpu / 2 and self.threads > 1 and cpu < 1.3 * period:
+            remedy = _FOR_DECODING if python.decode > python.process else _FOR_PYTHON
+            remedy = "give it parallel=True" if python.reads else remedy
+            return f"{python.name} runs Python for each sample, which one thread at a time can do", remedy
+        phase = max(PHASES, key=self._total)
+        if planning > min(self._total(phase), 0.6 * period):
+            planner = self._top("planning")
+            cause = f"Python work per batch takes {planning / cpu:.0%} of the CPU time, above all in {planner.name}"
+            return cause, _FOR_PYTHON if planner.calls == "per batch" else "use larger batches, or fewer operators"
+        top = self._top(phase)
+        more = f"raise num_threads to {usable_cores()}" if self.threads < usable_cores() else "add cores"
+        more = more if self.prefetch_queue_depth else "raise prefetch_queue_depth from 0"
+        cause = f"the {phase} phase of {top.name} takes {getattr(top, phase) / cpu:.0%} of the CPU time"
+        return cause, f"{more}, or {_REMEDIES[phase]}"
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the last 20,000 spans for Perfetto or chrome://tracing."""
@@ -153,3 +181,11 @@ class Profile:
                 *("", *lines, "", self.verdict),
             ]
         )
+
+
+def _calls(node: Node) -> Calls:
+    if isinstance(node.operator, Streamed):
+        return "source"
+    if (call := getattr(node.operator, "call", None)) is None:  # as the operators that call a user's function have
+        return ""
+    return "in turn" if hasattr(call.lock, "acquire") else "per batch" if call.batched else ""

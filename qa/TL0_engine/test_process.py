@@ -117,6 +117,20 @@ def test_worker_processes_outlive_ctrl_c_but_not_their_parent(ending):
     assert output == ("True\n" if ending == "ctrl-c" else "") and "Traceback" not in errors
 
 
+def test_a_worker_process_in_a_slow_call_ends_with_its_parent():
+    code = """
+        import time
+        from pipeflow import fn, pipeline_def
+
+        source = lambda iteration: print("calling", flush=True) or time.sleep(3600)
+        pipeline_def(lambda: fn.external_source(source, parallel=True), batch_size=1, py_num_workers=1)().run()
+    """
+    process = start_python(code)
+    assert process.stdout.readline() == "calling\n"
+    process.terminate()
+    process.communicate(timeout=60)  # returns once the worker, too, has let go of the pipes
+
+
 def test_pipelines_built_run_and_closed_on_several_threads_at_once_do_not_disturb_each_other():
     def job(seed):
         def graph(labels):
@@ -163,6 +177,8 @@ def test_a_forked_child_exits_cleanly_and_may_use_the_pipeline(child):
         (64, math.inf, {"SLURM_CPUS_PER_TASK": "10"}, 10),
         (40, math.inf, {"SLURM_CPUS_PER_TASK": "40", "LOCAL_WORLD_SIZE": "4"}, 10),
         (64, math.inf, {"LOCAL_WORLD_SIZE": ""}, 64),
+        (64, math.inf, {"LOCAL_SIZE": "8"}, 8),
+        (8, math.inf, {"LOCAL_SIZE": "8", "OMP_NUM_THREADS": "8"}, 8),
     ],
 )
 def test_usable_cores_on_a_machine_with_64(monkeypatch, allowed, quota, variables, expected):

@@ -87,6 +87,15 @@ def test_failing_samples_are_not_profiled_in_silence():
         pipe.profile(0)
 
 
+@pytest.mark.parametrize(("thread_safe", "calls"), [(False, "in turn"), (True, "")])
+def test_a_stage_says_how_it_calls_the_users_code(thread_safe, calls):
+    @pipeline_def(batch_size=1)
+    def calling():
+        return fn.python_function(fn.external_source([[n] for n in range(5)]), function=abs, thread_safe=thread_safe)
+
+    assert [stage.calls for stage in calling().profile(100).stages] == ["source", calls]
+
+
 IDLE = Stage("idle", "", False, *[1e-4] * 8)
 
 
@@ -104,6 +113,13 @@ IDLE = Stage("idle", "", False, *[1e-4] * 8)
         (0.9, {"process": 0.1, "python": 0.1}, "X runs Python .* Numba"),
         (0.9, {"read": 0.1, "python": 0.1, "reads": True}, "parallel=True"),
         (0.9, {"planning": 0.1}, "larger batches"),
+        (0.9, {"planning": 0.08, "decode": 0.06, "process": 0.06}, "Python work per batch takes 40%"),
+        (0.9, {"planning": 0.09, "decode": 0.7}, "Python work per batch"),  # the GIL is taken nearly all the time
+        (0.9, {"planning": 0.1, "calls": "per batch"}, "Numba"),
+        (0.9, {"decode": 0.1, "python": 0.1}, "X runs Python .* decodes faster"),
+        (0.9, {"blocked": 0.2, "calls": "in turn"}, "thread_safe=True"),
+        (0.9, {"calls": "source"}, "batches of X: .* parallel=True"),
+        (0.9, {}, "outside the stages"),
     ],
 )
 def test_verdict(waiting, stage, verdict):

@@ -6,7 +6,9 @@ import signal
 import socket
 import tempfile
 import time
+from concurrent.futures import Future
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,6 +39,7 @@ os.environ |= {
 import ray  # noqa: E402
 
 from pipeflow.plugin.ray import on_actors  # noqa: E402
+from pipeflow_plugins import ray as plugin  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +146,23 @@ def test_a_batch_that_kills_every_actor_is_an_error(cluster):
 
     with Loader(on_actors(define, 1, retries=1)) as loader, pytest.raises(RuntimeError, match=r"2 Ray actor.* died"):
         next(iter(loader))
+
+
+def test_an_actor_that_ray_killed_for_memory_is_replaced(cluster, monkeypatch):
+    """Ray's memory monitor is off here, so its error is put in place of the first reply."""
+    killed = Future()
+    killed.set_exception(ray.exceptions.OutOfMemoryError("the node was running low on memory"))
+    pending, ask = [killed], plugin._Dispatcher._ask
+
+    def ask_a_doomed_actor(dispatcher, number, *arguments):
+        if pending:
+            reference = SimpleNamespace(future=pending.pop)
+            dispatcher._actors[number] = SimpleNamespace(make=SimpleNamespace(remote=lambda step: reference))
+        return ask(dispatcher, number, *arguments)
+
+    monkeypatch.setattr(plugin._Dispatcher, "_ask", ask_a_doomed_actor)
+    with Loader(on_actors(lambda: numbers(4, prefetch_queue_depth=1), 1)) as loader:
+        assert next(iter(loader))[:, 0].tolist() == [0, 1, 2, 3] and not pending
 
 
 def test_what_actors_cannot_do(cluster):
