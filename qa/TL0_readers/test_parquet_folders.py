@@ -5,7 +5,7 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 
-from pipeflow import SampleError, fn
+from pipeflow import SampleError, fn, samplers
 from qa.support.files import jpeg, write_tree
 from qa.support.reading import as_lists, as_texts, read
 from qa.support.stored import cache  # noqa: F401
@@ -88,3 +88,16 @@ def test_what_the_datasets_library_writes(tmp_path, monkeypatch):
     found = read(lambda: fn.readers.parquet(files=tmp_path / "data"))
     assert [cell.tobytes() for cell in found["image"]] == contents
     assert (as_lists(found["label"]), as_lists(found["ids"])) == ([1, 0], [[], []])
+
+
+@pytest.mark.parametrize("memory", [1 << 20, 0])
+def test_a_batch_from_blocks_that_are_held_in_different_ways(tmp_path, memory):
+    """Lists of a fixed size stay in their columns, and others are packed by row."""
+    rows = [[n, -n] for n in range(12)] + [[n] * (n % 3) for n in range(12, 16)]
+    fixed = pa.array(rows[:12], pa.list_(pa.int64(), 2))
+    parts = [fixed[:4], fixed[4:8], fixed[8:], rows[12:]]
+    write(tmp_path, {f"{n}.parquet": {"x": x, "n": range(4 * n, 4 * n + 4)} for n, x in enumerate(parts)})
+    for sampler in (None, samplers.BlockShuffle(4, 3)):
+        job = {"files": tmp_path, "sampler": sampler, "memory_bytes": memory}
+        found = read(lambda job=job: fn.readers.parquet(**job), batch_size=5)
+        assert sorted(found["n"]) == list(range(16)) and as_lists(found["x"]) == [rows[n] for n in found["n"]]

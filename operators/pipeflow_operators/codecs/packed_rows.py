@@ -5,7 +5,7 @@ A record is the int64 shapes of a row's cells and then their bytes. Being in one
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from pipeflow.types import Array
 
 Column: TypeAlias = Array | Ragged  # an array's rows are along its first axis
 
-_SHORT_COPY = 1 << 19  # up to here, giving up the GIL risks more than it saves
+SHORT_COPY = 1 << 19  # up to here, giving up the GIL risks more than it saves
 _SMALL_BATCH = 1 << 16  # below this, the buffer pool costs more than it saves
 _TILE = 128
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
@@ -39,7 +39,7 @@ def spans(firsts: Array, counts: Array) -> Array:
 def copy(targets: Array, sources: Array, sizes: Array | int) -> None:
     """Copy pieces of memory between addresses, which the caller keeps alive."""
     sizes = np.full(len(targets), sizes) if isinstance(sizes, int) else sizes
-    (_copy_short if sizes.sum() + 32 * len(sizes) <= _SHORT_COPY else _copy_long)(targets, sources, sizes)
+    (_copy_short if sizes.sum() + 32 * len(sizes) <= SHORT_COPY else _copy_long)(targets, sources, sizes)
 
 
 def fetched(sources: Array, count: int) -> Array:
@@ -94,13 +94,17 @@ def unpack(ctx: Context, records: Array, specs: Sequence[Spec]) -> list[Ragged]:
         else:
             shapes, offsets, count = scalars
         size = count * spec.dtype.itemsize
-        data = np.empty(size, np.uint8) if size < _SMALL_BATCH else ctx.resources.pool.host_array(size)
-        outputs.append(Ragged(data.view(spec.dtype), shapes, offsets))
+        outputs.append(Ragged(data := allocate(ctx, count, spec.dtype), shapes, offsets))
         columns += address(data), spec.dtype.itemsize, axis if spec.ndim else -1
         axis, total = axis + spec.ndim, total + size + 8 * len(records)
-    take = _take_short if total <= _SHORT_COPY else _take_long
+    take = _take_short if total <= SHORT_COPY else _take_long
     take(np.array(columns, np.int64), records + 8 * header.shape[1], counts.ravel())
     return outputs
+
+
+def allocate(ctx: Context, count: int, dtype: np.dtype[Any]) -> Array:
+    size = count * dtype.itemsize
+    return np.empty(count, dtype) if size < _SMALL_BATCH else ctx.resources.pool.host_array(size).view(dtype)
 
 
 def _row_bytes(array: Array) -> int:

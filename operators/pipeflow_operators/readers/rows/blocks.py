@@ -17,6 +17,7 @@ from pipeflow.custom import Context, Ragged, Spec, address, log
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array
 from pipeflow_operators.codecs import packed_rows
+from pipeflow_operators.readers.rows.dense import Dense, gather_dense, prepare_dense
 from pipeflow_operators.storage.disk import cache_folder
 
 Decoded: TypeAlias = tuple[Sequence[packed_rows.Column], Mapping[int, str]]  # and what is wrong with each bad row
@@ -52,9 +53,17 @@ class _Block:
     place: tuple[int, int, int]  # where the records, the bounds and the checksums are; only the file has checksums
     checksums: Array | None = None
 
+    @classmethod
+    def of(cls, columns: Sequence[packed_rows.Column], problems: Mapping[int, str]) -> "_Block":
+        data, bounds = packed_rows.pack(columns)
+        return cls(data, bounds, problems, (address(data), address(bounds), 0))
+
     @property
     def size(self) -> int:
         return int(self.bounds[-1]) + self.bounds.nbytes
+
+
+_Kept: TypeAlias = _Block | Dense
 
 
 class Blocks:
@@ -67,7 +76,7 @@ class Blocks:
     def __init__(self, decode: Callable[[int], Decoded], budget: Budget, scattered: bool, least: int = 3) -> None:
         self._decode, self._budget, self._scattered, self._least = decode, budget, scattered, least
         self._lock = threading.Lock()
-        self._resident: OrderedDict[int, _Block] = OrderedDict()
+        self._resident: OrderedDict[int, _Kept] = OrderedDict()
         self._spilled: dict[int, _Block] = {}
         self._failed: dict[int, Exception] = {}
         self._decoded_in: dict[int, int] = {}  # the epoch
@@ -76,6 +85,8 @@ class Blocks:
         self._bytes = 0
         self._spill = _SpillFile(budget.spill_bytes)
         packed_rows.prepare()
+        if not scattered:
+            prepare_dense()
 
     def __len__(self) -> int:
         """How many are at hand."""
@@ -108,8 +119,17 @@ class Blocks:
                     if problem := block.problems.get(int(rows[sample])):
                         ctx.fail(sample, ValueError(problem))
         ctx.stop_at_failures()
-        bases, bounds, checksums = np.array([b.place for b in blocks if isinstance(b, _Block)]).T.take(which, axis=1)
-        firsts, ends = packed_rows.fetched(bounds + 8 * rows, 2).T
+        kept = [block for block in blocks if not isinstance(block, Exception)]
+        if len(dense := [block for block in kept if isinstance(block, Dense)]) == len(kept) and Dense.alike(dense):
+            return gather_dense(ctx, dense, which, rows)
+        packed, inner = [], rows.copy()
+        for n, block in enumerate(kept):
+            if isinstance(block, Dense):  # only the rows that this batch takes
+                chosen = np.flatnonzero(which == n)
+                block, inner[chosen] = _Block.of([c[rows[chosen]] for c in block.columns], {}), np.arange(len(chosen))
+            packed.append(block)
+        bases, bounds, checksums = np.array([block.place for block in packed]).T.take(which, axis=1)
+        firsts, ends = packed_rows.fetched(bounds + 8 * inner, 2).T
         places = bases + firsts
         if len(spilled := np.flatnonzero(checksums)):
             copies = ctx.allocate((ends - firsts)[spilled, None], np.uint8, on_gpu=False)
@@ -128,9 +148,9 @@ class Blocks:
                     log.warning("a block of decoded rows was damaged on the cache's disk, so it is decoded again")
                     self._spill.discount(int(self._spilled.pop(number).bounds[-1]))
 
-    def _obtain(self, ctx: Context, numbers: list[int]) -> list[_Block | Exception]:
+    def _obtain(self, ctx: Context, numbers: list[int]) -> list[_Kept | Exception]:
         with self._lock:
-            found: dict[int, _Block | Exception | None] = {number: self._kept(number) for number in numbers}
+            found: dict[int, _Kept | Exception | None] = {number: self._kept(number) for number in numbers}
         missing = [number for number in numbers if found[number] is None]
         unclaimed, epoch = iter(missing), int(ctx.samples.epochs[-1])
 
@@ -144,6 +164,8 @@ class Blocks:
         return [block for block in found.values() if block is not None]
 
     def _read_ahead(self, ctx: Context, epoch: int) -> None:
+        if not self._announced:
+            return
         with self._lock:
             announced = [self._announced.popleft() for _ in range(len(self._announced))]
             for number in dict.fromkeys(n for numbers in announced for n in _distinct(numbers)[0].tolist()):
@@ -153,13 +175,13 @@ class Blocks:
                     self._decoding[number] = threading.Lock()
                     ctx.resources.workers.submit(partial(self._load, number, epoch, ahead=True))  # type: ignore[arg-type]
 
-    def _kept(self, number: int) -> _Block | None:
+    def _kept(self, number: int) -> _Kept | None:
         """Asking also saves a block from being the next to go."""
         if number in self._resident:
             self._resident.move_to_end(number)
         return self._resident.get(number) or self._spilled.get(number)
 
-    def _load(self, number: int, epoch: int, ahead: bool = False) -> _Block | Exception:
+    def _load(self, number: int, epoch: int, ahead: bool = False) -> _Kept | Exception:
         with self._lock:
             decoding = self._decoding.setdefault(number, threading.Lock())
         with decoding:
@@ -173,20 +195,21 @@ class Blocks:
                     self._decoded_in[number] = epoch
                 try:
                     columns, problems = self._decode(number)
-                    data, bounds = packed_rows.pack(columns)
+                    # Scattered rows are quicker to gather if each is in one piece. Others are not worth the copy.
+                    block = (None if self._scattered else Dense.of(columns, problems)) or _Block.of(columns, problems)
                 except Exception as error:
                     self._failed[number] = error.with_traceback(None)
                     return error
                 self._failed.pop(number, None)
-                block = _Block(data, bounds, problems, (address(data), address(bounds), 0))
                 return self._keep(number, block, may_spill=not ahead and (again or self._scattered))
             finally:
                 with self._lock:
                     self._decoding.pop(number, None)
 
-    def _keep(self, number: int, block: _Block, may_spill: bool) -> _Block:
-        assert block.data is not None
+    def _keep(self, number: int, block: _Kept, may_spill: bool) -> _Kept:
         if may_spill and self._bytes + block.size > self._budget.memory_bytes:
+            block = _Block.of(block.columns, block.problems) if isinstance(block, Dense) else block
+            assert block.data is not None
             try:
                 position = self._spill.write(block.data)
             except OSError as error:
@@ -210,6 +233,8 @@ class Blocks:
 
 def _distinct(numbers: Array) -> tuple[Array, Array]:
     """As `np.unique` with the inverse, but counting instead of sorting where the blocks are near each other."""
+    if len(numbers) and numbers[0] == numbers[-1] and numbers.tobytes() == numbers[:1].tobytes() * len(numbers):
+        return numbers[:1], np.zeros(len(numbers), np.int64)
     if not len(numbers) or numbers.max() - (lowest := numbers.min()) > len(numbers):
         return np.unique(numbers, return_inverse=True)
     present = np.bincount(relative := numbers - lowest) > 0
