@@ -59,7 +59,7 @@ class Pipeline:
         error_budget: How many samples this rank may skip or replace in an epoch. By default 100, or 1% of the data
             set if that is more.
         max_sample_bytes: The most that an operator may make of one sample, by default 4 GiB. A larger one is a bad
-            sample, under `on_error`.
+            sample, under `on_error`. None sets no limit.
         optimize: False runs every operator by itself. A fused resize may round a value the other way, by one level,
             and a later operator such as `equalize` may magnify that.
         py_num_workers: Processes for each source with `parallel=True`. By default `num_threads`; 0 starts none.
@@ -77,7 +77,7 @@ class Pipeline:
     enable_conditionals = _Setting[bool]()
     on_error = _Setting[OnError]()
     error_budget = _Setting[int | None]()
-    max_sample_bytes = _Setting[int]()
+    max_sample_bytes = _Setting[int | None]()
     optimize = _Setting[bool]()
     py_num_workers = _Setting[int]()
 
@@ -93,7 +93,7 @@ class Pipeline:
         enable_conditionals: bool = False,
         on_error: OnError = "raise",
         error_budget: int | None = None,
-        max_sample_bytes: int = MAX_SAMPLE_BYTES,
+        max_sample_bytes: int | None = MAX_SAMPLE_BYTES,
         optimize: bool = True,
         py_num_workers: int | None = None,
         output_dtype: DataType | Sequence[DataType | None] | None = None,
@@ -144,9 +144,10 @@ class Pipeline:
 
         If the graph has a source that is fed, this waits until its first batch shows its type.
         """
-        self._definition.begin_tracing()
-        if all(feed.seen for feed in self._definition.feeds):
-            self._definition.build()
+        with self._runner.turn:
+            self._definition.begin_tracing()
+            if all(feed.seen for feed in self._definition.feeds):
+                self._definition.build()
 
     @property
     def program(self) -> Program:
@@ -162,15 +163,19 @@ class Pipeline:
         An external source may give shorter ones, and when it ends this raises `StopIteration` until `reset`.
         `inputs` are first fed to the sources that they name.
         """
-        for name, data in inputs.items():
-            self.feed_input(name, data)
-        batches = self._runner.run()
+
+        def feed() -> None:
+            for name, data in inputs.items():
+                self.feed_input(name, data)
+
+        batches = self._runner.run(feed if inputs else None)
         outputs = self._definition.structure(batches)
         return (outputs,) if isinstance(outputs, Batch) else outputs
 
     def schedule_run(self) -> None:
         """Start on the batch that `share_outputs` will give, without waiting for it."""
-        self._runner.running_executor().start(self._runner.endless.step)
+        with self._runner.turn:
+            self._runner.running_executor().start(self._runner.endless.step)
 
     def share_outputs(self) -> Any:
         """The same as `run`."""

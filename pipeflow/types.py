@@ -28,17 +28,21 @@ NCHW, NHWC, NFCHW, NFHWC, SAME = "CHW", "HWC", "FCHW", "FHWC", ""
 
 
 def Constant(
-    value: npt.ArrayLike,
+    value: npt.ArrayLike | bytearray,
     dtype: DataType | None = None,
     shape: int | Sequence[int] | None = None,
     layout: str | None = None,
     device: str | None = None,
     name: str | None = None,
 ) -> DataNode:
-    """A node whose every sample is `value`. A plain number gives a `ScalarConstant`.
+    """A node whose every sample is `value`. A plain number gives a `ScalarConstant`, and bytes or text give uint8.
 
     Without a `dtype`, floats become float32, Python's integers int32, and 64-bit arrays 32-bit ones if they fit.
     """
-    if np.isscalar(value) and not (shape is not None or layout or device or name):
+    if (
+        np.isscalar(value)
+        and not isinstance(value, str | bytes)
+        and not (shape is not None or layout or device or name)
+    ):
         return ScalarConstant(value, dtype)
     return constant(value, dtype=dtype, shape=shape, layout=layout, device=device, name=name)

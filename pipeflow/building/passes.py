@@ -1,19 +1,38 @@
 """From the traced graph to the one that runs. Passes know operator families, never operators."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from pipeflow.families.expression import fuse_expressions
 from pipeflow.families.image.base import ImageOperator
 from pipeflow.families.image.fused import Fused, fuse_nodes
+from pipeflow.families.image.views import share_decoders
 from pipeflow.graph.builtin import Constant
 from pipeflow.graph.node import DataNode, Graph, Node
 
 
 def compile_graph(graph: Graph, *, optimize: bool) -> Graph:
     """Dead nodes need no pass: a `Graph` holds only what its outputs reach."""
-    for rewrite in (fold_constants, fuse_expressions, make_stages, fuse_stages) if optimize else (make_stages,):
+    graph = separate_draws(graph)
+    optimising = fold_constants, fuse_expressions, make_stages, fuse_stages, share_decoders
+    for rewrite in optimising if optimize else (make_stages,):
         graph = rewrite(graph)
     return graph
+
+
+def separate_draws(graph: Graph) -> Graph:
+    """Nodes that were made outside the pipeline are numbered apart from those inside, so two calls may have one key."""
+    calls: defaultdict[str, list[int]] = defaultdict(list)
+
+    def rekey(original: Node, node: Node) -> Node:
+        if node.seed is not None:
+            return node
+        if (call := id(node.origin)) not in calls[node.key]:
+            calls[node.key].append(call)
+        earlier = calls[node.key].index(call)
+        return replace(node, key=f"{node.key}/{earlier}") if earlier else node
+
+    return graph.rewrite(rekey)
 
 
 def fold_constants(graph: Graph) -> Graph:

@@ -37,7 +37,7 @@ class Settings:
     optimize: bool
     py_num_workers: Any
     expected: dict[str, Any]  # of the outputs, by the field of `Spec`
-    max_sample_bytes: int = MAX_SAMPLE_BYTES
+    max_sample_bytes: int | None = MAX_SAMPLE_BYTES
     seeded: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -49,7 +49,8 @@ class Settings:
         self.num_threads = usable_cores() if threads in (None, -1) else _integer("num_threads", threads)
         self.prefetch_queue_depth = _integer("prefetch_queue_depth", depth, least=0)
         self.py_num_workers = _integer("py_num_workers", self.num_threads if workers is None else workers, least=0)
-        self.max_sample_bytes = _integer("max_sample_bytes", self.max_sample_bytes)
+        if self.max_sample_bytes is not None:
+            self.max_sample_bytes = _integer("max_sample_bytes", self.max_sample_bytes)
         if self.error_budget is not None:
             self.error_budget = _integer("error_budget", self.error_budget, least=0)
         seed = as_seed(self.seed)

@@ -14,11 +14,16 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return items if isinstance(tree, list) else getattr(tree, "_make", tuple)(items)
 
 
-def flatten(returned: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """The leaves of what a pipeline's function returned, and a function that nests as many other values alike."""
+def flatten(
+    returned: Any, expand: Callable[[Any], Any] = lambda leaf: leaf
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The leaves of what a pipeline's function returned, and a function that nests as many other values alike.
+
+    `expand` may first turn a leaf into a dict.
+    """
     leaves: list[Any] = []
     several = isinstance(returned, list | tuple)  # the outermost sequence always becomes a plain tuple
-    outlines = [map_leaves(leaves.append, part) for part in (returned if several else [returned])]
+    outlines = [map_leaves(leaves.append, map_leaves(expand, part)) for part in (returned if several else [returned])]
 
     def nest(values: Sequence[Any]) -> Any:
         remaining = list(values)[::-1]

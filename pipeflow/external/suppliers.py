@@ -1,7 +1,7 @@
 """Getting batches out of a user's callable or iterable, here or on other processes."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from pipeflow.core.callbacks import BatchInfo, SampleInfo
+from pipeflow.external.keyed import GivesDicts, Keys
 from pipeflow.external.processes import Processes, packed, portable
 from pipeflow.runtime.inputs import Converter, split_outputs
 from pipeflow.runtime.streams import Iteration, Stream, StreamBatch
@@ -16,10 +17,30 @@ from pipeflow.runtime.streams import Iteration, Stream, StreamBatch
 Cycle: TypeAlias = Literal["no", "quiet", "raise"] | None
 
 
-class Called:
-    """A callable. If it takes an argument, that says which value is wanted."""
+class Supplier:
+    """Gives a source's values by their number in an epoch."""
 
-    broken = False
+    rewinds: bool
+    broken = False  # whether the last exception ended a generator, and so cost more than one value
+    _returned: tuple[int, Any] | None = None
+
+    def take(self, number: int, info: SampleInfo | BatchInfo) -> Any:
+        returned = self._returned
+        if returned and (not self.rewinds or (returned[0], 0) == (number, info.epoch_idx)):
+            self._returned = None
+            return returned[1]
+        return self.value(number, info)
+
+    def put_back(self, number: int, value: Any) -> None:
+        """A value of the first epoch was only looked at."""
+        self._returned = number, value
+
+    def value(self, number: int, info: SampleInfo | BatchInfo) -> Any:
+        raise NotImplementedError
+
+
+class Called(Supplier):
+    """A callable. If it takes an argument, that says which value is wanted."""
 
     def __init__(self, function: Callable[..., Any], batch_info: bool) -> None:
         self._function = function
@@ -32,7 +53,7 @@ class Called:
         return self._function(info if self._batch_info or isinstance(info, SampleInfo) else number)
 
 
-class Iterated:
+class Iterated(Supplier):
     """An iterable or a generator function. To reach any value but the next, it starts again and skips."""
 
     def __init__(self, source: Any, cycle: Cycle) -> None:
@@ -46,11 +67,14 @@ class Iterated:
         self.rewinds = not once and cycle in ("raise", None)
         self._iterator: Iterator[Any] | None = None
         self._epoch = self._given = 0
-        self.broken = False  # whether the last exception ended a generator, and so cost more than one value
+        # Hugging Face's streams shuffle anew only when they are told the epoch.
+        self._first_epoch = source.epoch if type(source).__module__ == "datasets.iterable_dataset" else None
 
     def value(self, number: int, info: SampleInfo | BatchInfo) -> Any:
         lost = self.broken or info.epoch_idx != self._epoch or number < self._given
         if self._iterator is None or (self.rewinds and lost):
+            if self._first_epoch is not None:
+                self._source.set_epoch(self._first_epoch + info.epoch_idx)
             self._restart()
             self._epoch = info.epoch_idx
         while self.rewinds and self._given < number:
@@ -76,7 +100,7 @@ class Iterated:
         self._given += 1  # even if it raises
         try:
             return next(self._iterator)
-        except Exception as error:
+        except BaseException as error:
             self.broken = inspect.isgenerator(self._iterator) and not isinstance(error, StopIteration)
             raise
 
@@ -92,7 +116,12 @@ def _generates(source: Any) -> bool:
     return inspect.isgeneratorfunction(source) or inspect.isgeneratorfunction(type(source).__call__)
 
 
-def supplier_of(source: Any, cycle: Cycle, batch_info: bool) -> Called | Iterated:
+def supplier_of(source: Any, cycle: Cycle, batch_info: bool) -> Supplier:
+    if isinstance(source, Mapping):
+        raise TypeError(
+            "source must give dicts, not be one. For a dict of columns, give [dict(zip(columns, row)) for row in "
+            "zip(*columns.values())] and batch=False"
+        )
     if isinstance(source, str):
         raise TypeError(f"source must not be a string. To feed it by name, say name={source!r}")
     if callable(source) and not (isinstance(source, Iterable) or _generates(source)):
@@ -113,20 +142,21 @@ def parameters_of(function: Callable[..., Any]) -> Sequence[inspect.Parameter]:
 
 @dataclass(frozen=True)
 class BatchFetcher:
-    supplier: Called | Iterated
+    supplier: Supplier
     converter: Converter
     dtypes: Sequence[np.dtype[Any] | None]  # one for each output
     several: bool  # whether a value is a tuple of outputs
     batched: bool
     batch_size: int
     remote: bool = False
+    keys: Keys | None = None  # if a value is a dict of outputs
 
     def __call__(self, epoch: int, iteration: Iteration, rows: Sequence[int] | None = None) -> StreamBatch:
         if self.batched:
             try:
                 return self._batch(epoch, int(iteration))
-            except Exception:
-                if isinstance(self.supplier, Iterated):
+            except Exception as error:
+                if isinstance(self.supplier, Iterated) and not isinstance(error, GivesDicts):
                     self.supplier.discount()
                 raise
         outputs: list[list[Any]] = [[] for _ in self.dtypes]
@@ -135,12 +165,14 @@ class BatchFetcher:
         for row in range(self.batch_size) if rows is None else rows:
             info = SampleInfo(first + row, (first + row) % self.batch_size, (first + row) // self.batch_size, epoch)
             try:
-                value = self.supplier.value(info.idx_in_epoch, info)
+                value = self.supplier.take(info.idx_in_epoch, info)
+                if (epoch, iteration, row) == (0, 0, len(failures)):
+                    self._expect_no_dict(row, value)
                 arrays = self._converted(self.converter.sample, value)  # at once: the source may reuse its buffer
             except StopIteration:
                 return StreamBatch(outputs, failures, last=True)
             except Exception as error:
-                if self.supplier.broken:  # to skip it would be to skip the rest of the epoch
+                if self.supplier.broken or isinstance(error, GivesDicts):  # the rest of the epoch is at stake
                     raise
                 arrays, failures[row] = [None] * len(outputs), portable(error) if self.remote else error
             for output, array in zip(outputs, arrays, strict=True):
@@ -149,10 +181,15 @@ class BatchFetcher:
 
     def _batch(self, epoch: int, iteration: int) -> StreamBatch:
         try:
-            value = self.supplier.value(iteration, BatchInfo(iteration, epoch))
+            value = self.supplier.take(iteration, BatchInfo(iteration, epoch))
         except StopIteration:
             return StreamBatch([[]], last=True)
-        outputs = self._converted(self.converter.batch, value)
+        if (epoch, iteration) == (0, 0):
+            self._expect_no_dict(0, value)
+        try:
+            outputs = self._converted(self.converter.batch, value)
+        except TypeError as error:
+            raise TypeError(f"{error}. If the source gives single samples, say batch=False") from None
         sizes = [len(output) for output in outputs]
         if len(set(sizes)) > 1 or not 0 < sizes[0] <= self.batch_size:
             raise ValueError(
@@ -161,8 +198,14 @@ class BatchFetcher:
             )
         return StreamBatch(outputs)
 
+    def _expect_no_dict(self, number: int, value: Any) -> None:
+        if self.keys is None and (keys := Keys.of(value, batched=self.batched and not self.several)):
+            self.supplier.put_back(number, value)
+            raise GivesDicts(keys)
+
     def _converted(self, convert: Callable[..., Any], value: Any) -> list[Any]:
         values = split_outputs(value, len(self.dtypes)) if self.several else [value]
+        values = self.keys.split(value) if self.keys else values
         return [convert(*pair) for pair in zip(values, self.dtypes, strict=True)]
 
 

@@ -5,15 +5,18 @@ import dataclasses
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntEnum
+from inspect import Parameter
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 
 from pipeflow.graph.node import DataNode
+from pipeflow.graph.scalar import ScalarConstant
 
 T = TypeVar("T")
 
+_MOST_AXES = 64  # longer lists are data, such as labels, and too long to look through
 _KINDS = {
     bool: "True or False",
     str: "a string",
@@ -22,6 +25,53 @@ _KINDS = {
     list: "numbers",
     DataNode: "one node",
 }
+
+
+def as_meant(arguments: Mapping[str, Any], parameters: Mapping[str, Parameter], *, open_ended: bool) -> dict[str, Any]:
+    """Keywords as DALI reads them: None is the default, and a whole float or a constant node will do for a number."""
+    meant = {}
+    for key, value in arguments.items():
+        leaves = _leaves(parameters[key].annotation) if key in parameters else {Any} if open_ended else set()
+        if value is None and not leaves & {NoneType, Any, Parameter.empty}:
+            continue
+        if leaves & {int, float, bool} and not leaves & {Any, object}:
+            value = _as_numbers(value, integers=int in leaves and float not in leaves, keeps_node=DataNode in leaves)
+        meant[key] = value
+    return meant
+
+
+def _as_numbers(value: Any, *, integers: bool, keeps_node: bool = False) -> Any:
+    if isinstance(value, ScalarConstant) and not keeps_node:
+        value = value.value
+    if type(value) in (list, tuple) and len(value) <= _MOST_AXES:
+        return type(value)(_as_numbers(item, integers=integers) for item in value)
+    # Products such as 0.07 * 100 may lie just above the whole number.
+    is_whole = isinstance(value, float | np.floating) and np.isfinite(value) and abs(value - int(value)) < 1e-9
+    return int(value) if integers and is_whole else value
+
+
+def input_sets(inputs: Sequence[Any], parameters: Mapping[str, Parameter]) -> list[Sequence[Any]]:
+    """Where an input is a list of nodes, the operator is called for each of them."""
+    positional = [p for p in parameters.values() if p.kind < p.KEYWORD_ONLY]
+    lists = {
+        n: value
+        for n, value in enumerate(inputs if positional else ())
+        if isinstance(value, list) and value and all(isinstance(item, DataNode) for item in value)
+        if DataNode in _leaves(positional[min(n, len(positional) - 1)].annotation)
+    }
+    if len(counts := {len(nodes) for nodes in lists.values()} - {1}) > 1:
+        raise ValueError(f"the lists of inputs must have one length, not {sorted(counts)}")
+    return [
+        [lists[n][turn % len(value)] if n in lists else value for n, value in enumerate(inputs)]
+        for turn in range(max(counts, default=1))
+    ]
+
+
+def _leaves(annotation: Any) -> set[Any]:
+    """The types that an annotation allows, alone or in a sequence."""
+    if get_origin(annotation) in (Union, UnionType, Sequence, list, tuple):
+        return set().union(*map(_leaves, get_args(annotation)))
+    return {Any} if isinstance(annotation, str) else {get_origin(annotation) or annotation}
 
 
 def check_kind(name: str, value: Any, annotation: Any) -> None:

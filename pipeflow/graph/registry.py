@@ -4,15 +4,17 @@ import functools
 import inspect
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast, overload
+from types import ModuleType
+from typing import Any, TypeVar, cast, get_args, get_origin, overload
 
 from pipeflow.errors import suggestion
-from pipeflow.graph.arguments import check_kind, passing
+from pipeflow.graph.arguments import as_meant, check_kind, input_sets, passing
 from pipeflow.graph.bfloat import takes_bfloat16, through_float32
+from pipeflow.graph.deferred import when_ready
 from pipeflow.graph.node import DataNode
-from pipeflow.graph.trace import as_node, calling
+from pipeflow.graph.trace import active_trace, as_node, calling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -92,22 +94,47 @@ def operator(
         }
 
         widened = function if takes_bfloat16(full_name) else through_float32(function)
+        returned = inspect.signature(function).return_annotation
+
+        def checked(arguments: dict[str, Any]) -> dict[str, Any]:
+            arguments = {key: value for key, value in arguments.items() if key not in ignored}
+            for older in ("output_dtype", "type"):  # DALI's older names
+                if "dtype" in parameters and older not in parameters and arguments.get(older) is not None:
+                    if arguments.get("dtype") is not None:
+                        raise ValueError(f"give dtype or {older}, not both")
+                    arguments["dtype"] = arguments.pop(older)
+            arguments = as_meant(arguments, parameters, open_ended=open_ended)
+            if not open_ended:
+                refuse_unknown(arguments, parameters)
+            for key, value in arguments.items():
+                if key in parameters:
+                    check_kind(key, value, parameters[key].annotation)
+            return arguments
+
+        def call_once(inputs: Sequence[Any], arguments: dict[str, Any]) -> Any:
+            nodes = [as_node(value) if n in node_inputs else value for n, value in enumerate(inputs)]
+            return widened(*nodes, **arguments)
+
+        def call(*inputs: Any, **arguments: Any) -> Any:
+            with calling(full_name), passing(passes or {}, arguments):
+                if len(sets := input_sets(inputs, parameters)) == 1:
+                    return call_once(sets[0], arguments)
+                results, ordinals = [], active_trace().ordinals.copy()
+                for each in sets:  # with the same draws, as an image and its mask need
+                    active_trace().ordinals = ordinals.copy()
+                    results.append(call_once(each, arguments))
+                return results if isinstance(results[0], DataNode) else list(map(list, zip(*results, strict=True)))
 
         @functools.wraps(function)
         def traced(*inputs: Any, **arguments: Any) -> Any:
             with calling(full_name), passing(passes or {}, arguments):
-                arguments = {key: value for key, value in arguments.items() if key not in ignored}
-                if "dtype" in parameters and "output_dtype" in arguments.keys() - parameters:  # DALI's older name
-                    if "dtype" in arguments:
-                        raise ValueError("give dtype or output_dtype, not both")
-                    arguments["dtype"] = arguments.pop("output_dtype")
-                if not open_ended:
-                    refuse_unknown(arguments, parameters)
-                for key in arguments:
-                    if key in parameters:
-                        check_kind(key, arguments[key], parameters[key].annotation)
-                nodes = [as_node(value) if n in node_inputs else value for n, value in enumerate(inputs)]
-                return widened(*nodes, **arguments)
+                arguments = checked(arguments)
+                sets = len(input_sets(inputs, parameters))
+            outputs = _count_outputs(returned, parameters, arguments)
+            if sets > 1:
+                outputs = sets if outputs is None else 0
+            result = when_ready(full_name, call, inputs, arguments, outputs)
+            return tuple(result) if outputs and get_origin(returned) is tuple and sets == 1 else result
 
         owner = entries[full_name].function.__module__ if full_name in entries else function.__module__
         if owner != function.__module__:
@@ -116,6 +143,15 @@ def operator(
         return cast(F, traced)
 
     return register if function is None else register(function)
+
+
+def _count_outputs(returned: Any, parameters: Collection[str], arguments: Mapping[str, Any]) -> int | None:
+    """From a function's return annotation: None for a single node, and 0 if only calling it can tell."""
+    if returned is DataNode or ("save_attrs" in parameters and not arguments.get("save_attrs")):
+        return None
+    if "function" in parameters and arguments.get("num_outputs", 1) == 1:
+        return None
+    return len(get_args(returned)) if get_origin(returned) is tuple and set(get_args(returned)) == {DataNode} else 0
 
 
 def alias(function: Callable[..., Any], *names: str) -> None:
@@ -165,10 +201,11 @@ def load_plugins() -> dict[str, str]:
     return broken
 
 
-class Namespace:
+class Namespace(ModuleType):
     """The operators whose names start with a prefix, as attributes."""
 
     def __init__(self, prefix: str) -> None:
+        super().__init__(f"pipeflow.fn.{prefix}".rstrip("."))
         self._prefix = prefix
 
     def __getattr__(self, attribute: str) -> Any:

@@ -46,8 +46,9 @@ def _use(feature: str, *inputs: Any, **options: Any) -> "DataNode":
     if feature not in _implementations:
         for load in loaders:
             load()
-    result: DataNode = _implementations[feature](*inputs, **options)
-    return result
+    nodes = [value for value in inputs if isinstance(value, Syntax)]
+    waiting = next((node for node in nodes if type(node)._through is not Syntax._through), nodes[0])
+    return waiting._through(_implementations[feature], *inputs, **options)
 
 
 def _unary(function: str) -> Callable[[Any], "DataNode"]:
@@ -86,6 +87,10 @@ class Syntax:
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
+
+    def _through(self, function: Callable[..., "DataNode"], /, *inputs: Any, **options: Any) -> "DataNode":
+        """A `Deferred` node makes the call wait."""
+        return function(*inputs, **options)
 
     def __pos__(self: Any) -> "DataNode":
         same: DataNode = self

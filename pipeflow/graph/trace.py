@@ -2,10 +2,11 @@
 
 import contextlib
 import operator
+import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
@@ -32,11 +33,13 @@ class Trace:
 
     device_id: int | None = None
     ordinals: Counter[str] = field(default_factory=Counter)
+    waiting: list[Any] = field(default_factory=list)  # see deferred.py
 
 
 current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 _current_call: ContextVar[Origin | None] = ContextVar("current_call", default=None)
 _current_guard: ContextVar[DataNode | None] = ContextVar("current_guard", default=None)
+_written_at: ContextVar[str | None] = ContextVar("written_at", default=None)
 
 
 @contextlib.contextmanager
@@ -45,7 +48,7 @@ def calling(name: str | Origin) -> Iterator[Origin]:
     if outer := _current_call.get():
         yield outer
         return
-    origin = name if isinstance(name, Origin) else Origin(name, _users_line())
+    origin = name if isinstance(name, Origin) else Origin(name, _written_at.get() or _users_line())
     token = _current_call.set(origin)
     try:
         yield origin
@@ -65,6 +68,24 @@ def guarded(guard: DataNode | None, origin: Origin | None) -> Iterator[None]:
     finally:
         _current_guard.reset(tokens[0])
         _current_call.reset(tokens[1])
+
+
+def is_inside_call() -> bool:
+    return _current_call.get() is not None
+
+
+def as_written_here(function: Callable[[], T]) -> Callable[[], T]:
+    """Whenever it is called, its nodes belong to this line, branch and trace."""
+    captured, guard, line = copy_context(), _current_guard.get(), _users_line()
+
+    def run() -> T:
+        for variable, value in captured.items():
+            variable.set(value)
+        _written_at.set(line)
+        with guarded(guard, None):
+            return function()
+
+    return lambda: copy_context().run(run)
 
 
 def emit(primitive: Operator, /, *inputs: DataNode, **options: Any) -> DataNode:
@@ -139,6 +160,8 @@ def constant(
     name: str | None = None,
 ) -> DataNode:
     with calling("types.Constant"):
+        if isinstance(value, str | bytes | bytearray):  # as in the samples of an external source
+            value = np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
         array = np.array(value, order="C")
         as_dtype(array.dtype)
         if dtype is not None:
@@ -188,7 +211,7 @@ def resolve_device(device: str) -> Place:
         raise ValueError(f'device must be "cpu", "gpu", "mixed" or "auto", not {device!r}')
     if device == "cpu":
         return "cpu"
-    cpu_only = _trace().device_id == CPU_ONLY_DEVICE_ID
+    cpu_only = active_trace().device_id == CPU_ONLY_DEVICE_ID
     obstacle = "device_id is CPU_ONLY_DEVICE_ID" if cpu_only else cuda.obstacle()
     if obstacle and device != "auto":
         raise DeviceError(f'no GPU is usable: {obstacle}. With device="auto" the pipeline runs on the CPU instead')
@@ -199,9 +222,19 @@ def require_nodes(*inputs: object) -> None:
     """Refuse anything but nodes, with advice."""
     for value in inputs:
         if not isinstance(value, DataNode):
-            several = isinstance(value, tuple) and value and isinstance(value[0], DataNode)
-            hint = "Unpack it, as in jpegs, labels = fn.readers.file(...)" if several else "Wrap it in types.Constant"
-            raise TypeError(f"an input must be the output of an operator, not {type(value).__name__}. {hint}")
+            raise TypeError(f"an input must be the output of an operator, not {type(value).__name__}. {_advice(value)}")
+
+
+def _advice(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"Choose one of its keys {list(value)}"
+    if isinstance(value, tuple | list) and value and isinstance(value[0], DataNode):
+        return "Unpack it, as in jpegs, labels = fn.readers.file(...)"
+    if isinstance(value, str | os.PathLike):
+        return "To read a file, use fn.readers.file(files=[path])"
+    if isinstance(value, bytes | bytearray | int | float | tuple | list) or hasattr(value, "__array__"):
+        return "Wrap it in types.Constant"
+    return "For data from Python, use fn.external_source or fn.readers.dataset"
 
 
 def as_seed(seed: int | None) -> int | None:
@@ -232,12 +265,12 @@ def _random_key(kind: str, name: str | None, seed: int | None) -> str:
         return f"seed:{seed}"
     if name is not None:
         return f"name:{name}"
-    ordinals = _trace().ordinals
+    ordinals = active_trace().ordinals
     ordinals[kind] += 1
     return f"{kind}:{ordinals[kind]}"
 
 
-def _trace() -> Trace:
+def active_trace() -> Trace:
     """The current trace. Nodes made outside any pipeline share one until `set_outputs` takes them."""
     trace = current_trace.get() or Trace()
     current_trace.set(trace)

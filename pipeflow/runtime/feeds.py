@@ -12,9 +12,9 @@ from pipeflow.runtime.streams import Ended, Stream, StreamBatch
 
 
 class Feed(Stream):
-    def __init__(self, label: str) -> None:
+    def __init__(self, name: str | None) -> None:
         super().__init__()
-        self.label = label
+        self.name, self.label = name, repr(name) if name else "an external source"
         # As `fn.external_source` was told:
         self.dtype: np.dtype[Any] | None = None
         self.ndim: int | None = None
@@ -69,7 +69,7 @@ class Feed(Stream):
 
     def demand(self) -> None:
         """The consumer wants the next batch now."""
-        with self._changed:
+        with self._lock:
             if not self._queue and self.repeat_last and self._last:
                 self.put(self._last)
             self._changed.wait_for(lambda: self._queue or self._closed or not self.blocking)

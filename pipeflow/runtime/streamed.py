@@ -1,6 +1,8 @@
 """The node of a stream."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,17 @@ from pipeflow.graph.operator import Operator
 from pipeflow.runtime.context import Context
 from pipeflow.runtime.inputs import gather, placed
 from pipeflow.runtime.streams import Stream
+
+
+@dataclass(frozen=True, eq=False)
+class Unattached(Operator):
+    """Stands for a stream that was traced outside any pipeline. `open` takes the settings of the one that it joins."""
+
+    open: Callable[[Any], Stream]
+    specs: tuple[Spec, ...]
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return self.specs
 
 
 @dataclass(frozen=True)

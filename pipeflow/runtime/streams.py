@@ -2,6 +2,8 @@
 
 Lanes run at the same time and their work can be thrown away. So a stream's batches wait in a queue until the consumer
 has taken them, and each lane asks for the one whose turn it has.
+
+Ctrl-C can interrupt the consumer after any call, so a change of state ends with its only call, or can be made twice.
 """
 
 import contextlib
@@ -20,6 +22,7 @@ from pipeflow.runtime.context import Cancelled
 Iteration: TypeAlias = int | Fraction  # how many batches of an epoch have gone before
 
 _NEVER = np.zeros(1, np.int64)
+_RECHECK_SECONDS = 0.25  # in case whoever should have woken a thread was interrupted
 
 
 class Ended(Exception):
@@ -57,28 +60,36 @@ class Stream:
         self._queue: deque[StreamBatch | Exception] = deque()  # nothing is fetched past an exception
         self._turn = self._epoch = 0  # of the head of the queue
         self._iteration: Iteration = 0
-        self._changed = threading.Condition()
-        self._fetching = self._closed = False
+        self._lock = threading.RLock()  # taken directly: a `Condition` can be interrupted with its lock held
+        self._changed = threading.Condition(self._lock)
+        self._fetcher = 0  # the thread that is in `fetch`, if any
+        self._closed = False
+        self.keys: Any = None  # which output is which, if its values are dicts
 
     def at(self, turn: int, cancelled: Array = _NEVER) -> StreamBatch:
         """The batch that the consumer will take after `turn` others."""
         while True:
-            with self._changed:
-                if cancelled[0] or self._closed or turn < self._turn:
-                    raise Cancelled
-                if (item := self._item(turn - self._turn)) is not None:
-                    break
-                if self._fetching or self._fetch is None:
-                    self._changed.wait()
-                    continue
-                self._fetching, wanted = True, (self._epoch, self._iteration + len(self._queue))
-            self._fetch_one(self._fetch, *wanted)
+            try:
+                with self._lock:
+                    if cancelled[0] or self._closed or turn < self._turn:
+                        raise Cancelled
+                    if (item := self._item(turn - self._turn)) is not None:
+                        break
+                    if self._fetcher or self._fetch is None:
+                        self._changed.wait(_RECHECK_SECONDS)
+                        continue
+                    self._fetcher, wanted = threading.get_ident(), (self._epoch, self._iteration + len(self._queue))
+                self.put(*_fetched(self._fetch, *wanted))
+            finally:
+                if self._fetcher == threading.get_ident():
+                    self._fetcher = 0
+                    self.wake()
         if isinstance(item, Exception):
             raise Ended if isinstance(item, Ended) else item
         return item
 
     def put(self, *items: StreamBatch | Exception) -> None:
-        with self._changed:
+        with self._lock:
             self._queue += items
             self._changed.notify_all()
 
@@ -89,16 +100,17 @@ class Stream:
                 self.at(self._turn)
         return bool(self._queue) and isinstance(self._queue[0], Ended)
 
-    def advance(self) -> None:
-        with self._changed:
-            self._queue.popleft()
-            self._turn += 1
-            self._iteration += 1
+    def advance_to(self, turn: int) -> None:
+        with self._lock:
+            if self._turn < turn:
+                self._turn, self._iteration = turn, self._iteration + 1
+                self._queue.popleft()
 
     def seek(self, epoch: int, iteration: Iteration) -> None:
-        with self._changed:
+        with self._lock:
             if self.rewinds:
-                self._changed.wait_for(lambda: not self._fetching)
+                while self._fetcher:
+                    self._changed.wait(_RECHECK_SECONDS)
                 self._queue.clear()
             elif self._queue and isinstance(self._queue[0], Ended):
                 self._queue.popleft()
@@ -106,7 +118,7 @@ class Stream:
 
     def forget(self, error: BaseException) -> None:
         """The consumer has seen this error. If the stream raised it, the batch is fetched again."""
-        with self._changed:
+        with self._lock:
             if self._queue and self._queue[0] is error:
                 self._queue.popleft()
 
@@ -124,17 +136,13 @@ class Stream:
                 return item
         return None
 
-    def _fetch_one(self, fetch: Callable[[int, Iteration], StreamBatch], epoch: int, iteration: Iteration) -> None:
-        items: list[StreamBatch | Exception] = []
-        try:
-            fetched = fetch(epoch, iteration)
-            items = [fetched] * bool(len(fetched)) + [Ended()] * fetched.last
-        except Exception as error:
-            items = [error]
-        finally:
-            with self._changed:
-                self._fetching = False
-                self.put(*items)
+
+def _fetched(fetch: Callable[[int, Iteration], StreamBatch], epoch: int, iteration: Iteration) -> list[Any]:
+    try:
+        batch = fetch(epoch, iteration)
+    except Exception as error:
+        return [error]
+    return [batch] * bool(len(batch)) + [Ended()] * batch.last
 
 
 class Streams:
@@ -161,12 +169,19 @@ class Streams:
         return counts[0]
 
     def advance(self) -> None:
-        for stream in self:
-            stream.advance()
-        self.turn += 1
-        self.iteration += 1
+        try:
+            self.turn, self.iteration = self.turn + 1, self.iteration + 1
+            self._catch_up()
+        except KeyboardInterrupt:
+            self._catch_up()
+            raise
 
     def seek(self, epoch: int, iteration: Iteration) -> None:
+        self.iteration = -1  # no position, until all of them are there
         for stream in self:
             stream.seek(epoch, iteration)
         self.epoch, self.iteration = epoch, iteration
+
+    def _catch_up(self) -> None:
+        for stream in self:
+            stream.advance_to(self.turn)

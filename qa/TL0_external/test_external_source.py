@@ -270,14 +270,12 @@ def test_a_dropped_pipeline_is_freed():
         (seven(), {"parallel": True}, "cannot be pickled"),
     ],
 )
-def test_mistakes_are_found_while_tracing(source, options, message):
+def test_mistakes_are_found_by_build(source, options, message):
     with pytest.raises(GraphError, match=message):
-        streaming(source, **options)
+        streaming(source, **options).build()
 
 
-def test_it_needs_a_pipeline():
+def test_the_current_pipeline():
     assert Pipeline.current() is None
-    with pytest.raises(GraphError, match="needs its pipeline"):
-        fn.external_source(EPOCH)
     with Pipeline(1) as pipe:
         assert Pipeline.current() is pipe

@@ -62,15 +62,24 @@ def test_a_with_block_guesses_files_and_passes_anything_through():
     assert [(batch.shape(), batch.layout()) for batch in pipe.run()] == [([(48, 64, 3)], "HWC"), ([(4, 5, 3)], "HWC")]
 
 
+def test_a_with_block_waits_for_the_type_that_is_fed():
+    with Pipeline(2) as pipe:
+        images = fn.external_source(name="x", layout="HWC")
+        pipe.set_outputs(fn.flip(images), fn.python_function(images, function=abs))
+    flipped, same = (batch.as_array() for batch in pipe.run(x=IMAGES))
+    assert np.array_equal(flipped, IMAGES[:, :, ::-1]) and np.array_equal(same, abs(IMAGES))
+
+
 def test_a_with_block_says_when_it_needs_a_declaration():
     with pytest.raises(GraphError, match="Give fn\\.external_source its dtype"), Pipeline(2):
-        fn.flip(fn.external_source())
+        assert fn.flip(fn.external_source()).spec
     with Pipeline(2) as pipe:
-        pipe.set_outputs(fn.flip(fn.external_source(name="x", layout="HWC")))
+        pipe.set_outputs(flipped := fn.flip(fn.external_source(name="x", layout="HWC")))
+        assert flipped.spec.dtype == np.uint8  # to look is to settle for the guess
     with pytest.raises(GraphError, match="traced for uint8 HWC, but float32 HWC was fed"):
         pipe.run(x=IMAGES)
     with pytest.raises(GraphError, match="has no data yet"), Pipeline(2):
-        fn.python_function(fn.external_source(), function=abs)
+        assert fn.python_function(fn.external_source(), function=abs).spec
 
 
 class Legacy(Pipeline):
