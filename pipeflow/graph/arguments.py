@@ -46,7 +46,7 @@ def _as_numbers(value: Any, *, integers: bool, keeps_node: bool = False) -> Any:
     if type(value) in (list, tuple) and len(value) <= _MOST_AXES:
         return type(value)(_as_numbers(item, integers=integers) for item in value)
     # Products such as 0.07 * 100 may lie just above the whole number.
-    is_whole = isinstance(value, float | np.floating) and np.isfinite(value) and abs(value - int(value)) < 1e-9
+    is_whole = isinstance(value, float | np.floating) and np.isfinite(value) and abs(float(value) - int(value)) < 1e-9
     return int(value) if integers and is_whole else value
 
 

@@ -49,11 +49,11 @@ class Deferred(DataNode):
         return result if self._output is None else result[self._output]
 
     @property
-    def node(self) -> Node:  # type: ignore[override]
+    def node(self) -> Node:
         return self._single().node
 
     @property
-    def index(self) -> int:  # type: ignore[override]
+    def index(self) -> int:
         return self._single().index
 
     def to(self, device: DeviceName) -> DataNode:

@@ -24,7 +24,7 @@ T = TypeVar("T")
 PerSample: TypeAlias = T | DataNode | Array  # a constant, or a node that gives each sample its own value
 Numbers: TypeAlias = float | Sequence[float]
 
-_OWN_PACKAGES = ("pipeflow", "pipeflow_operators", "contextlib")
+_OWN_PACKAGES = ("pipeflow", "pipeflow_operators", "pipeflow_plugins", "contextlib")
 
 
 @dataclass
