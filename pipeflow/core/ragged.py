@@ -20,7 +20,7 @@ class Ragged:
     @classmethod
     def packed(cls, data: Any, shapes: Array) -> "Ragged":
         """Samples that follow each other without gaps."""
-        return cls(data, shapes, starts(shapes.prod(axis=1)))
+        return cls(data, shapes, starts(sizes_of(shapes)))
 
     @classmethod
     def dense(cls, array: Any) -> "Ragged":
@@ -38,7 +38,7 @@ class Ragged:
 
     @property
     def sizes(self) -> Array:
-        return np.asarray(self.shapes.prod(axis=1))
+        return sizes_of(self.shapes)
 
     @property
     def addresses(self) -> Array:
@@ -76,6 +76,16 @@ class Ragged:
         return Ragged(data, self.shapes, self.offsets)
 
 
+def sizes_of(shapes: Array) -> Array:
+    """`shapes.prod(axis=1)`, which is slow to set up and slow along so short an axis."""
+    if not shapes.shape[1]:
+        return np.ones(len(shapes), np.int64)
+    sizes = shapes[:, 0].astype(np.int64)
+    for axis in range(1, shapes.shape[1]):
+        sizes *= shapes[:, axis]
+    return sizes
+
+
 def starts(sizes: Array) -> Array:
     """Where each piece begins when pieces of these sizes are laid end to end."""
     return np.asarray(sizes.cumsum() - sizes)
@@ -99,6 +109,8 @@ def unrolled(counts: Array) -> tuple[Array, Array]:
 
 def strides_of(shapes: Array) -> Array:
     """The strides, in elements, of contiguous arrays of these shapes."""
-    strides = np.ones_like(shapes)
-    strides[:, :-1] = shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
+    strides = np.empty_like(shapes)
+    strides[:, -1:] = 1
+    for axis in range(shapes.shape[1] - 1, 0, -1):  # quicker than `cumprod`, for so few axes
+        np.multiply(strides[:, axis], shapes[:, axis], out=strides[:, axis - 1])
     return strides

@@ -10,6 +10,7 @@ from pipeflow.graph.node import Node
 
 PHASES = ("read", "decode", "process", "transfer")
 _RECENT_SPANS = 20_000
+_AT_ONCE = 1e-4  # seconds
 
 
 class Span(NamedTuple):
@@ -40,11 +41,14 @@ class Counters:
 
     def start_stage(self) -> tuple[float, float]:
         self._lane.shared = (0.0, 0.0)
-        return _clocks()
+        ended: tuple[float, float] = getattr(self._lane, "ended", (0.0, 0.0))
+        # A thread's CPU clock costs a system call, so a stage that follows another at once starts where that ended.
+        return ended if time.perf_counter() - ended[0] < _AT_ONCE else _clocks()
 
     def end_stage(self, stage: Node, started: tuple[float, float], output_bytes: int) -> None:
-        (wall, cpu), (shared_wall, shared_cpu) = _since(started), self._lane.shared
-        cpu, wall = cpu - shared_cpu, wall - shared_wall
+        self._lane.ended = ended = _clocks()
+        shared_wall, shared_cpu = self._lane.shared
+        wall, cpu = ended[0] - started[0] - shared_wall, ended[1] - started[1] - shared_cpu
         self._add(stage, {"planning": cpu, "blocked": max(wall - cpu, 0)}, started[0])
         with self._lock:
             self.output_bytes[stage] += output_bytes

@@ -54,6 +54,11 @@ class Strided:
 
     def positions(self) -> Array:
         """Where every element of every box is in `data`, in order."""
+        if _rows_are_equal(self.shapes) and _rows_are_equal(self.strides):
+            positions = self.offsets
+            for extent, stride in zip(self.shapes[0].tolist(), self.strides[0].tolist(), strict=True):
+                positions = positions if extent == 1 else positions[..., None] + np.arange(extent) * stride
+            return positions.ravel()
         sizes = self.shapes.prod(axis=1)
         if (sizes == 1).all():
             return self.offsets
@@ -62,6 +67,10 @@ class Strided:
             rest, index = np.divmod(rest, self.shapes[:, axis].repeat(sizes))
             positions += index * self.strides[:, axis].repeat(sizes)
         return np.asarray(positions + rest * self.strides[:, 0].repeat(sizes))
+
+
+def _rows_are_equal(table: Array) -> bool:
+    return len(table) > 0 and table.tobytes() == table[0].tobytes() * len(table)
 
 
 def constant_batch(value: Array, count: int) -> Ragged:
