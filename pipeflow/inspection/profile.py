@@ -27,7 +27,7 @@ _FOR_DECODING = (
     "and videos gain from more key frames"
 )
 _REMEDIES = {
-    "read": "use fewer and larger files, such as WebDataset shards; videos gain from smaller frames and more key frames",
+    "read": "use fewer and larger files, such as WebDataset shards; videos gain from a smaller size or more key frames",
     "decode": _FOR_DECODING,
     "process": "give it less data, as by cropping before it, or move it to the GPU",
     "transfer": "move less data, as by uploading uint8 and normalising on the GPU",
@@ -115,7 +115,7 @@ class Profile:
         return max(self.stages, key=attrgetter(measure))
 
     def _bottleneck(self) -> tuple[str, str]:
-        """The cause and its remedy. What is done by one thread at a time is held against the time that a batch takes."""
+        """The cause and its remedy. What one thread at a time must do is compared with a batch's time."""
         wait, cpu = self.waiting * self.seconds / self.batches, self._total("cpu")
         period, planning = self.seconds / self.batches, self._total("planning")
         busiest = max(self.stages, key=lambda stage: stage.cpu + stage.blocked)
