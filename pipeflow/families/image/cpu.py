@@ -88,7 +88,7 @@ def _render(row: Row, scratch: int) -> bool:
     height, width, channels = np.int64(target.height), np.int64(target.width), np.int64(image.channels)
     if height * width * channels == 0:
         return True
-    tops = array_at(scratch + row.workspace, height, np.int32)
+    tops = array_at(scratch + row.workspace, height, np.uint32)
     lefts = array_at(_end(tops), width, np.uint32)
     y_weights = array_at(_end(lefts), height * image.y.taps, f32)
     x_weights = array_at(_end(y_weights), width * image.x.taps, f32)

@@ -73,8 +73,6 @@ class Fused(Operator):
         )
 
     def prepare(self, node: Node, device: "Gpu | None") -> None:
-        for member in self.members:
-            member.operator.prepare(member, device)
         Mapping.prepare()
         source, target = source_dtype(self.members), node.specs[0].dtype
         copies = not self.computes or any(_pads(member.operator) for member in self.members)
@@ -90,6 +88,8 @@ class Fused(Operator):
             tasks += cpu.kernels(source, target) if renders else []
             for task in tasks + [copy_kernels.on_cpu(target.itemsize)] * copies:
                 task.load()
+        for member in self.members:  # last, since a decoder's self-test starts the compilation of all that is queued
+            member.operator.prepare(member, device)
 
     def describe(self, node: Node, device: "Gpu | None") -> str:
         remarks = [member.operator.describe(member, device) for member in self.members]
