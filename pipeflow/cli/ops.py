@@ -23,7 +23,7 @@ tests run every example, with names such as `images`, `boxes` and `audio` standi
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", metavar="NAME", help="an operator, such as decoders.image")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="an operator or a policy, such as decoders.image")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print a JSON list")
     formats.add_argument("--markdown", action="store_true", help="print the reference manual")
@@ -33,10 +33,14 @@ def run(options: argparse.Namespace) -> int:
     name = options.name
     importlib.import_module("pipeflow.fn")  # registers the built-in operators
     registry.load_plugins()
-    names = sorted(registry.entries) if name is None else [name.removeprefix("fn.")]
-    if names[0] not in registry.entries:
-        raise PipeflowError(f"there is no operator {name!r}{suggestion(names[0], registry.entries)}")
-    entries = [registry.entries[key] for key in names]
+    known = dict(sorted(registry.entries.items()))
+    if name or not (options.json or options.markdown):
+        known |= _policies()
+    names = list(known) if name is None else [name.removeprefix("fn.")]
+    names = [key if key in known else f"auto_aug.{key}" for key in names]
+    if names[0] not in known:
+        raise PipeflowError(f"there is no operator {name!r}{suggestion(name.removeprefix('fn.'), known)}")
+    entries = [known[key] for key in names]
 
     if options.json:
         print(json.dumps([_record(entry) for entry in entries], indent=2))
@@ -50,8 +54,20 @@ def run(options: argparse.Namespace) -> int:
         (entry,) = entries
         documentation = inspect.getdoc(entry.function) or ""
         lines = "".join(f"    {part},\n" for part in _parameters(entry))
-        print(f"fn.{entry.name}(\n{lines})\n\n{documentation}\n\nBack ends: {', '.join(entry.backends)}")
+        call = f"fn.{entry.name}"
+        if entry.name not in registry.entries:
+            module, function = entry.function.__module__.rpartition(".")[2], entry.function.__name__
+            call = f"from pipeflow.auto_aug.{module} import {function}\n\n{function}"
+        print(f"{call}(\n{lines})\n\n{documentation}\n\nBack ends: {', '.join(entry.backends)}")
     return 0
+
+
+def _policies() -> dict[str, registry.Entry]:
+    """Those that have DALI's signatures, and so are not in `fn`."""
+    from pipeflow.auto_aug import auto_augment, rand_augment, trivial_augment
+
+    functions = auto_augment.auto_augment, rand_augment.rand_augment, trivial_augment.trivial_augment_wide
+    return {(name := f"auto_aug.{f.__name__}"): registry.Entry(name, f, ("cpu", "gpu")) for f in functions}
 
 
 def _record(entry: registry.Entry) -> dict[str, Any]:

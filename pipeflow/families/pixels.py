@@ -6,7 +6,7 @@ and each plane of a channel-first image is one, so a kernel knows a single layou
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +15,8 @@ from pipeflow.core.dtypes import Array, fits_float32
 from pipeflow.core.ragged import Ragged, strides_of, unrolled
 from pipeflow.core.spec import Spec
 from pipeflow.families.grid import GridKernel, GridOperator
-from pipeflow.graph.node import DataNode, Node
+from pipeflow.families.image.fused import Fused
+from pipeflow.graph.node import DataNode, Graph, Node
 from pipeflow.graph.trace import emit
 from pipeflow.native.jit import Row, helper, record
 from pipeflow.runtime.context import Context
@@ -222,6 +223,30 @@ class PixelOperator(GridOperator):
         shaped = rule.shaped(name, dense)
         frames.require(ctx, rule.accepts(shaped), lambda i: rule.complaint(name, dense[i]))
         return shaped
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overwriting(PixelOperator):
+    """Changes only a part of each sample, which it does in place if nothing else reads its input."""
+
+    owns_input: bool = False
+
+    def canvas(self, ctx: Context, frames: Frames) -> Ragged:
+        """The input's values, to write to. No sample may be rejected after that."""
+        return frames.batch if self.owns_input else ctx.gather(frames.batch)
+
+
+def write_in_place(graph: Graph) -> Graph:
+    """A pass. The output of an image stage is new memory, which no other node's output shares."""
+
+    def rewrite(original: Node, node: Node) -> Node:
+        if not isinstance(node.operator, Overwriting) or graph.uses[original.inputs[0].slot] > 1:
+            return node
+        return replace(
+            node, operator=replace(node.operator, owns_input=isinstance(node.inputs[0].node.operator, Fused))
+        )
+
+    return graph.rewrite(rewrite)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeflow import types
 from pipeflow.custom import Argument, Context, DataNode, as_node, emit, image_layout
 from pipeflow.types import Array, Constant
 from pipeflow_operators.auto_aug.core import Augmentation, augmentation
@@ -27,11 +26,9 @@ def _moved(data: DataNode, entry: tuple[int, int], amount: DataNode, fill_value:
     unit = np.zeros((2, 3), np.float32)
     unit[entry] = 1
     matrix = Constant(_IDENTITY) + Constant(unit) * amount
-    return projective.warp_affine(data, matrix=matrix, inverse_map=False, **_sampling(fill_value, interp_type))
-
-
-def _sampling(fill_value: Any, interp_type: Any) -> dict[str, Any]:
-    return {"fill_value": fill_value, "interp_type": types.INTERP_LINEAR if interp_type is None else interp_type}
+    return projective.warp_affine(
+        data, matrix=matrix, inverse_map=False, fill_value=fill_value, interp_type=interp_type
+    )
 
 
 def _extent(shape: Any, axis: int) -> DataNode:
@@ -78,7 +75,7 @@ def translate_y_no_shape(
 
 @augmentation(mag_range=(0, 30), randomly_negate=True)
 def rotate(data: DataNode, angle: DataNode, fill_value: Any = _GREY, interp_type: Any = None) -> DataNode:
-    return projective.rotate(data, angle=angle, keep_size=True, **_sampling(fill_value, interp_type))
+    return projective.rotate(data, angle=angle, keep_size=True, fill_value=fill_value, interp_type=interp_type)
 
 
 def shift_enhance_range(magnitude: float) -> Any:

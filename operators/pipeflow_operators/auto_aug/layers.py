@@ -131,7 +131,6 @@ def apply_layers(images: DataNode, layers: Layers, move: MoveLayer, seed: int | 
         "auto_contrast": lambda images, kind, amount: autocontrast(images),
         "blur": lambda images, kind, amount: gaussian_blur(images, sigma=amount),
     }
-    EditLayer().layout(images.spec)
     drawn = add_node(DrawLayers(layers), (), "cpu", seed=seed)
     for branch, kind, amount in zip(drawn[::3], drawn[1::3], drawn[2::3], strict=True):
         fork = Fork("layer", branch, len(layers.branches))

@@ -13,6 +13,7 @@ from pipeflow.custom import DataNode, DeviceName, Numbers, operator
 from pipeflow.types import Array, DALIInterpType
 from pipeflow_operators.arguments import one_of
 from pipeflow_operators.auto_aug.layers import Choice, Layers, MoveLayer, apply_layers
+from pipeflow_operators.image.checks import with_channels_last
 
 _TAPS = {types.INTERP_NN: (1,), types.INTERP_LINEAR: (2,), types.INTERP_CUBIC: (4,), None: (2, 4)}
 _ENHANCEMENTS = ("Color", "Contrast", "Brightness", "Sharpness")
@@ -136,4 +137,5 @@ def timm_augment(
     if len(fill) not in (1, 3) or not ((fill >= 0) & (fill <= 255)).all():
         raise ValueError(f"fill_value must be 1 or 3 numbers from 0 to 255, not {fill_value!r}")
     move = MoveLayer(tuple(fill.tolist()), _TAPS[one_of("interp_type", interp_type, _TAPS)], rounds=False)
-    return apply_layers(images if device is None else images.to(device), parse(policy), move, seed)
+    images = images if device is None else images.to(device)
+    return with_channels_last(images, lambda images: apply_layers(images, parse(policy), move, seed))

@@ -1,10 +1,11 @@
 """What the image operators need to know of their inputs' types and layouts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from pipeflow.custom import DataNode, is_per_frame
+from pipeflow.custom import Arrangement, DataNode, emit, is_per_frame
 
 
 def require_uint8(dtype: np.dtype[Any]) -> None:
@@ -21,6 +22,14 @@ def bits_of(dtype: np.dtype[Any]) -> type[Any]:
 def white(dtype: np.dtype[Any]) -> int:
     """The value of full brightness."""
     return 1 if dtype.kind in "fb" else int(np.iinfo(dtype).max)
+
+
+def with_channels_last(images: DataNode, change: Callable[[DataNode], DataNode]) -> DataNode:
+    """Apply a change that needs whole pixels, in any layout. The transposes fuse with the stages around them."""
+    layout = images.spec.layout
+    if not layout.endswith("CHW"):
+        return change(images)
+    return emit(Arrangement(layout), change(emit(Arrangement(layout.replace("CHW", "HWC")), images)))
 
 
 def refuse_per_frame(images: DataNode, **arguments: Any) -> None:

@@ -63,7 +63,7 @@ class Mixture(CopyOperator):
         corners = self.boxes.read(ctx, *marks) if self.boxes else None
         recipe = self.recipe(ctx, images, extents, **arguments)
         if corners is None:
-            mixed = [_weighted(ctx, recipe, labels) for labels in marks]
+            mixed = [self.mixed_labels(ctx, recipe, labels) for labels in marks]
         else:
             mixed = self._gathered(ctx, recipe, extents, corners, *marks)
         if ctx.node.device == "gpu":
@@ -74,11 +74,18 @@ class Mixture(CopyOperator):
         self.paint(ctx, recipe, images, output, axes[1])
         return output, *mixed
 
+    def mixed_labels(self, ctx: Context, recipe: Recipe, labels: Ragged) -> Ragged:
+        require_alike("the labels' shapes", labels.shapes)
+        vectors = ctx.pack(labels).as_dense().astype(np.float32, copy=False)
+        return Ragged.dense(np.einsum("nk,nk...->n...", recipe.weights.astype(np.float32), vectors[recipe.sources]))
+
     def paint(self, ctx: Context, recipe: Recipe, images: Ragged, output: Ragged, y_axis: int) -> None:
-        shown = areas(recipe.windows)
-        if shown.sum() < recipe.extent.prod(axis=1).sum():
+        if areas(recipe.windows).sum() < recipe.extent.prod(axis=1).sum():
             output.data[...] = saturated(np, np.array(self.fill), output.data.dtype)[()]
-        sample, part, window = np.nonzero(shown)
+        self.paste(ctx, recipe, images, output, y_axis)
+
+    def paste(self, ctx: Context, recipe: Recipe, images: Ragged, output: Ragged, y_axis: int) -> None:
+        sample, part, window = np.nonzero(areas(recipe.windows))
         start, end = recipe.windows[sample, part, window].swapaxes(0, 1)
         plane, extents = [y_axis + 1, y_axis], output.shapes[sample]
         extents[:, plane] = end - start
@@ -113,9 +120,3 @@ def require_alike(what: str, shapes: Array, advice: str = "") -> None:
     """No sample is to blame here, so it is the batch that fails."""
     if (odd := (shapes != shapes[0]).any(axis=1)).any():
         raise ValueError(f"{what} must be the same in a batch, not {shapes[0]} and {shapes[odd.argmax()]}{advice}")
-
-
-def _weighted(ctx: Context, recipe: Recipe, labels: Ragged) -> Ragged:
-    require_alike("the labels' shapes", labels.shapes)
-    vectors = ctx.pack(labels).as_dense().astype(np.float32, copy=False)
-    return Ragged.dense(np.einsum("nk,nk...->n...", recipe.weights.astype(np.float32), vectors[recipe.sources]))

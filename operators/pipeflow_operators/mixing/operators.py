@@ -1,6 +1,6 @@
 """mixup, CutMix and mosaic."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -24,7 +24,8 @@ from pipeflow.custom import (
     require_nodes,
 )
 from pipeflow.types import Array
-from pipeflow_operators.detection.boxes import BoxLayout, fraction, on_device
+from pipeflow_operators.arguments import NOT_NEGATIVE
+from pipeflow_operators.detection.boxes import BoxLayout, areas, fraction, on_device
 from pipeflow_operators.mixing.kernels import BLEND, blender
 from pipeflow_operators.mixing.mixture import Mixture, Recipe, partners, require_alike
 from pipeflow_operators.random.gamma import BETA_DRAWS, beta_values
@@ -71,7 +72,9 @@ class Mixup(Pair):
 
 class CutMix(Pair):
     def recipe(self, ctx: Context, images: Ragged, extents: Array, alpha: Array, probability: Array) -> Recipe:
-        sources, share, draws = self.draw(ctx, images, alpha, probability)
+        return self.patched(ctx, extents, *self.draw(ctx, images, alpha, probability))
+
+    def patched(self, ctx: Context, extents: Array, sources: Array, share: Array, draws: Array) -> Recipe:
         centre, half = (draws * extents).astype(np.int64), (np.sqrt(share)[:, None] * extents / 2).astype(np.int64)
         (left, top), (right, bottom) = np.maximum(centre - half, 0).T, np.minimum(centre + half, extents).T
         (width, height), zero = extents.T, 0 * left
@@ -80,6 +83,50 @@ class CutMix(Pair):
         patch = [(left, top, right, bottom), *[(zero,) * 4] * 3]
         windows = np.moveaxis(np.array([around, patch]), -1, 0).reshape(ctx.size, 2, 4, 2, 2)
         return Recipe.by_area(extents, sources, np.zeros((ctx.size, 2, 2), np.int64), windows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixupOrCutMix(Mixup, CutMix):
+    """A sample that is blended has a weight for its partner, but no window on it."""
+
+    smoothing: float
+    takes_ids: bool
+    per_batch: bool
+    rules: ClassVar = {
+        **dict.fromkeys(("mixup_alpha", "cutmix_alpha"), NOT_NEGATIVE),
+        **dict.fromkeys(("probability", "switch_probability"), between(0, 1)),
+    }
+
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
+        Mixup.prepare(self, node, device)
+        CutMix.prepare(self, node, device)
+
+    def mixed_labels(self, ctx: Context, recipe: Recipe, labels: Ragged) -> Ragged:
+        mixed = super().mixed_labels(ctx, recipe, labels).as_dense()
+        if self.takes_ids:
+            complaint = f"its class id is not from 0 to {mixed.shape[1] - 1}. Is num_classes right?"
+            ctx.require(ctx.pack(labels).as_dense().any(axis=1), lambda i: complaint)
+        return Ragged.dense(mixed * np.float32(1 - self.smoothing) + np.float32(self.smoothing / mixed[0].size))
+
+    def recipe(self, ctx: Context, images: Ragged, extents: Array, **given: Array) -> Recipe:  # type: ignore[override]
+        require_alike("the images' shapes", images.shapes, ". Resize or crop them first")
+        draws, blending, cutting = ctx.uniform(5 + BETA_DRAWS), given["mixup_alpha"], given["cutmix_alpha"]
+        if self.per_batch:
+            draws[:, 1:] = draws[0, 1:]
+        cuts = (cutting > 0) & ((draws[:, 4] < given["switch_probability"]) | (blending == 0))
+        alpha = np.where(cuts, cutting, blending)
+        mixes = (draws[:, 1] < given["probability"]) & (alpha > 0) & (ctx.size > 1)
+        share = beta_values(draws[:, 5:], alpha + ~mixes, alpha + ~mixes) * mixes
+        recipe = self.patched(ctx, extents, partners(draws[:, 0], 2), share * cuts, draws[:, 2:4])
+        return replace(recipe, weights=np.where(cuts[:, None], recipe.weights, np.stack([1 - share, share], axis=1)))
+
+    def paint(self, ctx: Context, recipe: Recipe, images: Ragged, output: Ragged, y_axis: int) -> None:
+        cuts = areas(recipe.windows[:, 1, 0]) > 0
+        Mixup.paint(self, ctx, replace(recipe, weights=recipe.weights * ~cuts[:, None]), images, output, y_axis)
+        if cuts.any():
+            self.paste(
+                ctx, replace(recipe, windows=recipe.windows * np.arange(2).reshape(2, 1, 1, 1)), images, output, y_axis
+            )
 
 
 class Mosaic(Mixture):
@@ -175,6 +222,46 @@ def cutmix(
     primitive = CutMix(normalized=normalized, min_visibility=fraction("min_visibility", min_visibility))
     options = {"alpha": alpha, "probability": probability, "seed": seed, "name": name}
     return _emit(primitive, images, targets, num_classes, bbox_layout, device, options)
+
+
+@operator(gpu=True, mixes=True)
+def mixup_cutmix(
+    images: DataNode,
+    labels: DataNode,
+    /,
+    *,
+    num_classes: int | None = None,
+    mixup_alpha: PerSample[float] = 0.8,
+    cutmix_alpha: PerSample[float] = 1.0,
+    probability: PerSample[float] = 1.0,
+    switch_probability: PerSample[float] = 0.5,
+    label_smoothing: float = 0.1,
+    per_batch: bool = False,
+    seed: int | None = None,
+    device: DeviceName | None = None,
+    name: str | None = None,
+) -> DataNode | tuple[DataNode, ...]:
+    """Apply `mixup` or `cutmix` and smooth the labels, as timm's `Mixup` does. Gives images and float32 labels.
+
+    The defaults are DeiT's.
+
+    >>> fn.mixup_cutmix(squares, labels, num_classes=3)
+
+    Args:
+        labels: Class ids, or vectors of floats.
+        num_classes: The length of the vectors that class ids become.
+        mixup_alpha: The partner's weight in a blend is drawn from Beta(alpha, alpha). With 0, nothing is blended.
+        cutmix_alpha: Likewise for the area of a patch. With 0, nothing is patched.
+        probability: The chance that a sample is mixed at all.
+        switch_probability: The chance that it then gets a patch, and not a blend.
+        label_smoothing: The share of each label that is spread evenly over all classes.
+        per_batch: Draw once for the whole batch, as timm's default mode does, and not for each sample.
+    """
+    smoothing = fraction("label_smoothing", label_smoothing)
+    primitive = MixupOrCutMix(smoothing=smoothing, takes_ids=num_classes is not None, per_batch=bool(per_batch))
+    options = {"mixup_alpha": mixup_alpha, "cutmix_alpha": cutmix_alpha, "seed": seed, "name": name}
+    options |= {"probability": probability, "switch_probability": switch_probability}
+    return _emit(primitive, images, (labels,), num_classes, "xyXY", device, options)
 
 
 @operator(gpu=True, mixes=True)

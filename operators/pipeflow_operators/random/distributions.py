@@ -1,7 +1,8 @@
 """Draws from the common distributions. They are made on the host, so both devices give the same numbers."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from pipeflow.custom import (
     Context,
     DataNode,
     DeviceName,
+    Node,
     Numbers,
     PerSample,
     Ragged,
@@ -22,8 +24,14 @@ from pipeflow.custom import (
 )
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.arguments import NOT_NEGATIVE
+from pipeflow_operators.random import box_muller
 from pipeflow_operators.random.gamma import BETA_DRAWS, beta_values
 from pipeflow_operators.random.shaped import Drawn, Shape, emit_drawn
+
+if TYPE_CHECKING:
+    from pipeflow.custom import Gpu
+
+_FEW = 256
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,20 @@ class Uniform(Distribution):
 class Normal(Distribution):
     draws_per_value = 2
     rules: ClassVar[dict[str, Argument]] = {"mean": Argument(), "stddev": NOT_NEGATIVE}
+
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
+        if self._in_bulk(node):
+            box_muller.transform.load()
+
+    def run_cpu(self, ctx: Context, *like: Ragged, shape: Array | None = None, **arguments: Array) -> Ragged:
+        if self._in_bulk(ctx.node):
+            return box_muller.normal_values(ctx, self.shapes(ctx, like, shape), **arguments)
+        return super().run_cpu(ctx, *like, shape=shape, **arguments)
+
+    def _in_bulk(self, node: Node) -> bool:
+        """A few values are not worth compiling for."""
+        shape = self.known_shape(node, 0)
+        return self.dtype == np.float32 and self.ndim > 0 and (shape is None or math.prod(shape) > _FEW)
 
     def transform(self, first: Array, second: Array, mean: Array, stddev: Array) -> Any:
         return mean + stddev * np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)  # Box-Muller

@@ -50,7 +50,7 @@ def random_apply(step: Any, picture: Picture) -> Picture:
     members = list(step.transforms)
     with suppress(Unknown):  # these two draw their own coins, and so need no branch
         if len(members) == 1 and (only := converter_of(members[0])) in (values.color_jitter, values.gaussian_blur):
-            return only(members[0], picture, step.p)  # type: ignore[call-arg]
+            return only(members[0], picture, step.p)
     return _one_of([members, []], [step.p, 1 - step.p], picture)
 
 

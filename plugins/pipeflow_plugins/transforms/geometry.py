@@ -23,7 +23,7 @@ _TAPS = {"nearest": 1, "nearest-exact": 1, "bilinear": 2, "bicubic": 4}
 def modes(interpolation: Any) -> list[str]:
     """The names of one mode, or of those that timm draws from."""
     given = interpolation if isinstance(interpolation, tuple | list) else [interpolation]
-    return [_PILLOW_MODES[mode] if isinstance(mode, int) else getattr(mode, "value", mode) for mode in given]
+    return [_PILLOW_MODES[mode] if isinstance(mode, int) else str(getattr(mode, "value", mode)) for mode in given]
 
 
 def taps(interpolation: Any, picture: Picture) -> tuple[int, ...]:

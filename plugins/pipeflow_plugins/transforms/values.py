@@ -87,9 +87,9 @@ def normalize(step: Any, picture: Picture) -> Picture:
 
 @converts("ColorJitter")
 def color_jitter(step: Any, picture: Picture, probability: float = 1.0) -> Picture:
-    ranges = [given or 0 for given in (step.brightness, step.contrast, step.saturation, step.hue)]
+    ranges = step.brightness or 0, step.contrast or 0, step.saturation or 0, step.hue or 0
     turn = Edit.HUE if picture.is_tensor else Edit.PILLOW_HUE
-    return picture.then("ColorJitter", jitter_group(probability, *ranges, turn=turn))
+    return picture.then("ColorJitter", jitter_group(probability, *ranges, turn))
 
 
 @converts("RandomGrayscale")

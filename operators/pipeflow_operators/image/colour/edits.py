@@ -49,6 +49,11 @@ _FRAME = frame_row(first=np.int64, count=np.int64, sums=np.int64)
 
 
 @helper
+def _truncated(value: Any) -> Any:
+    return f32(i32(value))  # the GPU has no np.trunc
+
+
+@helper
 def _share(sixths: Any, offset: int) -> Any:
     """How much of the chroma a channel lacks, at a hue in sixths of a turn."""
     place = sixths + f32(offset)
@@ -66,8 +71,8 @@ def _turned(pixel: Any, turn: Any, coarse: bool) -> Any:
     along += f32(6) * chroma if along < f32(0) else f32(0)
     hue = divided(along * f32(42.5), max(chroma, f32(1e-12)))  # in 255ths of a turn
     if coarse:
-        hue, period = np.trunc(hue) + np.trunc(turn * f32(255)), f32(256)
-        chroma = np.trunc(divided(chroma * f32(255), max(top, f32(1)))) * top * f32(1 / 255)
+        hue, period = _truncated(hue) + _truncated(turn * f32(255)), f32(256)
+        chroma = _truncated(divided(chroma * f32(255), max(top, f32(1)))) * top * f32(1 / 255)
     else:
         hue, period = hue + turn * f32(255), f32(255)
     hue += period if hue < f32(0) else -period if hue >= period else f32(0)
@@ -95,7 +100,7 @@ def _kernels(dtype: np.dtype[Any]) -> _Kernels:
     @helper
     def grey(pixel: Any) -> Any:
         luma = f32(0.299) * pixel[0] + f32(0.587) * pixel[1] + f32(0.114) * pixel[2]
-        return np.trunc(luma + half) if whole else luma
+        return _truncated(luma + half) if whole else luma
 
     @helper
     def read(values: Array, at: int) -> Any:
@@ -128,7 +133,7 @@ def _kernels(dtype: np.dtype[Any]) -> _Kernels:
         elif kind == _LIFT:
             value = min(full, value + amount) if value < f32(128) else value
         else:
-            value = np.trunc(divided(value, amount)) * amount
+            value = _truncated(divided(value, amount)) * amount
         values[u64(at)] = i32(value) if whole else value
 
     @helper
@@ -201,7 +206,7 @@ def _kernels(dtype: np.dtype[Any]) -> _Kernels:
 class Editing(PixelOperator):
     """A member says which edits each sample takes. They keep the type, and clamp floats to the range from 0 to 1."""
 
-    def edits(self, ctx: Context, frames: Frames, /, **arguments: Any) -> tuple[Array, Array]:
+    def edits(self, ctx: Context, frames: Frames, /, *unnamed: Any, **arguments: Any) -> tuple[Array, Array]:
         """The kinds and the amounts, each `[frames, steps]`."""
         raise NotImplementedError
 

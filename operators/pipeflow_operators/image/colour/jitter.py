@@ -1,6 +1,7 @@
 """Random colour changes in a random order."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from pipeflow.custom import Context, DataNode, DeviceName, Frames, Numbers, operator
 from pipeflow.types import Array
 from pipeflow_operators.arguments import number
+from pipeflow_operators.image.checks import with_channels_last
 from pipeflow_operators.image.colour.edits import Edit, Editing
 
 
@@ -81,9 +83,10 @@ def color_jitter(
 ) -> DataNode:
     """Change brightness, contrast, saturation and hue at random and in a random order, as torchvision does.
 
-    Images are uint8, or float32 from 0 to 1, with the channels last. A clip's frames share their draws.
+    Images are uint8, or float32 from 0 to 1. A clip's frames share their draws.
 
     >>> fn.color_jitter(images, brightness=0.4, contrast=0.4, saturation=(0.5, 1.2), hue=0.1)
+    >>> fn.color_jitter(fn.crop_mirror_normalize(images, std=255), contrast=0.4, hue=0.5)
     >>> fn.color_jitter(clips, contrast=0.8, probability=0.8, grayscale_probability=0.3)
 
     Args:
@@ -97,4 +100,4 @@ def color_jitter(
     groups = [jitter_group(chance("probability", probability), brightness, contrast, saturation, hue)]
     if chance("grayscale_probability", grayscale_probability):
         groups.append(Group.of(Edit.SATURATION, 0, grayscale_probability))
-    return ColorJitter(tuple(groups)).emit(images, seed=seed, device=device, name=name)
+    return with_channels_last(images, partial(ColorJitter(tuple(groups)).emit, seed=seed, device=device, name=name))

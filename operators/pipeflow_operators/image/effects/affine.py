@@ -30,7 +30,7 @@ def _weights(t: Any, taps: int) -> Any:
 @helper
 def _taps(place: Any, extent: int, stride: int) -> Any:
     """The offsets of the four pixels around a place, and how far it is past the second."""
-    after = np.int64(i32(place + f32(0.5)))
+    after: Any = np.int64(i32(place + f32(0.5)))
     last = extent - 1
     offsets = max(after - 2, 0), max(after - 1, 0), min(after, last), min(after + 1, last)
     fraction = place + f32(0.5) - f32(i32(after))
@@ -87,7 +87,9 @@ class Affine(PixelOperator):
     taps: tuple[int, ...]  # 1 is the nearest pixel, 2 linear and 4 cubic. Each sample draws one of them
     rounds: bool  # to the nearest level, as torch does. Pillow rounds down
 
-    def maps(self, ctx: Context, frames: Frames, draws: Array, /, **arguments: Any) -> tuple[Array, Array]:
+    def maps(
+        self, ctx: Context, frames: Frames, draws: Array, /, *unnamed: Any, **arguments: Any
+    ) -> tuple[Array, Array]:
         """The outputs' heights and widths, and `[N, 2, 3]` matrices from their (x, y, 1) to the inputs'.
 
         The first pixel's centre is at 0.5. There are eight `draws` for each frame.

@@ -17,8 +17,8 @@ from pipeflow.custom import (
     GridKernel,
     Node,
     Numbers,
+    Overwriting,
     PerSample,
-    PixelOperator,
     Ragged,
     Row,
     between,
@@ -54,12 +54,11 @@ def _eraser(dtype: np.dtype[Any]) -> GridKernel:
 
 
 @dataclass(frozen=True)
-class RandomErasing(PixelOperator):
+class RandomErasing(Overwriting):
     area: tuple[float, float]
     ratio: tuple[float, float]
     count: tuple[int, int]
     noise: str | None
-    owns_input: bool = False  # see `write_in_place`
     whole_pixels: ClassVar[bool] = True
     rules: ClassVar[dict[str, Argument]] = {"probability": between(0, 1), "value": Argument(None)}
 
@@ -77,7 +76,7 @@ class RandomErasing(PixelOperator):
         each = 2 + 2 * _ATTEMPTS
         draws = ctx.uniform(2 + most * (each + 2 * channels.max()))[frames.sample]
         counts = (fewest + (draws[:, 1] * (most - fewest + 1)).astype(np.int64)) * (draws[:, 0] < probability)
-        output = frames.batch if self.owns_input else ctx.gather(frames.batch)
+        output = self.canvas(ctx, frames)
         whole_frames = frames.table(_BOX, output, stream=ctx.streams()[frames.sample], noisy=self.noise == "random")
         plane = np.ones_like(channels) if frames.layout.endswith("C") else frames.area
         for n in range(counts.max()):  # one after another, since boxes may overlap
@@ -121,7 +120,7 @@ def random_erasing(
     probability: PerSample[float] = 0.5,
     scale: Numbers = (0.02, 0.33),
     ratio: Numbers = (0.3, 3.3),
-    value: PerSample[Numbers] | str = 0.0,
+    value: Numbers | str = 0.0,
     count: Numbers = 1,
     seed: int | None = None,
     device: DeviceName | None = None,

@@ -1,0 +1,40 @@
+"""Repeated augmentation (Hoffer et al., 2020), as DeiT trains with it."""
+
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeflow.core.dtypes import Array
+from pipeflow.sampling.order import Draws, Ordering
+
+
+@dataclass(frozen=True, eq=False)
+class RepeatedAugmentation(Ordering):
+    """A shuffle in which each sample comes several times in a row, each time with other random draws.
+
+    As with timm's `RepeatAugSampler`, the copies go to different ranks, and an epoch keeps its usual length. So it
+    shows one in `repeats` of the samples, and the next epoch draws them anew.
+
+    Args:
+        repeats: How often each sample comes.
+        num_samples: The epoch's length over all ranks, at most `repeats` times that of the data set. By default, that
+            of the data set.
+    """
+
+    repeats: int = 3
+    num_samples: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("repeats", "num_samples")[: 1 if self.num_samples is None else 2]:
+            if not hasattr(value := getattr(self, name), "__index__") or value < 1:
+                raise ValueError(f"{name} must be a positive integer, not {value!r}")
+            object.__setattr__(self, name, operator.index(value))
+
+    def length(self, size: int) -> int:
+        if (self.num_samples or 0) > size * self.repeats:
+            raise ValueError(f"{size} samples, {self.repeats} times each, do not make num_samples={self.num_samples}")
+        return self.num_samples or size
+
+    def order(self, size: int, draws: Draws) -> Array:
+        return draws.permutation(size)[np.arange(self.length(size)) // self.repeats]
