@@ -43,7 +43,19 @@ __all__ = [
     "types",
 ]
 # Most of these import the operators, which import the engine through this package.
-_ON_FIRST_USE = ("auto_aug", "custom", "distributed", "fn", "math", "ops", "recipes", "samplers", "testing", "tfrecord")
+_ON_FIRST_USE = (
+    "auto_aug",
+    "custom",
+    "distributed",
+    "eager",
+    "fn",
+    "math",
+    "ops",
+    "recipes",
+    "samplers",
+    "testing",
+    "tfrecord",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

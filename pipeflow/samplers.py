@@ -14,10 +14,12 @@ from pipeflow.errors import DatasetError
 from pipeflow.native.jit import array_of, compiled
 from pipeflow.runtime.source import Dataset
 from pipeflow.sampling.order import Draws, Ordering
+from pipeflow.sampling.repeated import RepeatedAugmentation
 
 __all__ = [
     *("BlockShuffle", "Buckets", "ClassBalanced", "ContiguousShards", "Distributed"),
     *("Draws", "Indices", "Ordering", "Weighted"),
+    "RepeatedAugmentation",
 ]
 
 _TORCH_32_BIT_LIMIT = (2**32 - 1) // 20  # from this length on, torch shuffles in another way

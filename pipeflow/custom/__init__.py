@@ -27,7 +27,15 @@ from pipeflow.families.image.filters import Filter
 from pipeflow.families.image.steps import Matrix, Table
 from pipeflow.families.image.volume import volume_warper
 from pipeflow.families.image.warp import Border, pixel_map
-from pipeflow.families.pixels import Frames, MovingOperator, PixelOperator, frame_row, is_per_frame, pixel_layout
+from pipeflow.families.pixels import (
+    Frames,
+    MovingOperator,
+    Overwriting,
+    PixelOperator,
+    frame_row,
+    is_per_frame,
+    pixel_layout,
+)
 from pipeflow.graph.arguments import take_options
 from pipeflow.graph.branches import Fork
 from pipeflow.graph.node import DataNode, DeviceName, Node
@@ -127,6 +135,7 @@ __all__ = [  # noqa: RUF022
     "helper",
     "PixelOperator",
     "MovingOperator",
+    "Overwriting",
     "Frames",
     "frame_row",
     "pixel_layout",

@@ -14,11 +14,13 @@ from pipeflow_operators.audio.preemphasis import preemphasis_filter
 from pipeflow_operators.audio.resample import audio_resample, resample
 from pipeflow_operators.audio.silence import nonsilent_region
 from pipeflow_operators.audio.spectrum import power_spectrum, spectrogram
+from pipeflow_operators.auto_aug.timm_augment import timm_augment
 from pipeflow_operators.coordinates.points import coord_flip, coord_transform
 from pipeflow_operators.coordinates.windows import random_crop_generator, roi_random_crop
 from pipeflow_operators.decoders.peek import peek_image_shape
 from pipeflow_operators.detection.anchors import box_encoder, box_iou_matcher
 from pipeflow_operators.detection.crop import random_bbox_crop, ssd_random_crop
+from pipeflow_operators.detection.formats import box_convert
 from pipeflow_operators.detection.moves import bb_flip, bbox_paste, bbox_rotate
 from pipeflow_operators.detection.together import warp_together
 from pipeflow_operators.image.colour.brightness import (
@@ -29,6 +31,7 @@ from pipeflow_operators.image.colour.brightness import (
     contrast,
     exposure,
 )
+from pipeflow_operators.image.colour.jitter import color_jitter
 from pipeflow_operators.image.colour.spaces import color_space_conversion
 from pipeflow_operators.image.colour.tables import gamma_correction, lookup_table, posterize, solarize
 from pipeflow_operators.image.colour.twist import color_twist, hsv, hue, saturation
@@ -41,6 +44,7 @@ from pipeflow_operators.image.effects.multi_paste import multi_paste
 from pipeflow_operators.image.effects.noise import snp_noise
 from pipeflow_operators.image.effects.paste import paste
 from pipeflow_operators.image.effects.rain import rain
+from pipeflow_operators.image.effects.random_erasing import random_erasing
 from pipeflow_operators.image.effects.shading import blend, vignette
 from pipeflow_operators.image.effects.snow import snow
 from pipeflow_operators.image.filters.clahe import clahe
@@ -64,13 +68,15 @@ from pipeflow_operators.image.geometry.slice_array import slice_array as slice
 from pipeflow_operators.image.warps.fields import remap, water
 from pipeflow_operators.image.warps.lenses import fish_eye, lens_correction, sphere
 from pipeflow_operators.image.warps.projective import rotate, warp_affine, warp_perspective
-from pipeflow_operators.mixing.operators import cutmix, mixup, mosaic
+from pipeflow_operators.mixing.operators import cutmix, mixup, mixup_cutmix, mosaic
+from pipeflow_operators.random.apply import random_apply
 from pipeflow_operators.random.choice import batch_permutation
 from pipeflow_operators.tensor.arithmetic import tensor_add_tensor_float, tensor_mul_scalar_float
 from pipeflow_operators.tensor.cast import cast, cast_like
 from pipeflow_operators.tensor.choose import cond, switch
 from pipeflow_operators.tensor.fill import constant, full, full_like, ones, ones_like, zeros, zeros_like
 from pipeflow_operators.tensor.join import cat, stack
+from pipeflow_operators.tensor.masking import boolean_mask
 from pipeflow_operators.tensor.normalize import normalize
 from pipeflow_operators.tensor.one_hot import one_hot
 from pipeflow_operators.tensor.pad import pad
@@ -89,6 +95,8 @@ __all__ = [
     "bbox_rotate",
     "blend",
     "blur",
+    "boolean_mask",
+    "box_convert",
     "box_encoder",
     "box_iou_matcher",
     "brightness",
@@ -99,6 +107,7 @@ __all__ = [
     "cat",
     "center_crop",
     "clahe",
+    "color_jitter",
     "color_space_conversion",
     "color_temp",
     "color_twist",
@@ -140,6 +149,7 @@ __all__ = [
     "mel_filter_bank",
     "mfcc",
     "mixup",
+    "mixup_cutmix",
     "mosaic",
     "multi_paste",
     "noise",
@@ -162,9 +172,11 @@ __all__ = [
     "ragged",
     "rain",
     "random",
+    "random_apply",
     "random_bbox_crop",
     "random_crop",
     "random_crop_generator",
+    "random_erasing",
     "random_resized_crop",
     "readers",
     "reductions",
@@ -197,6 +209,7 @@ __all__ = [
     "tensor_add_tensor_float",
     "tensor_mul_scalar_float",
     "tensor_resize",
+    "timm_augment",
     "to_decibels",
     "transforms",
     "transpose",

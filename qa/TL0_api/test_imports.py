@@ -22,7 +22,7 @@ ENGINE = """errors distributed core native cuda graph types sampling runtime ten
     external pipeline loader samplers custom compat"""
 OPERATORS = """arguments storage tensor random image audio coordinates detection segmentation mixing auto_aug codecs
     decoders io readers"""
-ON_TOP = "fn math ops auto_aug recipes tfrecord testing"
+ON_TOP = "fn eager math ops auto_aug recipes tfrecord testing"
 LAYERS = [
     *(f"pipeflow.{name}" for name in ENGINE.split()),
     "pipeflow",

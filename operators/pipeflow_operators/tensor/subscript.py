@@ -26,6 +26,7 @@ from pipeflow.custom import (
 from pipeflow.graph.syntax import NewAxis, implements, newaxis
 from pipeflow.types import Array
 from pipeflow_operators.tensor.axes import Integers, integers, whole_rows, without
+from pipeflow_operators.tensor.masking import boolean_mask
 from pipeflow_operators.tensor.reshape import with_axes
 
 _PARTS = ("start", "stop", "step")
@@ -105,6 +106,8 @@ def _range(ctx: Context, length: Array, start: Array | None, stop: Array | None,
 @implements("subscript")
 def subscript(data: DataNode, key: Any, **options: Any) -> DataNode:
     with calling("subscript"):
+        if isinstance(key, DataNode) and key.spec.dtype == np.bool_:
+            return boolean_mask(data, key, **options)
         spec, items = data.spec, _spelled_out(key, data.spec.ndim)
         indexing = [item for item in items if not isinstance(item, NewAxis)]
         parts: dict[str, Any] = {}
