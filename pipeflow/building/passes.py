@@ -7,6 +7,7 @@ from pipeflow.families.expression import fuse_expressions
 from pipeflow.families.image.base import ImageOperator
 from pipeflow.families.image.fused import Fused, fuse_nodes
 from pipeflow.families.image.views import share_decoders
+from pipeflow.families.pixels import write_in_place
 from pipeflow.graph.builtin import Constant
 from pipeflow.graph.node import DataNode, Graph, Node
 
@@ -14,7 +15,7 @@ from pipeflow.graph.node import DataNode, Graph, Node
 def compile_graph(graph: Graph, *, optimize: bool) -> Graph:
     """Dead nodes need no pass: a `Graph` holds only what its outputs reach."""
     graph = separate_draws(graph)
-    optimising = fold_constants, fuse_expressions, make_stages, fuse_stages, share_decoders
+    optimising = fold_constants, fuse_expressions, make_stages, fuse_stages, share_decoders, write_in_place
     for rewrite in optimising if optimize else (make_stages,):
         graph = rewrite(graph)
     return graph
