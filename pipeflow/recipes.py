@@ -37,8 +37,8 @@ def training(
     std: Sequence[float] = IMAGENET_STD,
     dtype: DataType = types.FLOAT,
     device: DeviceName = "auto",
-    shard_id: int = 0,
-    num_shards: int = 1,
+    shard_id: int | None = None,
+    num_shards: int | None = None,
 ) -> dict[str, DataNode]:
     """Shuffle, crop at random, resize, flip at random and normalise. Also takes `Pipeline`'s settings.
 
@@ -60,8 +60,8 @@ def evaluation(
     std: Sequence[float] = IMAGENET_STD,
     dtype: DataType = types.FLOAT,
     device: DeviceName = "auto",
-    shard_id: int = 0,
-    num_shards: int = 1,
+    shard_id: int | None = None,
+    num_shards: int | None = None,
 ) -> dict[str, DataNode]:
     """Resize, crop the centre and normalise, as torchvision's `Resize` and `CenterCrop` do. Outputs as `training`."""
     encoded, labels = file(file_root=root, shard_id=shard_id, num_shards=num_shards, name="Reader")
@@ -117,8 +117,8 @@ def dino(
     local_count: int = 8,
     dtype: DataType = types.FLOAT,
     device: DeviceName = "auto",
-    shard_id: int = 0,
-    num_shards: int = 1,
+    shard_id: int | None = None,
+    num_shards: int | None = None,
 ) -> dict[str, Any]:
     """Shuffle, decode once and make `dino_views`. Gives "views", a list, and "label" as `training` does."""
     encoded, labels = file(file_root=root, random_shuffle=True, shard_id=shard_id, num_shards=num_shards, name="Reader")
