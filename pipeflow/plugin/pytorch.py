@@ -1,5 +1,7 @@
-"""The loader for PyTorch, and DALI's iterators."""
+"""The loaders for PyTorch, and DALI's iterators."""
 
+from pipeflow_plugins import accelerate as _accelerate
+from pipeflow_plugins.dataloader.loader import DataLoader
 from pipeflow_plugins.iterators import LastBatchPolicy
 from pipeflow_plugins.pytorch import (
     DALIClassificationIterator,
@@ -8,12 +10,17 @@ from pipeflow_plugins.pytorch import (
     Loader,
     feed_ndarray,
 )
+from pipeflow_plugins.transforms import convert_transform
 
 __all__ = [
     "DALIClassificationIterator",
     "DALIGenericIterator",
     "DALIRaggedIterator",
+    "DataLoader",
     "LastBatchPolicy",
     "Loader",
+    "convert_transform",
     "feed_ndarray",
 ]
+
+_accelerate.install()

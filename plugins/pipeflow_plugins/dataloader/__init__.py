@@ -1,0 +1,1 @@
+"""torch's `DataLoader`, run by a pipeline."""

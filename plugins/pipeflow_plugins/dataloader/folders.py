@@ -1,0 +1,127 @@
+"""torchvision's `ImageFolder` as a pipeline that reads, decodes and transforms without Python."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from pipeflow import Batch, BatchInfo, Pipeline, fn
+from pipeflow.building.structure import flatten, map_leaves
+from pipeflow.custom import derive_key
+from pipeflow.pipeline import runner_of
+from pipeflow.sampling.sampler import Step
+from pipeflow_plugins.dataloader.generators import Aside
+from pipeflow_plugins.dataloader.memory import pinned, pinning_device
+from pipeflow_plugins.handover import require_gpu
+from pipeflow_plugins.pytorch import _to_torch, torch
+from pipeflow_plugins.transforms import convert_transform
+from pipeflow_plugins.transforms.containers import flattened, name_of
+from pipeflow_plugins.transforms.known import converter_of
+from pipeflow_plugins.transforms.picture import Unknown
+
+_READING = ("__getitem__", "__getitems__", "__len__")
+
+
+class NotConverted(Exception):
+    """The data set must run as Python. The message says why."""
+
+
+def unwrapped(dataset: Any) -> tuple[Any, list[Sequence[int]]]:
+    """What lies inside any `Subset`s, and their indices from the outermost on."""
+    selections = []
+    while _behaves_as(dataset, torch.utils.data.Subset):
+        dataset, selections = dataset.dataset, [*selections, dataset.indices]
+    return dataset, selections
+
+
+class FolderBatches:
+    """The batches of a `DataLoader` whose data set is converted."""
+
+    any_keys = False
+
+    def __init__(self, loader: Any, reader: dict[str, Any], **settings: Any) -> None:
+        folder, selections = unwrapped(loader.dataset)
+        _check(folder, loader)
+        samples = folder.samples
+        for indices in reversed(selections):
+            samples = [samples[index] for index in indices]
+        root = os.path.join(folder.root, "")  # names relative to it let a saved state outlive a move
+        paths, self._targets = [os.fspath(path) for path, _ in samples], [target for _, target in samples]
+        root = root if all(path.startswith(root) for path in paths) else ""
+        self._folder, device = folder, torch.device(loader.device or "cpu")
+        on_gpu = device.type == "cuda"
+        self.pipe = Pipeline(
+            num_threads=loader.num_workers or None,
+            device_id=(torch.cuda.current_device() if device.index is None else device.index) if on_gpu else None,
+            prefetch_queue_depth=max(2, loader.prefetch_factor or 0),
+            **settings,
+        )
+        with self.pipe, Aside(0):  # Python steps are tried out
+            files, _ = fn.readers.file(file_root=root or None, files=[path[len(root) :] for path in paths], **reader)
+            images = fn.decoders.image(files, adjust_orientation=False, device="mixed" if on_gpu else "cpu")
+            result = convert_transform(folder.transform, images)
+            if any(node.spec.layout == "HWC" for node in flatten(result)[0]):
+                raise NotConverted("its transform gives no tensor")
+            self.pipe.set_outputs([result])
+        require_gpu(self.pipe, "PyTorch", torch.cuda.device_count)
+        self._runner = runner_of(self.pipe)
+
+    def batch(self, loader: Any, step: Step) -> tuple[Any, BatchInfo]:
+        outputs, info = self._runner.fetch(step)
+        batch = self._collated(loader, step, outputs, info)
+        return batch if self.pipe.program.device else pinned(batch, pinning_device(loader)), info
+
+    def _collated(self, loader: Any, step: Step, outputs: list[Batch], info: BatchInfo) -> Any:
+        targets = [self._targets[index] for index in info.indices.tolist()]
+        change, collate = self._folder.target_transform, loader.collate_fn
+        usual = collate is torch.utils.data.default_collate
+        seed = derive_key("collate", step.sampler.seed, step.epoch, step.position, step.sampler.rank)
+        with contextlib.nullcontext() if usual and not change else Aside(seed):
+            targets = list(map(change, targets)) if change else targets
+            (views,) = self._runner.definition.structure(outputs)
+            if usual and all(output.is_dense_tensor() for output in outputs):
+                images = map_leaves(lambda output: _to_torch(self.pipe, output.as_tensor()), views)
+                return [list(images) if type(images) is tuple else images, collate(targets)]
+            rows = [map_leaves(lambda output, n=n: _to_torch(self.pipe, output[n]), views) for n in range(len(targets))]  # type: ignore[misc]
+            return collate(list(zip(rows, targets, strict=True)))
+
+    def rest(self, loader: Any) -> None:
+        """A loop has ended. The next epoch's first batches are already being made."""
+
+
+def _check(folder: Any, loader: Any) -> None:
+    library = sys.modules.get("torchvision.datasets.folder")
+    if library is None or not isinstance(folder, library.DatasetFolder):
+        raise NotConverted("it is no ImageFolder")
+    backend = sys.modules["torchvision"].get_image_backend()
+    steps = [] if folder.transform is None else flattened(folder.transform)
+    obstacles = {
+        "the DataLoader has convert=False": not loader.convert,
+        "it is empty": not len(loader.dataset),
+        "its transform gives no tensor": not steps,
+        "the DataLoader makes no batches": loader.batch_sampler is None,
+    }
+    if reason := next((reason for reason, applies in obstacles.items() if applies), None):
+        raise NotConverted(reason)
+    unexpected = {
+        f"{type(folder).__name__} overrides how items are read": not _behaves_as(folder, library.DatasetFolder),
+        "it has a loader of its own": folder.loader not in (library.pil_loader, library.default_loader),
+        f"torchvision's image backend is {backend}": backend != "PIL",
+        f"no step of its transform is known: {', '.join(map(name_of, steps))}": not any(map(_is_known, steps)),
+    }
+    if reason := next((reason for reason, applies in unexpected.items() if applies), None):
+        warnings.warn(f"pipeflow runs this ImageFolder as Python, which is slower, because {reason}", stacklevel=2)
+        raise NotConverted(reason)
+
+
+def _is_known(step: Any) -> bool:
+    with contextlib.suppress(Unknown):
+        return converter_of(step) is not None
+    return False
+
+
+def _behaves_as(dataset: Any, base: type) -> bool:
+    kind = type(dataset)
+    return isinstance(dataset, base) and all(getattr(kind, n, None) is getattr(base, n, None) for n in _READING)
