@@ -55,7 +55,7 @@ _NUMPY_TYPES = [*map(np.dtype, ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", 
 def as_dtype(dtype: DataType) -> np.dtype[Any]:
     """The NumPy dtype for one of the constants above, for a dtype of torch, or for anything that NumPy accepts."""
     with contextlib.suppress(TypeError):
-        named = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
+        named: Any = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
         result = _NUMPY_TYPES[dtype] if isinstance(dtype, DALIDataType) else np.dtype(named)
         if dtype is not None and result in _NUMPY_TYPES:
             return result

@@ -101,9 +101,8 @@ class Prepared:
             self.remainder = sampler.length % sampler.span if padded else 0
             self.is_uneven = sampler.ranks > 1 and not padded
         elif share and share.last_batch == "pad" and share.batch_size:
-            self.remainder = (
-                len(self.loader.sampler) % self.total_batch_size if hasattr(self.sampler, "__len__") else -1
-            )
+            keys = getattr(self.batch_sampler, "sampler", self.sampler)
+            self.remainder = len(keys) % self.total_batch_size if hasattr(keys, "__len__") else -1
 
 
 def _prepare(accelerator: Any, loader: Any, device_placement: bool | None) -> Prepared:

@@ -72,7 +72,7 @@ def test_batches_are_torchs(options, num_workers):
 
     options = options | {"num_workers": num_workers}
     if options.get("collate_fn"):
-        item = str  # noqa: F811
+        item = str
     ours, theirs = DataLoader(Made(item), **options), data.DataLoader(Made(item), **options)
     assert plain(list(ours)) == plain(list(ours)) == plain(list(theirs))
     assert (len(ours), ours.batch_size, type(ours.sampler)) == (len(theirs), theirs.batch_size, type(theirs.sampler))
@@ -234,3 +234,8 @@ def test_iterable_data_sets(num_workers):
     second.load_state_dict(first.state_dict())
     assert seen + rows(second) == (expected := rows(whole))
     assert rows(second) == rows(whole) != expected
+
+
+@pytest.mark.slow
+def test_workers_may_be_spawned():
+    assert rows(DataLoader(range(5), 2, num_workers=1, multiprocessing_context="spawn")) == [0, 1, 2, 3, 4]

@@ -30,7 +30,7 @@ class NotConverted(Exception):
 
 def unwrapped(dataset: Any) -> tuple[Any, list[Sequence[int]]]:
     """What lies inside any `Subset`s, and their indices from the outermost on."""
-    selections = []
+    selections: list[Sequence[int]] = []
     while _behaves_as(dataset, torch.utils.data.Subset):
         dataset, selections = dataset.dataset, [*selections, dataset.indices]
     return dataset, selections

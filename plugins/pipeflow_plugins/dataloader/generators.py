@@ -1,7 +1,7 @@
 """The global random generators of Python, NumPy and torch, which data sets and samplers draw from."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ def states() -> tuple[Any, ...]:
 def restore(saved: tuple[Any, ...]) -> None:
     python, (name, key, *rest), own = saved
     random.setstate(python)
-    np.random.set_state((name, np.frombuffer(key, np.uint32), *rest))
+    np.random.set_state((name, np.frombuffer(key, np.uint32), *rest))  # type: ignore[arg-type]
     torch.set_rng_state(torch.frombuffer(bytearray(own), dtype=torch.uint8))
 
 
@@ -48,10 +48,10 @@ class Aside:
         restore(self._outer)
 
 
-def drawn_aside(source: Any, seed: int) -> Iterator[Any]:
-    """The values of an iterable, whose draws are then a function of `seed`."""
+def drawn_aside(start: Callable[[], Iterator[Any]], seed: int) -> Iterator[Any]:
+    """The values of the iterator that `start` makes, whose draws are then a function of `seed`."""
     with (aside := Aside(seed)):
-        iterator = iter(source)
+        iterator = start()
 
     def take() -> Any:
         with aside:

@@ -67,6 +67,9 @@ class DataLoader(data.DataLoader):  # type: ignore[name-defined, misc]
         convert: False runs an `ImageFolder` as any other data set.
     """
 
+    sampler: Any
+    generator: Any
+
     def __init__(
         self,
         dataset: Any,
@@ -320,7 +323,7 @@ class DataLoader(data.DataLoader):  # type: ignore[name-defined, misc]
         sampler = getattr(self.batch_sampler, "sampler", self.sampler)
         # Other samplers may rely on how the script has seeded its ranks.
         if self._share or type(sampler) in _TORCHS_RANDOM_SAMPLERS:
-            return drawn_aside(batches, derive_key("sampler", self._key(), epoch))
+            return drawn_aside(lambda: iter(batches), derive_key("sampler", self._key(), epoch))
         return iter(batches)
 
     @property
@@ -333,19 +336,10 @@ class DataLoader(data.DataLoader):  # type: ignore[name-defined, misc]
         seed, given = derive_key("stream", self._key(), place.epoch), self.generator
         self.generator = torch.Generator().manual_seed(seed)  # which seeds torch's workers
         try:
-            source = _Opened(super().__iter__)
-            batches = iter(source) if self.num_workers else drawn_aside(source, seed)
+            batches = super().__iter__() if self.num_workers else drawn_aside(super().__iter__, seed)
         finally:
             self.generator = given
         return itertools.islice(batches, place.position, None) if place.position else batches
-
-
-@dataclass(frozen=True)
-class _Opened:
-    open: Callable[[], Iterator[Any]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.open()
 
 
 class Loop:

@@ -92,7 +92,7 @@ def sampled(batches: Iterator[Any], model: Sampler, epoch: int, *, any_keys: boo
     """An epoch's first step. Batches are drawn as they are needed, for a sampler may be endless."""
 
     def steps() -> Iterator[SampledStep]:
-        taken, before = 0, []
+        taken, before = 0, list[Any]()
         lists = filter(None, map(list, batches))
         for number, (own, after) in enumerate(itertools.pairwise(itertools.chain(lists, [[]]))):
             keys = own + after + before
