@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from pipeflow import Loader, SampleError, SampleWarning, fn, pipeline_def
-from pipeflow_operators.codecs.video import cursor, videos
+from pipeflow_operators.codecs.video import tracks, videos
 from qa.support.conformance import assert_same, run_on
 from qa.support.datasets.media import moving_picture, write_video
 
@@ -41,6 +41,9 @@ KINDS = {
     "vp9.webm": {"codec": "libvpx-vp9", "g": "12", "cpu-used": "8"},
     "mpeg4.avi": {"codec": "mpeg4", "g": "9", "bf": "2"},
     "mpeg4-irregular.mp4": {"codec": "mpeg4", "g": "9", "bf": "2", "ticks": IRREGULAR},
+    "rgb.mov": {"codec": "rawvideo", "pixels": "rgb24"},
+    "animation.mov": {"codec": "qtrle", "pixels": "rgb24", "g": "9"},
+    "wmv2.wmv": {"codec": "wmv2", "g": "9"},
     "mpeg2.mpeg": {"codec": "mpeg2video", "g": "9", "bf": "2"},
 }
 REAL = ["av1_video.mkv", "h264_10bits.mp4", "h265_video.mp4", "nasa_13013.mp4", "test_2_mpeg4.mkv"]
@@ -108,8 +111,9 @@ def test_times_are_the_encoded_ones(epoch, made, name):
 @pytest.fixture
 def fed(monkeypatch):
     """The numbers of the packets that decoders are given."""
-    numbers, feed = [], cursor.Cursor._feed
-    monkeypatch.setattr(cursor.Cursor, "_feed", lambda self, *rest: (numbers.append(self._fed), feed(self, *rest)))
+    numbers = []
+    for track in tracks.PlainTrack, tracks.DemuxedTrack:
+        monkeypatch.setattr(track, "packet", lambda self, n, get=track.packet: numbers.append(n) or get(self, n))
     return numbers
 
 
@@ -209,3 +213,15 @@ def test_times_that_ignore_the_reordering_are_not_believed(epoch, made, tmp_path
             packet.pts, packet.dts, packet.stream = n * packet.duration, n * packet.duration, stream
             target.mux(packet)
     assert_exact(epoch, path, checksums(sequential(made(name))), 1, sequence_length=2, step=1, random_shuffle=True)
+
+
+def test_colours_that_only_the_container_states(epoch, made, tmp_path):
+    with av.open(str(made("h264.mp4"))) as source, av.open(str(path := tmp_path / "a.mp4"), "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        stream.colorspace, stream.color_primaries, stream.color_trc, stream.color_range = 1, 1, 1, 2  # full BT.709
+        for packet in (packet for packet in source.demux(video=0) if packet.size):
+            packet.stream = stream
+            target.mux(packet)
+    expected = checksums(sequential(path))
+    assert expected != checksums(sequential(made("h264.mp4")))
+    assert_exact(epoch, path, expected, 1, sequence_length=2, step=7, random_shuffle=True)

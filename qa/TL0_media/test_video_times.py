@@ -134,6 +134,10 @@ def test_a_path_is_indexed_once_and_little_of_it_is_read(by_path, tmp_path, monk
             counts.append(len(data := super().read(size)))
             return data
 
+        def readinto(self, target):
+            counts.append(len(target))
+            return super().readinto(target)
+
     monkeypatch.setattr(videos, "build_index", None)
     monkeypatch.setattr(videos.Videos, "_opener", lambda self, name, data: lambda: Counting(name))
     assert_same(by_path(path, timestamps=[3, 1]), [sequential(path)[[75, 25]]])

@@ -19,7 +19,7 @@ from pipeflow_operators.codecs.video.videos import Videos
 class _Clip:
     sample: int
     first_row: int
-    numbers: Array
+    numbers: list[int]
     name: str
     data: Array | None
     index: VideoIndex
@@ -47,22 +47,25 @@ class DecodeFrames(Decoder):
         return shapes, orientations
 
     def decode_cpu(self, ctx: Context, region: Window, *inputs: Ragged) -> HostPixels:
-        pixels = ctx.allocate(np.c_[region.size, np.full(len(region.size), 3)], np.uint8, on_gpu=False)
         boxes = np.c_[region.start, region.start + region.size][:, [0, 2, 1, 3]].tolist()
+        # Keeping FFmpeg's frames would save a copy, but fresh memory costs more than that; this comes from a pool.
+        pixels = ctx.allocate(np.c_[region.size, np.full(len(boxes), 3)], np.uint8, on_gpu=False)
+        places = zip(pixels.offsets.tolist(), region.size.tolist(), strict=True)
+        images = [np.ndarray((*size, 3), np.uint8, pixels.data, offset) for offset, size in places]
         # Clips that are decoded from the same key frame share the work.
         groups = defaultdict(list)
         for clip in self._clips(ctx, *inputs):
-            groups[clip.name, int(clip.index.start_of[clip.numbers.clip(0)[:1]].sum())].append(clip)
+            groups[clip.name, clip.index.start_of.item(max(clip.numbers[0], 0)) if clip.numbers else 0].append(clip)
         led_by = {clips[0].sample: clips for clips in groups.values()}
 
         def decode(leader: int) -> None:
             ctx.per_thread(self.videos, lambda: contextlib.closing(self.videos))
             clips = led_by[leader]
             with contextlib.suppress(*[Exception] * (len(clips) > 1)):
-                return self._fill(clips, boxes, pixels)
+                return self._fill(clips, boxes, images)
             for clip in clips:  # so that only the clips that need a damaged frame fail
                 try:
-                    self._fill([clip], boxes, pixels)
+                    self._fill([clip], boxes, images)
                 except Exception as error:
                     ctx.fail(clip.sample, error)
 
@@ -73,33 +76,35 @@ class DecodeFrames(Decoder):
         clips, first_row = [], 0
         for row in range(ctx.size) if ctx.owners is None else np.flatnonzero(np.diff(ctx.owners, prepend=-1)).tolist():
             name, data = os.fsdecode(names[row].tobytes()), None if encoded is None else encoded[row]
+            chosen = numbers[row].tolist()
             try:
-                clips.append(_Clip(row, first_row, numbers[row], name, data, index := self.videos.index(name, data)))
-                self.format.check(numbers[row], index)
+                if max(chosen, default=0) >= len(index := self.videos.index(name, data)):
+                    raise ValueError("the video has changed while it was being read")
+                clips.append(_Clip(row, first_row, chosen, name, data, index))
             except Exception as error:
                 ctx.fail(row, error)
-            first_row += max(len(numbers[row]), 1)
+            first_row += max(len(chosen), 1)
         ctx.stop_at_failures()
         return clips
 
-    def _fill(self, clips: list[_Clip], boxes: list[Any], pixels: Ragged) -> None:
+    def _fill(self, clips: list[_Clip], boxes: list[Any], images: list[Array]) -> None:
         """Decode clips of one video. A frame is decoded once, and converted once for each region of it."""
         rows_of = defaultdict(list)
         for clip in clips:
-            for row, number in enumerate(clip.numbers.tolist(), clip.first_row):
+            for row, number in enumerate(clip.numbers, clip.first_row):
                 rows_of[number].append(row)
         for row in rows_of.pop(FILLED, ()):
-            pixels[row][...] = self.format.fill_value
+            images[row][...] = self.format.fill_value
         if not (numbers := sorted(rows_of)):
             return
         with self.videos.cursor(clips[0].name, clips[0].data, clips[0].index, numbers[0]) as cursor:
             for number, frame in zip(numbers, cursor.frames(numbers), strict=True):
                 converted = {}
                 for row in rows_of[number]:
-                    if (target := pixels[row]).size:
+                    if images[row].size:
                         if (box := tuple(boxes[row])) not in converted:
                             converted[box] = self.format.convert(cursor, frame, box)
-                        target[...] = converted[box]
+                        images[row][...] = converted[box]
 
 
 def decode_frames(videos: Videos, format: ClipFormat, *inputs: DataNode, name: str | None = None) -> DataNode:

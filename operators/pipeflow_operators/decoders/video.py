@@ -74,7 +74,8 @@ class ChooseFrames(Operator):
             if index.cut_short and (numbers >= len(index)).any():
                 raise index.missing_end()
             names[i] = np.frombuffer(os.fsencode(name), np.uint8)
-            return self.format.padded(numbers, len(index))
+            self.format.check(numbers := self.format.padded(numbers, len(index)), index)
+            return numbers
 
         return ctx.stack(ctx.map(choose)), ctx.stack(names, output=1)
 

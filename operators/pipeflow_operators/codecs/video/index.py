@@ -15,15 +15,19 @@ from pipeflow_operators.codecs.video.container import open_container
 from pipeflow_operators.codecs.video.framing import find_damage
 from pipeflow_operators.codecs.video.packets import NO_TIME, describe_packets, packets_of
 
+# What a container tells its decoder.
+SETTINGS = ("height", "width", "reorder_depth", "color_range", "colorspace", "color_primaries", "color_trc")
 FACTS = record(
-    **dict.fromkeys(("height", "width", "orientation", "reorder_depth"), np.int32),  # the orientation is as in EXIF
+    **dict.fromkeys((*SETTINGS, "orientation"), np.int32),  # the orientation is as in EXIF
     **dict.fromkeys(("rate", "tick"), np.float64),  # the stated frames a second, and the unit of the file's times
+    plain_decoder="U16",  # its name, if it needs no more than those settings, `extradata` and ranges of the file
     timed=bool,  # whether the packets' times gave the order
     cut_short=bool,  # whether the file ends before its container says
 )
 
 # Here a packet is one frame and carries its time, so nothing needs to be decoded to learn the order.
 _TIMED_FORMATS, _TIMED_CODECS = ("mov", "matroska"), ("h264", "hevc", "av1", "vp9", "mjpeg", "prores", "ffv1")
+_PLAIN_CODECS = ("h264", "hevc", "av1", "vp9")
 # By the signs in a display matrix.
 _ORIENTATIONS = {(-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4}
 _ORIENTATIONS |= {(0, 1, 1, 0): 5, (0, 1, -1, 0): 6, (0, -1, -1, 0): 7, (0, -1, 1, 0): 8}
@@ -39,6 +43,7 @@ class VideoIndex:
     packets: Array
     times: Array  # of the frames, in seconds from the first
     facts: Array
+    extradata: Array
 
     def __len__(self) -> int:
         return len(self.times)
@@ -109,9 +114,7 @@ class VideoIndex:
 
 def open_video(source: str | BinaryIO, max_pixels: int, **options: str) -> tuple[Any, Any]:
     """The container and its video stream, whose decoder runs on the calling thread."""
-    # For sizes that no header shows. FFmpeg counts the padding of rows too, so its limit is looser than ours.
-    limit = {"max_pixels": str(min(2 * max_pixels + 2**20, 2**31 - 1))}
-    container = open_container(source, None, **limit, **options)
+    container = open_container(source, None, **_limit(max_pixels), **options)
     streams = [stream for stream in container.streams.video if not stream.disposition & stream.disposition.attached_pic]
     if not streams or streams[0].codec_context is None:
         container.close()
@@ -119,9 +122,21 @@ def open_video(source: str | BinaryIO, max_pixels: int, **options: str) -> tuple
     for other in container.streams:
         if other is not streams[0]:
             other.discard = other.discard.all  # so its packets are not even read
-    decoder = streams[0].codec_context
-    decoder.thread_count, decoder.options = 1, limit
+    restrain(streams[0].codec_context, max_pixels)
     return container, streams[0]
+
+
+def restrain(decoder: Any, max_pixels: int) -> None:
+    decoder.thread_count, decoder.options = 1, _limit(max_pixels)
+
+
+def _limit(max_pixels: int) -> dict[str, str]:
+    """For sizes that no header shows. FFmpeg counts the padding of rows too, so its limit is looser than ours."""
+    return {"max_pixels": str(min(2 * max_pixels + 2**20, 2**31 - 1))}
+
+
+def as_file(source: str | BinaryIO) -> BinaryIO:
+    return open(source, "rb") if isinstance(source, str) else source
 
 
 def checksum(frame: Any) -> int:
@@ -140,12 +155,15 @@ def build_index(opener: Opener, max_pixels: int) -> VideoIndex:
             raise ValueError(f"a frame is {size[1]}x{size[0]}; the limit, max_pixels, is {max_pixels:,}")
         packets, counted = describe_packets(stream), stream.frames if container.format.name == "avi" else 0
         timed = container.format.name.startswith(_TIMED_FORMATS) and decoder.codec.canonical_name in _TIMED_CODECS
+        colours, extradata = [getattr(decoder, name) for name in SETTINGS[3:]], decoder.extradata or b""
+        is_plain = container.format.name.startswith("mov") and decoder.codec.canonical_name in _PLAIN_CODECS
+        plain_decoder = decoder.name * is_plain
         order = _order_by_time(packets, depth) if timed and all(size) else None
         first = None if order is None else _first_frame(stream)
     timed = first is not None
     if order is None or first is None:
         order, first, depth = _order_by_decoding(opener, max_pixels, packets)
-    with open(source, "rb") if isinstance(source := opener(), str) else source as file:
+    with as_file(opener()) as file:
         holes, cut_short = find_damage(file)
     _mark_holes(packets, holes)
     # Nothing may have been decoded after the damage, or FFmpeg may have given up at a hole.
@@ -154,8 +172,9 @@ def build_index(opener: Opener, max_pixels: int) -> VideoIndex:
         packets, order, tick, rate, counted - len(packets) if holes and not cut_short else 0
     )
     packets["frame"][order] = numbers
-    facts = first.height, first.width, _orientation(first), depth, rate, tick, timed, cut_short
-    return VideoIndex(packets, times, np.array(facts, FACTS))
+    facts = first.height, first.width, depth, *colours, _orientation(first), rate, tick
+    described = np.array((*facts, plain_decoder * timed, timed, cut_short), FACTS)
+    return VideoIndex(packets, times, described, np.frombuffer(extradata, np.uint8))
 
 
 def _order_by_time(packets: Array, reorder_depth: int) -> Array | None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeflow.custom import record
+from pipeflow.errors import import_extra
 from pipeflow.types import Array
 
 NO_TIME = np.iinfo(np.int64).min
@@ -71,12 +72,13 @@ def describe_packets(stream: Any) -> Array:
 
 def packets_of(stream: Any) -> Iterator[Any]:
     """Up to the end, or to damage that FFmpeg cannot get past."""
-    import av
-
     try:
-        yield from (packet for packet in stream.container.demux(stream) if packet.size)
-    except av.InvalidDataError:
-        return
+        for packet in stream.container.demux(stream):
+            if packet.size:
+                yield packet
+    except ValueError as error:
+        if not isinstance(error, import_extra("av", "formats").InvalidDataError):
+            raise
 
 
 def _heads(data: bytes, width: int) -> list[bytes] | None:

@@ -7,6 +7,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import fields
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,7 +18,7 @@ from pipeflow_operators.codecs.video.cursor import Cursor, Cursors
 from pipeflow_operators.codecs.video.index import Opener, VideoIndex, build_index
 from pipeflow_operators.storage import Index, Storage, display, file_indexes, is_url
 
-INDEX_VERSION = 4
+INDEX_VERSION = 5
 
 _FRAMES_IN_MEMORY = 2_000_000  # of indexes, at about 80 bytes each
 _FRAMES_FOR_OVERHEAD = 50
@@ -74,7 +75,7 @@ class Videos:
             if isinstance(error, OSError | MemoryError):  # these may pass, so they are not remembered
                 raise
             return {"error": np.array(display(str(error)))}
-        return {"packets": index.packets, "times": index.times, "facts": index.facts}
+        return {field.name: getattr(index, field.name) for field in fields(index)}
 
     def _opener(self, name: str, data: Array | None) -> Opener:
         contents = None if data is None else data.tobytes()
