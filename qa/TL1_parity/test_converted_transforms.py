@@ -67,6 +67,7 @@ def fixed_steps(T):
     yield from (T.CenterCrop(size) for size in (50, (51, 64), 100, (150, 31)))
     yield T.Compose([T.Resize(73), T.CenterCrop(64)])
     yield from (T.Pad(padding, fill=1) for padding in (3, (2, 5), (1, 2, 3, 4)))
+    yield from (T.Pad((1, 9, 3, 4), padding_mode=mode) for mode in ("edge", "reflect", "symmetric"))
     yield from (T.RandomHorizontalFlip(1), T.RandomVerticalFlip(1), T.RandomHorizontalFlip(0))
     yield from (
         T.ColorJitter(**{name: (x, x)}) for name in ("brightness", "contrast", "saturation") for x in (0.4, 1.7)
@@ -162,6 +163,8 @@ def random_steps(T):
     return {
         "crop": [T.RandomResizedCrop(24), T.RandomHorizontalFlip(0.3), T.RandomVerticalFlip()],
         "padded": [T.RandomCrop(32, padding=(1, 9, 20, 3), fill=200)],
+        "mirrored": [T.RandomCrop(32, padding=12, padding_mode="reflect")],
+        "order": [T.RandomOrder([T.RandomSolarize(128, 1), T.ColorJitter((0.5, 0.5)), T.RandomInvert(1)])],
         "widened": [T.RandomCrop(56, pad_if_needed=True)],
         "jitter": [T.RandomApply([T.ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8), T.RandomGrayscale(0.2)],
         "blur": [T.RandomApply([T.GaussianBlur(9)], 0.7), T.RandomSolarize(128, 0.2)],
@@ -207,9 +210,9 @@ def test_the_usual_recipe_takes_four_stages(photos):
     assert len(stages) == 1 + 4 and "ColorJitter + RandomGrayscale" in stages[2]
 
 
-class Named(v1.CenterCrop):
+class Named(v2.RandomResizedCrop):
     def __init__(self):
-        super().__init__(20)
+        super().__init__(20, (1, 1), (1, 1))
 
 
 class Upside(v1.CenterCrop):
@@ -225,13 +228,13 @@ def test_unknown_steps_run_as_python_on_their_own_types(photos):
         return value
 
     steps = [Named(), v1.Lambda(note), Upside(5), np.asarray, v2.ToImage(), note, v2.ToPureTensor()]
-    steps += [v1.Pad(3, padding_mode="reflect"), v1.RandomApply([v1.Lambda(note)], 1), v1.CenterCrop(24)]
+    steps += [v1.Pad(-1), v1.RandomApply([v1.Lambda(note)], 1), v1.CenterCrop(14)]
     with pytest.warns(UserWarning) as caught:
         pipe = pipeline(v1.Compose(steps), photos)
     (batch,), (warning,) = pipe.run(), caught
     assert set(seen) == {"Image", "Tensor"}
-    assert all(np.array_equal(batch[n], x) for n, x in enumerate(theirs(v1.Compose(steps), photos)))
-    for name in ("Lambda", "Upside (it overrides forward)", "note", "padding_mode='reflect'", "it holds Lambda"):
+    assert all(abs(batch.at(n) - x.astype(int)).mean() < 1 for n, x in enumerate(theirs(v1.Compose(steps), photos)))
+    for name in ("Lambda", "Upside (it overrides forward)", "note", "negative padding", "it holds Lambda"):
         assert name in str(warning.message) and name in pipe.explain()
     assert "Named" not in str(warning.message)
 

@@ -1,4 +1,4 @@
-"""torchvision's and timm's transforms as pipeflow operators. Their objects are only read; neither is imported."""
+"""torchvision's and timm's transforms as pipeflow operators."""
 
 from pipeflow_plugins.transforms.convert import convert_transform
 

@@ -1,5 +1,6 @@
 """Transforms that hold others. One that holds an unknown step runs as Python, unless it only runs them in turn."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,8 @@ from pipeflow_operators.random.choice import choice
 from pipeflow_plugins.transforms import values
 from pipeflow_plugins.transforms.known import converter_of, converts
 from pipeflow_plugins.transforms.picture import Picture, Unknown
+
+_MOST_IN_ANY_ORDER = 3  # each order is a branch
 
 
 def name_of(step: Any) -> str:
@@ -58,6 +61,14 @@ def random_apply(step: Any, picture: Picture) -> Picture:
 def random_choice(step: Any, picture: Picture) -> Picture:
     weights = np.ones(len(step.transforms)) if step.p is None else np.array(step.p, np.float64)
     return _one_of([[member] for member in step.transforms], weights / weights.sum(), picture)
+
+
+@converts("RandomOrder")
+def random_order(step: Any, picture: Picture) -> Picture:
+    if len(step.transforms) > _MOST_IN_ANY_ORDER:
+        raise Unknown(f"with more than {_MOST_IN_ANY_ORDER} steps")
+    orders = list(itertools.permutations(step.transforms))
+    return _one_of(orders, np.full(len(orders), 1 / len(orders)), picture)
 
 
 def _one_of(branches: Sequence[Sequence[Any]], chances: Any, picture: Picture) -> Picture:

@@ -16,7 +16,9 @@ from pipeflow_plugins.transforms.python import run_as_python
 def convert_transform(transform: Any, images: DataNode) -> Any:
     """Do what a transform of torchvision's (v1 or v2) or timm's does, with pipeflow's operators.
 
-    Steps that are not known run as Python. One warning names them, and so does `explain()`.
+    Steps that are not known run as Python. One warning names them, and so does `explain()`. They are tried on the first
+    sample while tracing. If they draw from Python's, NumPy's or torch's global generator then, they run in
+    `py_num_workers` processes, which seed those for each sample. The transform's settings are read once, while tracing.
 
     Args:
         transform: A `Compose`, one step, any other function of an image, or None.
@@ -57,7 +59,7 @@ def _picture(images: DataNode) -> Picture:
     if spec.dtype != np.uint8 or spec.ndim != 3 or spec.layout not in ("", "HWC"):
         hint = ". Decode it first" if spec.ndim == 1 else ""
         raise ValueError(f"the input must be uint8 HWC, for PIL images, or CHW, for tensors, not {spec}{hint}")
-    return Picture(images, "PIL image", spec.dtype)
+    return Picture(images, "PIL image", spec.dtype).settled("HWC")
 
 
 def _explained(step: Any, reason: Unknown) -> str:
@@ -77,4 +79,4 @@ def _unknown_at_start(steps: list[Any]) -> list[str]:
 
 def _in_python(steps: list[Any], names: list[str], picture: Picture) -> Any:
     with calling(" + ".join(map(name_of, steps))):
-        return run_as_python(steps, picture, f"runs as Python on a {picture.kind}: {', '.join(names)}")
+        return run_as_python(steps, picture, names)

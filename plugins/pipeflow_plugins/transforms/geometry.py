@@ -5,18 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.custom import Context, Filter, Frames, Geometry, Resampling, Window, emit
+from pipeflow.custom import Border, Warp, Warping, Context, Filter, Frames, Geometry, Resampling, Window, emit
 from pipeflow.types import Array
 from pipeflow_operators.image.effects.affine import Affine, about, turning
 from pipeflow_operators.image.effects.by_chance import RandomFlip
 from pipeflow_operators.image.geometry.random_crop import RandomCrop
 from pipeflow_operators.image.geometry.resampling import Resample
+from pipeflow_operators.image.warps.projective import Project
 from pipeflow_plugins.transforms.known import converts, is_v2
 from pipeflow_plugins.transforms.picture import Picture, Unknown
 
 _PILLOW_MODES = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's number
 _FILTERS = {"bilinear": Filter.TRIANGLE, "bicubic": Filter.CUBIC, "lanczos": Filter.LANCZOS}
 _FILTERS |= dict.fromkeys(("nearest", "nearest-exact"), Filter.NEAREST)
+_BORDERS = {"edge": Border.REPLICATE, "reflect": Border.REFLECT_101, "symmetric": Border.REFLECT}
 _TAPS = {"nearest": 1, "nearest-exact": 1, "bilinear": 2, "bicubic": 4}
 
 
@@ -94,11 +96,11 @@ class ScaleToFit(Scale):
 class Frame(Geometry):
     """Add margins, and then cut out a window."""
 
-    padding: tuple[float, ...] | None
-    size: tuple[int, int] | None = None
+    size: tuple[int, int] | None
     margins: tuple[int, int, int, int] = (0, 0, 0, 0)  # top, left, bottom and right
     at_random: bool = False
     widens: bool = False  # an image that is too small gets what it lacks on both sides
+    padding: tuple[float, ...] | None = None
 
     @property
     def fill(self) -> tuple[float, ...] | None:
@@ -115,6 +117,19 @@ class Frame(Geometry):
             ctx.require((room >= 0) | self.widens, lambda i: f"{wanted}, {padded[i].tolist()}. Give pad_if_needed=True")
             start = (ctx.uniform(2) * (abs(room) + 1)).astype(np.int64) + np.minimum(room, 0)
         return Window(start - self.margins[:2], size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MirroredFrame(Warp):
+    """A `Frame` whose margins show the image again."""
+
+    frame: Frame
+    map = Project.map
+
+    def plan(self, ctx: Context, sizes: Array) -> Warping:
+        window, matrices = self.frame.plan(ctx, sizes), np.tile(np.eye(3), (ctx.size, 1, 1))
+        matrices[:, :2, 2] = window.start[:, ::-1]
+        return Warping(window.size, self.map.table(ctx.size, matrix=matrices.reshape(-1, 9)))
 
 
 @dataclass(frozen=True)
@@ -181,26 +196,22 @@ def random_resized_crop(step: Any, picture: Picture) -> Picture:
 
 @converts("CenterCrop", "timm.CenterCropOrPad")
 def center_crop(step: Any, picture: Picture) -> Picture:
-    picture.require()
     size = _pair(step.size)
-    fits = size[0] <= picture.least[0] and size[1] <= picture.least[1]  # padding would end the stage
-    return _moved(picture, Frame(None if fits else _padding(step, picture), size), size)
+    return _framed(step, picture, Frame(size), pads=size[0] > picture.least[0] or size[1] > picture.least[1])
 
 
 @converts("RandomCrop")
 def random_crop(step: Any, picture: Picture) -> Picture:
-    picture.require()
     margins, size = _margins(step.padding or 0), _pair(step.size)
     if is_v2(step) and step.padding:  # it keeps them as left, right, top and bottom
         margins = step.padding[2], step.padding[0], step.padding[3], step.padding[1]
-    padding = _padding(step, picture) if any(margins) or step.pad_if_needed else None
-    return _moved(picture, Frame(padding, size, margins, at_random=True, widens=step.pad_if_needed), size)
+    frame = Frame(size, margins, at_random=True, widens=step.pad_if_needed)
+    return _framed(step, picture, frame, pads=any(margins) or step.pad_if_needed)
 
 
 @converts("Pad")
 def pad(step: Any, picture: Picture) -> Picture:
-    picture.require()
-    return _moved(picture, Frame(_padding(step, picture), None, _margins(step.padding)), (1, 1))
+    return _framed(step, picture, Frame(None, _margins(step.padding)), pads=True)
 
 
 def _margins(padding: Any) -> tuple[int, int, int, int]:
@@ -210,10 +221,14 @@ def _margins(padding: Any) -> tuple[int, int, int, int]:
     return top, left, bottom, right
 
 
-def _padding(step: Any, picture: Picture) -> tuple[float, ...]:
-    if (mode := getattr(step, "padding_mode", "constant")) != "constant":
-        raise Unknown(f"with padding_mode={mode!r}")
-    return fill_of(getattr(step, "fill", 0), picture)
+def _framed(step: Any, picture: Picture, frame: Frame, *, pads: bool) -> Picture:
+    """A frame that may pad ends its stage, so one that never does says so."""
+    picture.require()
+    mode, least = getattr(step, "padding_mode", "constant"), frame.size or picture.least
+    if pads and mode != "constant":
+        picture.require(np.uint8, np.float32)
+        return _moved(picture, MirroredFrame(frame=frame, taps=1, border=_BORDERS[mode]), least)
+    return _moved(picture, replace(frame, padding=fill_of(getattr(step, "fill", 0), picture)) if pads else frame, least)
 
 
 @converts("RandomHorizontalFlip")

@@ -30,7 +30,8 @@ def converter_of(step: Any) -> Converter:
     if base is None:
         raise Unknown
     for kind in type(step).__mro__:
-        if kind not in base.__mro__ and (own := [key for key in vars(kind).keys() - _HARMLESS if hasattr(base, key)]):
+        keys = set() if kind in base.__mro__ else vars(kind).keys() - _HARMLESS
+        if own := [key for key in keys if hasattr(base, key) and getattr(kind, key) is not getattr(base, key)]:
             raise Unknown(f"it overrides {min(own)}")
     if own := [key for key in vars(step) if callable(getattr(base, key, None))]:
         raise Unknown(f"its {min(own)} was replaced")
