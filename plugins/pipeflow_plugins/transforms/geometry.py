@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.custom import Border, Warp, Warping, Context, Filter, Frames, Geometry, Resampling, Window, emit
+from pipeflow.custom import Border, Context, Filter, Frames, Geometry, Resampling, Warp, Warping, Window, emit
 from pipeflow.types import Array
 from pipeflow_operators.image.effects.affine import Affine, about, turning
 from pipeflow_operators.image.effects.by_chance import RandomFlip

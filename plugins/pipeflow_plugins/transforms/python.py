@@ -11,12 +11,12 @@ from PIL import Image
 
 from pipeflow.custom import DataNode, Node, Spec, emit_all
 from pipeflow.external.declared import Declared, current_definition
-from pipeflow_plugins.dataloader import generators
-from pipeflow_plugins.pytorch import torch
-from pipeflow_plugins.transforms.processes import in_processes
 from pipeflow.external.function import Call, PythonFunction, emit_call
 from pipeflow.runtime.inputs import Converter
+from pipeflow_plugins.dataloader import generators
+from pipeflow_plugins.pytorch import torch
 from pipeflow_plugins.transforms.picture import Kind, Picture
+from pipeflow_plugins.transforms.processes import in_processes
 
 if TYPE_CHECKING:
     from pipeflow.custom import Gpu
