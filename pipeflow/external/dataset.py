@@ -166,7 +166,8 @@ def dataset(
         raise TypeError(f"it takes a data set, not the path {source!r}. For a folder, use fn.readers.file")
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise TypeError(
-            f"{type(source).__name__} lacks __len__ or __getitem__. For an iterable, use fn.external_source"
+            f"{type(source).__name__} lacks __len__ or __getitem__. "
+            "For an iterable, use fn.external_source with batch=False"
         )
     workers = current_definition().settings.py_num_workers if parallel else 0
     remote = packed(_Remote(source)) if workers else None

@@ -26,7 +26,7 @@ def test_the_memory_is_shared_and_outlives_the_pipeline(framework, monkeypatch):
         return batches, info
 
     with monkeypatch.context() as patch:
-        patch.setattr(pipe, "fetch", noting_fetch)
+        patch.setattr(runner_of(pipe), "fetch", noting_fetch)
         batches = iter(framework.Loader(pipe))
         kept = next(batches)["x"]
         assert sum(1 for _ in batches) == 24
