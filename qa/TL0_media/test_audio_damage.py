@@ -115,7 +115,9 @@ def test_a_segment_is_that_span_of_the_whole(encoded, segments, kind):
     assert_spans(found, decode(encoded(kind))[0])
 
 
-@pytest.mark.parametrize("kind", ["mp3", "bare mp3", "opus", "vorbis", "flac", "ogg flac", "adts", "wav", "aiff"])
+@pytest.mark.parametrize(
+    "kind", ["mp3", "bare mp3", "opus", "vorbis", "flac", "ogg flac", "adts", "m4a", "wav", "aiff"]
+)
 def test_joined_files_are_read_whole(encoded, segments, kind):
     data, tag = encoded(kind), b"TAG".ljust(128, b"x") * ("mp3" in kind)
     one, two, mixed = decode(data, joined := (data + tag) * 2, data + encoded(kind, 48_000))
@@ -182,6 +184,12 @@ def test_no_segment_of_a_damaged_file_is_wrong(encoded, segments, kind):
     found = segments(zeroed(data, int(len(data) * 0.3), 1024), [n / 4 for n in range(32)])
     assert 0 in found and len(found) < 32 and (7.5 in found or kind not in ("flac", "m4a"))
     assert_spans(found, decode(data)[0])
+
+
+def test_a_long_tail_of_zeros_that_starts_between_two_frames(encoded):
+    with av.open(io.BytesIO(data := encoded("bare mp3"))) as container:
+        start = [packet.pos for packet in container.demux(audio=0)][100]
+    assert [sound is None for sound in decode(data, zeroed(data, start, len(data)))] == [False, True]
 
 
 def test_every_flipped_bit_of_a_flac_is_reported():

@@ -21,6 +21,7 @@ _BIT_RATES = np.array(
 _SAMPLE_RATES = np.array([44_100, 48_000, 32_000])
 _NEXT_FILE = re.compile(rb"ID3[\2-\4]\0|\xff[\xe2-\xfb].{11,36}?(Xing|Info)\0\0\0", re.DOTALL)
 _STATED_FRAMES = re.compile(rb".{13,38}?(?:Xing|Info)\0\0\0[\1\3\5\7\x09\x0b\x0d\x0f](....)", re.DOTALL)
+_PADDING = 4096  # more zeros than this, if they are a good part of the file, stand for frames that never came
 _FRAMES_IN_A_ROW = 3  # bytes of a tag or a picture hardly ever look like that many
 
 
@@ -46,7 +47,7 @@ def id3_size(stated: int) -> int:
 def bare_frames(data: bytes) -> tuple[bytes, bool]:
     """The frames without the tags between them, up to any damage, and whether there is some."""
     frames: list[bytes] = []
-    at = owed = 0  # `owed` counts down the frames that a Xing frame has announced
+    at = owed = 0  # `owed` counts down the frames that a Xing frame announced, and is negative without one
     while at < len(data):
         if size := _size_at(data, at):
             frames.append(frame := data[at : at + size])
@@ -63,8 +64,9 @@ def bare_frames(data: bytes) -> tuple[bytes, bool]:
             resumed = _next_frames(data, at)
             next_file = _NEXT_FILE.search(data, at, resumed + 64)
             is_zeroed = data[at - 4 : at + 4] == bytes(8)  # zeros that start inside a frame are no padding
+            is_zeroed |= len(data) - at > max(_PADDING, len(data) // 10) and data.count(0, at) == len(data) - at
             is_tag = data.startswith((b"APETAGEX", b"LYRICSBEGIN"), at)
-            if frames and (owed > 1 or (is_zeroed and owed) or not (resumed == len(data) or next_file or is_tag)):
+            if frames and (owed > 1 or (is_zeroed and owed != 0) or not (resumed == len(data) or next_file or is_tag)):
                 return b"".join(frames[:-1]), True
             at = min(resumed, next_file.start()) if next_file and next_file.start() > at else resumed
     return b"".join(frames), owed > 1

@@ -112,6 +112,11 @@ def _joined_files(data: bytes) -> list[bytes]:
         order: Any = "little" if data.startswith(b"RIFF") else "big"
         while data.startswith(data[:4], end := starts[-1] + 8 + int.from_bytes(data[starts[-1] + 4 :][:4], order)):
             starts.append(end)
+    elif data[4:8] == b"ftyp":
+        at = 0
+        while (length := int.from_bytes(data[at : at + 4])) >= 8:
+            starts += [at] * (at > 0 and data[at + 4 : at + 8] == b"ftyp")
+            at += length
     elif data.startswith((b"fLaC", b"ID3")):
         starts += [start.start() for start in _FLAC_START.finditer(data)][1:]
     return [data[start:end] for start, end in itertools.pairwise([*starts, len(data)])]

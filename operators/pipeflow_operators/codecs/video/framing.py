@@ -91,7 +91,7 @@ def _ends_early(file: BinaryIO, length: int) -> bool:
 
 def _chunk(head: bytes, file: BinaryIO) -> Part:
     length = int.from_bytes(head[4:8], "little")
-    if head.startswith((b"RIFF", b"LIST")):
+    if head.startswith(b"RIFF") or (head.startswith(b"LIST") and head[8:12] in (b"movi", b"rec ")):
         return Part(12, 8 + length if length != 2**32 - 1 else 0)
     is_media = head[:2].isdigit()
     return Part((8 + length + length % 2) * bool(re.fullmatch(rb"[\w ]{4}", head[:4])), 0, is_media)
