@@ -11,7 +11,7 @@ class PipeflowError(Exception):
     """The base of pipeflow's exceptions. Their text has escapes for whatever could steer a terminal."""
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, super().__str__().split("\n")))
+        return printable(super().__str__())  # line breaks too, because a name may hold one
 
 
 class GraphError(PipeflowError, ValueError, TypeError):
@@ -20,9 +20,6 @@ class GraphError(PipeflowError, ValueError, TypeError):
 
 class DatasetError(PipeflowError, ValueError):
     """A reader cannot list its samples."""
-
-    def __str__(self) -> str:
-        return printable(super().__str__())  # one line, because a name in it may hold a line break
 
 
 class StateError(PipeflowError, ValueError):
@@ -52,13 +49,16 @@ class SampleError(PipeflowError, RuntimeError):
         self.location = location
         self.reason = reason
 
+    def __str__(self) -> str:
+        return str(self.args[0])  # with the lines of its cause
+
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.source, self.index, self.epoch, self.operator, self.location, self.reason
         return SampleError, arguments, vars(self)
 
 
 class DataWarning(UserWarning):
-    """Something in a data set is odd, or was left out. The names in its text are escaped as in `DatasetError`."""
+    """Something in a data set is odd, or was left out. The names in its text are escaped as in errors."""
 
     def __str__(self) -> str:
         return printable(super().__str__())

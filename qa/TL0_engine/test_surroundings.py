@@ -47,7 +47,7 @@ def test_names_cannot_steer_the_terminal(tmp_path):
     with pytest.raises(DatasetError) as raised:
         pipeline_def(lambda: fn.readers.numpy(file_root=tmp_path), batch_size=1)().build()
     assert r"\x1b[31m\nFAKE.npy" in str(raised.value)
-    assert (str(DataWarning("é\x1b\n")), str(GraphError("é\x1b\nhint"))) == (r"é\x1b\n", "é\\x1b\nhint")
+    assert str(DataWarning("é\x1b\n")) == str(GraphError("é\x1b\n")) == r"é\x1b\n"
 
 
 @pytest.mark.slow
