@@ -52,6 +52,7 @@ class DemuxedTrack:
 
     def __init__(self, opener: Opener, index: VideoIndex, max_pixels: int) -> None:
         self._opener, self._index, self._max_pixels = opener, index, max_pixels
+        self._next = 0  # the number of the packet that the container gives next
         self._open()
 
     def close(self) -> None:
