@@ -10,6 +10,10 @@ from pipeflow.building.definition import Definition
 from pipeflow.building.runner import Runner
 from pipeflow.building.settings import HINTS, MAX_SAMPLE_BYTES, Settings
 from pipeflow.core.dtypes import DataType
+from pipeflow.dali import modules
+from pipeflow.dali.backend import layout_of
+from pipeflow.dali.checkpoints import CheckpointedRunner
+from pipeflow.dali.methods import DaliMethods
 from pipeflow.errors import GraphError, SampleError
 from pipeflow.graph.conversion import do_not_convert as do_not_convert
 from pipeflow.graph.node import DataNode, Node
@@ -43,7 +47,7 @@ class _Setting(Generic[T]):
         setattr(vars(pipe).setdefault("_settings", SimpleNamespace()), self._name, value)
 
 
-class Pipeline:
+class Pipeline(DaliMethods):
     """A graph of operators and the threads that run it.
 
     Define the graph with `@pipeline_def`, in a with-block that calls `set_outputs`, or by overriding `define_graph`.
@@ -66,6 +70,8 @@ class Pipeline:
         output_dtype: The type that the outputs must have: one for all, or a list with None for any.
         output_ndim: Likewise their rank.
         output_layout: Likewise their layout.
+        enable_checkpointing: Allow `checkpoint()`. A `Loader` has `state_dict()` without it.
+        checkpoint: What `checkpoint()` gave, to carry on from.
     """
 
     batch_size = _Setting[int]()
@@ -99,6 +105,8 @@ class Pipeline:
         output_dtype: DataType | Sequence[DataType | None] | None = None,
         output_ndim: int | Sequence[int | None] | None = None,
         output_layout: str | Sequence[str | None] | None = None,
+        enable_checkpointing: bool = False,
+        checkpoint: bytes | str | None = None,
         **hints: Any,
     ) -> None:
         with calling("Pipeline"):
@@ -110,7 +118,9 @@ class Pipeline:
             )
         self.max_batch_size = self.batch_size
         self._definition = Definition(self._settings, self)
-        self._runner = Runner(self._definition)
+        self._hints = hints | {"exec_pipelined": exec_pipelined}
+        checkpointed = enable_checkpointing or checkpoint is not None
+        self._runner = CheckpointedRunner(self._definition, checkpoint) if checkpointed else Runner(self._definition)
 
     # Defining
 
@@ -168,7 +178,9 @@ class Pipeline:
             for name, data in inputs.items():
                 self.feed_input(name, data)
 
+        scheduled, self._scheduled = self._scheduled, 0
         batches = self._runner.run(feed if inputs else None)
+        self._scheduled = max(scheduled, 1)
         outputs = self._definition.structure(batches)
         return (outputs,) if isinstance(outputs, Batch) else outputs
 
@@ -176,10 +188,13 @@ class Pipeline:
         """Start on the batch that `share_outputs` will give, without waiting for it."""
         with self._runner.turn:
             self._runner.running_executor().start(self._runner.endless.step)
+            self._scheduled += 1
 
     def share_outputs(self) -> Any:
         """The same as `run`."""
-        return self.run()
+        scheduled, outputs = self._scheduled, Pipeline.run(self)
+        self._scheduled = max(scheduled - 1, 0)
+        return outputs
 
     outputs = share_outputs
 
@@ -209,6 +224,7 @@ class Pipeline:
         `cuda_stream` is one that may still be writing `data`. `use_copy_kernel` is a hint.
         """
         feed = self._definition.feed_of(data_node)
+        layout = layout or (None if feed.seen or feed.layout or self._definition.program else layout_of(data))
         if self._definition.program and layout and layout != feed.spec.layout:
             raise GraphError(f"the pipeline is built, so the layout {layout!r} must be given to fn.external_source")
         feed.feed(data, layout or "", stream_handle(cuda_stream), self.batch_size)
@@ -245,7 +261,7 @@ class Pipeline:
         """
         return self._runner.log.failures
 
-    @property
+    @functools.cached_property  # which lets a subclass set its own
     def class_names(self) -> list[str]:
         """The names of the class folders that a reader found, by label."""
         for dataset in self.program.datasets.values():
@@ -298,3 +314,21 @@ def pipeline_def(function: Callable[..., Any] | None = None, /, **settings: Any)
         return pipe
 
     return create
+
+
+def _experimental_pipeline_def(function: Any = None, /, *, debug: bool = False, **settings: Any) -> Any:
+    if function is None:
+        return functools.partial(_experimental_pipeline_def, debug=debug, **settings)
+    create = pipeline_def(function, **settings)
+
+    @functools.wraps(function)
+    def create_unless_debugging(*arguments: Any, debug: bool = debug, **keywords: Any) -> Pipeline:
+        if debug:
+            raise GraphError("pipeflow has no debug mode. Look at the data with pipe.preview(), sample() or eager")
+        return create(*arguments, **keywords)
+
+    return create_unless_debugging
+
+
+experimental = modules.add(f"{__name__}.experimental", pipeline_def=_experimental_pipeline_def)
+modules.install()

@@ -17,7 +17,7 @@ from pipeflow.runtime.workers import usable_cores
 HINTS = (
     *("exec_async", "exec_dynamic", "experimental_exec_dynamic", "concurrency", "stream_policy"),
     *("bytes_per_sample", "set_affinity", "max_streams", "default_cuda_stream_priority", "enable_memory_stats"),
-    "py_start_method",
+    *("py_start_method", "py_callback_pickler"),
 )
 MAX_SAMPLE_BYTES = 4 << 30
 

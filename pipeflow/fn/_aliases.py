@@ -1,13 +1,16 @@
 """DALI's older and experimental names for the operators."""
 
 import functools
+import sys
 
-from pipeflow.graph.registry import alias, entries
+from pipeflow.dali.functions import dl_tensor_python_function, dump_image
+from pipeflow.graph.registry import Namespace, absent, alias, entries
+from pipeflow_operators.image.filters import debayer, morphology  # noqa: F401  (importing registers them)
 
 _ALSO_EXPERIMENTAL = (
     *("decoders.image", "decoders.image_crop", "decoders.image_random_crop", "decoders.image_slice"),
     *("audio_resample", "equalize", "filter", "median_blur", "peek_image_shape", "remap", "resize", "tensor_resize"),
-    *("warp_perspective", "decoders.video"),
+    *("warp_perspective", "decoders.video", "debayer", "dilate", "erode"),
 )
 _OLDER = {
     "audio_decoder": "decoders.audio",
@@ -36,6 +39,13 @@ _OTHER_DEFAULTS: dict[str, tuple[str, dict[str, object]]] = {
     "fast_resize_crop_mirror": ("resize_crop_mirror", {"antialias": False}),
     "readers.sequence_reader": ("readers.sequence", {"step": 3}),  # rocAL's name
 }
+_ABSENT = {
+    "optical_flow": "Compute the flow beforehand, or call a model such as torchvision's RAFT in fn.python_function",
+    "decoders.inflate": "Call the lz4 package in fn.python_function",
+    "experimental.inflate": "Call the lz4 package in fn.python_function",
+    "experimental.inputs.video": "Feed the file's bytes to fn.decoders.video",
+    "experimental.readers.fits": "Read the files with astropy in fn.readers.dataset",
+}
 
 
 def register() -> None:
@@ -44,3 +54,8 @@ def register() -> None:
         alias(entries[current].function, name)
     for name, (current, defaults) in _OTHER_DEFAULTS.items():
         alias(functools.partial(entries[current].function, **defaults), name)
+    for function in (dl_tensor_python_function, dump_image):
+        alias(function, function.__name__)
+    absent.update(_ABSENT)
+    for prefix in ("experimental", "experimental.decoders", "experimental.readers"):
+        sys.modules[f"pipeflow.fn.{prefix}"] = Namespace(f"{prefix}.")  # so that it can be imported from

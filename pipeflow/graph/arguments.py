@@ -70,7 +70,7 @@ def input_sets(inputs: Sequence[Any], parameters: Mapping[str, Parameter]) -> li
 def _leaves(annotation: Any) -> set[Any]:
     """The types that an annotation allows, alone or in a sequence."""
     if get_origin(annotation) in (Union, UnionType, Sequence, list, tuple):
-        return set().union(*map(_leaves, get_args(annotation)))
+        return set().union(*map(_leaves, get_args(annotation))) - {Any}
     return {Any} if isinstance(annotation, str) else {get_origin(annotation) or annotation}
 
 

@@ -43,6 +43,7 @@ class Entry:
 
 entries: dict[str, Entry] = {}
 aliases: dict[str, Callable[..., Any]] = {}
+absent: dict[str, str] = {}  # operators that users may look for, and what to do instead
 
 
 @overload
@@ -214,6 +215,8 @@ class Namespace(ModuleType):
         name = self._prefix + attribute
         if name in aliases:
             return aliases[name]
+        if name in absent:
+            raise AttributeError(f"pipeflow has no operator {name!r}. {absent[name]}")
         broken = {} if name in entries else load_plugins()
         if name in entries:
             return entries[name].function

@@ -1,5 +1,5 @@
-"""The loader for JAX."""
+"""The loader for JAX, and DALI's iterators."""
 
-from pipeflow_plugins.jax import Loader
+from pipeflow_plugins.jax import DALIGenericIterator, Loader, data_iterator
 
-__all__ = ["Loader"]
+__all__ = ["DALIGenericIterator", "Loader", "data_iterator"]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pipeflow import Batch, Loader, Pipeline, Tensor
 from pipeflow.building.structure import map_leaves
+from pipeflow.pipeline import runner_of
 from pipeflow.sampling.sampler import Sampler, Step
 
 
@@ -84,8 +85,26 @@ class GenericIterator:
         self._loops: list[Iterator[Any]] = []
         self._taken: list[Any] = []  # this step's outputs so far, which outlast a later pipeline's `SampleError`
         self._begun = self._ended = self._counted_out = False
+        # What subclasses of DALI's iterators read. No batch is taken ahead, so there is never a `_first_batch`.
+        self._counter, self._first_batch, self._num_gpus = 0, None, len(self._pipes)
+        self._reader_name, self._output_categories = reader_name, self.output_map
+        self._last_batch_policy, self._last_batch_padded = last_batch_policy, last_batch_padded
+        if saved := getattr(runner_of(self._pipes[0]), "restored", None):
+            self._resume(saved)
         if prepare_first_batch:
             self._prepare()
+
+    def checkpoints(self) -> list[bytes]:
+        """For each pipeline, the `checkpoint=` with which a new iterator carries on from here."""
+        counted = self._count and [self._count.epoch, self._count.position]
+        at_start = not self.loaders[0].state_dict()["position"] if self.loaders else self._ended or self._counted_out
+        counter = 0 if at_start else self._counter
+        return [pipe._checkpointed().checkpoint(counter=counter, counted=counted) for pipe in self._pipes]
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        self._counter = saved.get("counter", 0)
+        if self._count and saved.get("counted"):
+            self._count = self._count.sampler.step(*saved["counted"])
 
     def _prepare(self) -> None:
         for loader in self.loaders:
@@ -98,6 +117,7 @@ class GenericIterator:
         for pipe in self._pipes:
             with pipe.program.like_dali(reader_name):
                 self.loaders.append(self.loader_type(pipe, self._last_batch))
+        self._size_no_pad, self._shards_num = meta["epoch_size"], meta["number_of_shards"]
         if len({len(loader) for loader in self.loaders}) > 1:
             raise ValueError(f"the pipelines' epochs differ in steps: {[len(loader) for loader in self.loaders]}")
         if meta["pad_last_batch"] or self._last_batch == "drop":
@@ -126,6 +146,8 @@ class GenericIterator:
         """Go on to a new epoch, unless nothing has been taken from this one."""
         if self._begun and not self._counted_out and self._count:
             self._count = self._count.sampler.step(0)
+        if self._begun:
+            self._counter = self._count.position % self._count.sampler.length if self._count else 0
         self._loops, self._taken = [], []
         self._begun = self._ended = self._counted_out = False
 
@@ -139,6 +161,7 @@ class GenericIterator:
             if self._auto_reset:
                 self.reset()
             raise
+        self._counter += self.batch_size * (1 if self.loaders else len(self._pipes))
         return [self._named(output) for output in outputs]
 
     next = __next__

@@ -81,7 +81,8 @@ class Pad(CopyOperator):
         if (shapes == batch.shapes).all():
             return batch
         dtype = batch.data.dtype
-        fill = Ragged.dense(saturated(np, fill_value if dtype.kind == "f" else np.trunc(fill_value), dtype))
+        whole = saturated(np, np.trunc(fill_value), np.dtype(np.int64))  # it then wraps, so that -1 is 255 in uint8
+        fill = Ragged.dense(whole.astype(dtype) if dtype.kind in "iub" else saturated(np, fill_value, dtype))
         return filled_window(ctx, batch, np.zeros_like(shapes), shapes, Strided.of(fill).broadcast(shapes))
 
 
@@ -109,6 +110,7 @@ def pad(
     >>> fn.pad(boxes, fill_value=-1, axes=0, shape=5)
 
     Args:
+        fill_value: For integers it wraps around, so -1 is 255 in uint8.
         axes: The axes to extend, by default all.
         shape: The least extent for all of those axes, or for each. -1 is the largest in the batch.
         align: Round the extents up to multiples of this, for all of those axes or for each.

@@ -78,6 +78,10 @@ class Blur(Linear):
     box: bool  # where sigma is 0, take the mean instead of deriving a sigma from the window
     separable: ClassVar[bool] = True
 
+    def check_type(self, dtype: np.dtype[Any]) -> None:
+        if self.box or dtype != np.int32:  # a Gaussian takes that as float32, as in DALI
+            super().check_type(dtype)
+
     @property
     def rules(self) -> dict[str, Argument]:  # type: ignore[override]
         largest = _WIDEST_BLUR // 6

@@ -1,31 +1,21 @@
 """Every name, argument and default of DALI's API is ours too, or docs/dali.md says otherwise."""
 
-import ast
-import importlib
 import inspect
+import json
 import re
 from fnmatch import fnmatch
 from operator import attrgetter
-from types import ModuleType
 
 import pytest
 
 import pipeflow
 from pipeflow import fn, ops
+from pipeflow.graph.arguments import as_meant
 from qa.support import ROOT
 from qa.support.conformance import assert_same, make_folder, run_example
+from qa.support.dali_signatures import RECORDED
 
-dali = pytest.importorskip("nvidia.dali")
-
-
-def members(module, prefix=""):
-    """DALI's operators by dotted name. Its `hidden` modules only repeat others."""
-    for name, value in vars(module).items():
-        if isinstance(value, ModuleType):
-            if value.__name__ == f"{module.__name__}.{name}" and name != "hidden" and name[0] != "_":
-                yield from members(value, f"{prefix}{name}.")
-        elif name[0] != "_" and (hasattr(value, "_schema_name") or isinstance(value, type)):
-            yield prefix + name, value
+DALI = json.loads(RECORDED.read_text())
 
 
 def find(module, name):
@@ -42,13 +32,9 @@ def section(title):
     return {subject.strip("`"): set(re.findall(r"`([\w.*]+)`", names)) for subject, names in rows}
 
 
-THEIRS = dict(members(dali.fn))
+THEIRS = {name.removeprefix("fn."): value for name, value in DALI.items() if name.startswith("fn.")}
 SHARED = {name: find(fn, name) for name in THEIRS if find(fn, name)}
 HINTS = set().union(*section("Hints without effect").values())
-
-
-def schema(name):
-    return dali.backend.GetSchema(THEIRS[name]._schema_name)
 
 
 def listed(title, name):
@@ -66,10 +52,11 @@ def refuses(function, argument):
 
 
 def check_arguments(function, theirs, listed_as_refused):
-    missing = set(theirs) - set(inspect.signature(function).parameters)
+    forwarded = inspect.signature(fn.python_function).parameters if function is fn.dl_tensor_python_function else ()
+    missing = set(theirs) - {*inspect.signature(function).parameters, *forwarded}
     refused = {argument for argument in missing if refuses(function, argument)}
     assert refused == listed_as_refused
-    ignored = missing - refused - {"output_dtype"}
+    ignored = missing - refused - {"output_dtype", "type"}  # older names of dtype
     assert {argument for argument in ignored if not any(fnmatch(argument, hint) for hint in HINTS)} == set()
 
 
@@ -80,38 +67,45 @@ def test_the_absent_operators_are_the_listed_ones():
 
 def test_every_shared_operator_has_its_class():
     wanted = {name.replace("_", "") for name in SHARED}
-    classes = [name for name, _ in members(dali.ops) if name.lower() in wanted]
+    classes = [name for name in DALI["classes"] if name.lower() in wanted]
     assert len(classes) > 150
     assert [name for name in classes if not find(ops, name)] == []
 
 
 @pytest.mark.parametrize("name", SHARED)
 def test_an_argument_is_taken_or_listed_as_refused_or_as_a_hint(name):
-    theirs = inspect.signature(THEIRS[name]).parameters.values()
-    names = {*schema(name).GetArgumentNames(), *(p.name for p in theirs if p.kind is p.KEYWORD_ONLY)}
+    names = {*THEIRS[name]["defaults"], *THEIRS[name]["others"]}
     check_arguments(SHARED[name], names, listed("Refused arguments", name))
 
 
 @pytest.mark.parametrize("name", SHARED)
 def test_an_argument_that_may_be_a_node_in_dali_may_be_one_here(name):
     ours = inspect.signature(SHARED[name]).parameters
-    nodes = [key for key in schema(name).GetArgumentNames() if key in ours and schema(name).IsTensorArgument(key)]
+    nodes = [key for key in THEIRS[name]["nodes"] if key in ours]
     constants = {key for key in nodes if "DataNode" not in str(ours[key].annotation)}
     assert constants == listed("Constant where DALI also takes a node", name) & set(nodes)
 
 
+def test_none_stands_for_every_default():
+    kept = set()
+    for name, function in SHARED.items():
+        ours = inspect.signature(function).parameters
+        nones = {key: None for key, p in ours.items() if p.default is not None and p.default is not p.empty}
+        kept |= {f"{name}.{key}" for key in as_meant(nones, ours, open_ended=False)}
+    # These give None DALI's meaning themselves.
+    kept -= {"external_source.batch", "external_source.device"}
+    assert kept <= {"shapes.dtype", "decoders.audio.sample_rate", "audio_decoder.sample_rate"}
+
+
 def test_the_pipeline():
     pipe = pipeflow.Pipeline(batch_size=1)
-    absent = {name for name in dir(dali.Pipeline) if name[0] != "_" and not hasattr(pipe, name)}
-    methods = {name for name in absent if callable(getattr(dali.Pipeline, name))}
-    assert methods == section("Absent")["Pipeline` methods"] - {"profile", "explain"}
-    settings = inspect.signature(dali.Pipeline).parameters
-    check_arguments(pipeflow.Pipeline, settings, section("Refused arguments")["Pipeline"])
+    methods = {name for name in DALI["methods"] if not hasattr(pipe, name)}
+    assert methods == section("Absent")["Pipeline` methods"] - {"profile"}
+    check_arguments(pipeflow.Pipeline, DALI["settings"], set())
 
 
 def test_math():
-    theirs = importlib.import_module("nvidia.dali.math")
-    functions = [name for name, value in vars(theirs).items() if inspect.isfunction(value) and name[0] != "_"]
+    functions = DALI["math"]
     assert len(functions) > 20
     assert [name for name in functions if not hasattr(pipeflow.math, name)] == []
 
@@ -120,6 +114,7 @@ def test_math():
 
 # The page's differences.
 DELIBERATE = {"hw_decoder_load", "file_filters", "one_hot.axis", "external_source.blocking", "external_source.no_copy"}
+DELIBERATE |= {"interp_type", "experimental.remap.interp"}  # which depend on whether the input is class ids
 # Calls that leave out arguments whose default is None here, because it depends on the input or on other arguments.
 WORKED_OUT = {
     "contrast(fn.cast(images, dtype=types.FLOAT), contrast=2)": ["contrast_center"],
@@ -147,14 +142,13 @@ def plain(value):
 
 
 def their_default(name, key):
-    given = schema(name).HasArgumentDefaultValue(key)
-    return ast.literal_eval(schema(name).GetArgumentDefaultValueString(key)) if given else None
+    return THEIRS[name]["defaults"][key]
 
 
 @pytest.mark.parametrize("name", SHARED)
 def test_defaults(name):
     ours = {key: parameter.default for key, parameter in inspect.signature(SHARED[name]).parameters.items()}
-    theirs = {key: their_default(name, key) for key in schema(name).GetArgumentNames() if key in ours}
+    theirs = {key: their_default(name, key) for key in THEIRS[name]["defaults"] if key in ours}
     calls = WORKED_OUT.items()
     elsewhere = {key for call, keys in calls if find(fn, call.partition("(")[0]) is SHARED[name] for key in keys}
     elsewhere |= {"min_filter", "mag_filter"}  # all resizes share the code
@@ -167,6 +161,7 @@ def test_defaults(name):
     assert different == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("call", "key"), [(call, key) for call, keys in WORKED_OUT.items() for key in keys])
 def test_a_default_that_is_worked_out_comes_to_dalis(tmp_path, call, key):
     default = their_default(call.partition("(")[0], key)
