@@ -45,12 +45,16 @@ __all__ = [
 # Most of these import the operators, which import the engine through this package.
 _ON_FIRST_USE = (
     "auto_aug",
+    "backend",
+    "backend_impl",
     "custom",
+    "data_node",
     "distributed",
     "eager",
     "fn",
     "math",
     "ops",
+    "plugin",
     "recipes",
     "samplers",
     "testing",

@@ -49,9 +49,11 @@ from pipeflow_operators.image.effects.shading import blend, vignette
 from pipeflow_operators.image.effects.snow import snow
 from pipeflow_operators.image.filters.clahe import clahe
 from pipeflow_operators.image.filters.custom import filter
+from pipeflow_operators.image.filters.debayer import debayer
 from pipeflow_operators.image.filters.histogram import autocontrast, equalize
 from pipeflow_operators.image.filters.linear import blur, gaussian_blur, laplacian
 from pipeflow_operators.image.filters.median import median_blur
+from pipeflow_operators.image.filters.morphology import dilate, erode
 from pipeflow_operators.image.filters.sharpness import sharpness
 from pipeflow_operators.image.geometry.crop import center_crop, crop
 from pipeflow_operators.image.geometry.flip import flip
@@ -120,10 +122,13 @@ __all__ = [
     "crop",
     "crop_mirror_normalize",
     "cutmix",
+    "debayer",
     "decoders",
+    "dilate",
     "element_extract",
     "equalize",
     "erase",
+    "erode",
     "expand_dims",
     "exposure",
     "external_source",

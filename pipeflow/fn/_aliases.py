@@ -5,7 +5,6 @@ import sys
 
 from pipeflow.dali.functions import dl_tensor_python_function, dump_image
 from pipeflow.graph.registry import Namespace, absent, alias, entries
-from pipeflow_operators.image.filters import debayer, morphology  # noqa: F401  (importing registers them)
 
 _ALSO_EXPERIMENTAL = (
     *("decoders.image", "decoders.image_crop", "decoders.image_random_crop", "decoders.image_slice"),
