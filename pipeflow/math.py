@@ -1,5 +1,6 @@
 """Elementwise functions of nodes, numbers and arrays. Most turn integers into float32; angles are in radians."""
 
+from pipeflow.graph.deferred import patient
 from pipeflow_operators.tensor.arithmetic import atan2, clamp, fpow, rsqrt, where
 from pipeflow_operators.tensor.arithmetic import function_of_one as _function
 from pipeflow_operators.tensor.arithmetic import maximum as max
@@ -61,3 +62,5 @@ __all__ = [
     "tanh",
     "where",
 ]
+
+globals().update({name: patient(globals()[name]) for name in __all__})

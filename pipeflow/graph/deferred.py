@@ -8,7 +8,7 @@ Anything that looks into such a node has them traced at once, so waiting never c
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -60,8 +60,7 @@ class Deferred(DataNode):
         return self._through(DataNode.to, self, device)
 
     def _through(self, function: Callable[..., DataNode], /, *inputs: Any, **options: Any) -> DataNode:
-        node: DataNode = when_ready("", function, inputs, options, outputs=None)
-        return node
+        return patient(function)(*inputs, **options)
 
     def _single(self) -> DataNode:
         if not isinstance(result := self.resolved(), DataNode):
@@ -111,6 +110,11 @@ def when_ready(
         return _call(function, inputs, options)
     inputs, options = [*map(_snapshot, inputs)], {key: _snapshot(value) for key, value in options.items()}
     return defer(name, partial(_call, function, inputs, options), outputs, feeds_of(awaited))
+
+
+def patient(function: Callable[..., DataNode]) -> Callable[..., DataNode]:
+    """A function of nodes that draws nothing, made to wait for its inputs as operators do."""
+    return wraps(function)(lambda *inputs, **options: when_ready("", function, inputs, options, outputs=None))
 
 
 def waiting_calls(values: Iterable[Any]) -> list[WaitingCall]:

@@ -58,6 +58,12 @@ def test_a_loader_starts_from_a_checkpoint_of_the_same_data(tmp_path):
         numbers(10, checkpoint=b"\n\x12\xff")
 
 
+def test_functions_of_torch_tensors():
+    from pipeflow.dali.pytorch import TorchPythonFunction
+
+    assert OURS.first(lambda: TorchPythonFunction(lambda tensor: tensor.flip(0))(np.int32([1, 2]))) == [[2, 1]]
+
+
 def test_operator_objects_pickle():
     reader = pickle.loads(pickle.dumps(ops.readers.File(files=[__file__], labels=[7])))
     assert OURS.first(lambda: reader()[1]) == [7]

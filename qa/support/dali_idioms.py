@@ -129,12 +129,12 @@ def sources_outside_any_pipeline_lose_nothing(lib):
     return [through(iter(values)), through(iter(values.reshape(40, 1)), batch=False), through(values, **declared)]
 
 
-@gives([[[1.5, 0.5]]] * 2)
+@gives([[[1.5, 1.0]]] * 2)
 def a_fed_source_outside_any_pipeline(lib):
     def fed(by_name):
         pipe = lib.Pipeline(**SETTINGS, prefetch_queue_depth=1)
         data = lib.fn.external_source(name="data")
-        pipe.set_outputs(lib.fn.flip(data))
+        pipe.set_outputs(lib["math"].max(lib.fn.flip(data), 1.0))
         pipe.build()
         pipe.feed_input("data" if by_name else data, np.float32([0.5, 1.5] * 2).reshape(2, 1, 2, 1), layout="HWC")
         return firsts(pipe)
