@@ -11,6 +11,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -57,6 +58,7 @@ class Workers:
         context, count = loader.multiprocessing_context or multiprocessing.get_context(), loader.num_workers
         self._timeout = loader.timeout or float("inf")
         self._idle: SimpleQueue[tuple[Any, Connection]] = SimpleQueue()
+        self._lock, self._cause = threading.Lock(), ""  # only one thread can learn a process's exit status
         processes: list[Any] = []
         self.stop = weakref.finalize(self, _stop, processes, os.getpid())
         lines = []
@@ -92,20 +94,30 @@ class Workers:
             connection.send(request)
             while not connection.poll(_POLL_SECONDS):
                 if time.monotonic() > deadline:
-                    self.stop()
-                    raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
-                if not process.is_alive():  # a child of its own may be keeping the line open
-                    raise EOFError
+                    raise self._give_up(lambda: f"DataLoader timed out after {self._timeout} seconds")
+                with self._lock:
+                    if not process.is_alive():  # a child of its own may be keeping the line open
+                        raise EOFError
             reply = pickle.loads(connection.recv_bytes())
         except (EOFError, ConnectionError):
-            process.join(_POLL_SECONDS)
-            status = process.exitcode
-            self.stop()
-            how = f"was killed by signal {-status}" if status and status < 0 else f"exited with status {status}"
-            raise RuntimeError(f"DataLoader worker {process.pid} {how}. To debug it, use num_workers=0") from None
+            raise self._give_up(lambda: _obituary(process)) from None
         if isinstance(reply, Exception):
             raise reply
         return reply
+
+    def _give_up(self, why: Callable[[], str]) -> RuntimeError:
+        """Stopping fails the other lines too, and all of them report the first cause."""
+        with self._lock:
+            self._cause = self._cause or why()
+            self.stop()
+        return RuntimeError(self._cause)
+
+
+def _obituary(process: Any) -> str:
+    process.join(_EXIT_SECONDS)
+    status = process.exitcode
+    how = f"was killed by signal {-status}" if status and status < 0 else f"exited with status {status}"
+    return f"DataLoader worker {process.pid} {how}. To debug it, use num_workers=0"
 
 
 def _stop(processes: list[Any], owner: int) -> None:
