@@ -132,10 +132,12 @@ def test_padding_and_background_are_not_taken_for_damage(tmp_path):
         assert len(read(lambda: fn.readers.numpy(file_root=tmp_path))) == 3
 
 
-def test_an_archive_that_ends_in_zeros_is_a_bad_sample(tmp_path):
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("end", [None, 40_000])
+def test_an_archive_with_zeros_is_a_bad_sample(tmp_path, save, end):
     for name in "ab":
-        np.savez(tmp_path / name, x=NOISE)
-    zeroed(tmp_path / "b.npz", 1 << 15)
+        save(tmp_path / name, x=NOISE)
+    zeroed(tmp_path / "b.npz", 1 << 15, end)
     found, reasons = read_skipping(lambda: fn.readers.npz(file_root=tmp_path)["x"])
     assert as_lists(found) == [NOISE.tolist()] and list(reasons) == ["b.npz"]
 

@@ -19,9 +19,9 @@ def write(root, files):
 
 
 def test_which_files_are_data(tmp_path):
-    data = ["y=1/a.parquet", "y=1/b.parquet.gzip", "y=2/000000_0", "y=2/c_d.parquet"]
+    data = ["y=1/a.parquet", "y=1/b.parquet.gzip", "y=2/000000_0", "y=2/deep/c_d.parquet"]
     others = ["_delta_log/0.checkpoint.parquet", "_change_data/y=1/a.parquet", "y=1/_a.parquet", "_metadata"]
-    root = write(tmp_path / "_table", {name: {"x": [n]} for n, name in enumerate(data + others)})
+    root = write(tmp_path / "run=1/_table", {name: {"x": [n]} for n, name in enumerate(data + others)})
     expected = pa.dataset.dataset(root, partitioning="hive").to_table().to_pydict()
     write_tree(root, {"LICENSE": "text", "_SUCCESS": ""})
     for job in ({"file_root": root}, {"files": root}):

@@ -1,5 +1,6 @@
 """What is known of one key's array in every file, and the way of reading that suits it."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +22,7 @@ _SHORT_RUN = 1 << 14  # reading fewer adjacent bytes than this mostly costs the 
 _SMALL_REQUEST = 1 << 16
 _BLOCK, _LARGEST_BLOCK = 1 << 22, 1 << 28
 _RAGGED_BLOCK = 256
-_FIELDS = 4  # a file's row is: offset, Fortran order, swapped bytes, unit on the sample axis or 0; and then the shape
+_FIELDS = 6  # a file's row is: offset, Fortran order, swapped bytes, unit on the sample axis or 0, two CRCs; the shape
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Key:
             with naming(self.name):
                 raise npy.mismatch(layout.spec, self.stored, MODEL)
         unit = 0 if member.unit is None else 1 if self.axis is None else max(1, member.unit[self.axis])
-        return [layout.offset, layout.fortran, not layout.dtype.isnative, unit, *layout.shape]
+        return [layout.offset, layout.fortran, not layout.dtype.isnative, unit, *member.crc, *layout.shape]
 
 
 def survey(found: Found, kind: Format, keys: Sequence[Key]) -> Index:
@@ -83,7 +84,7 @@ def survey(found: Found, kind: Format, keys: Sequence[Key]) -> Index:
         bad = {"bad": np.array(list(problems), np.int64), "problems": np.array(list(problems.values()), str)}
         return {"counts": counts, "stopped": stopped} | bad | {str(n): table for n, table in enumerate(tables)}
 
-    settings = type(kind).__name__, 3, keys, found.storage.max_file_bytes
+    settings = type(kind).__name__, 4, keys, found.storage.max_file_bytes
     return cached_index(found.storage, settings, found.paths, build)
 
 
@@ -104,7 +105,9 @@ def count_samples(keys: Sequence[Key], members: Sequence[Member]) -> int:
 class Catalog:
     def __init__(self, key: Key, table: Array, counts: Array, far: bool) -> None:
         self.key, self._table, self._counts = key, table, counts
-        self.offsets, fortran, swapped, units = table[:, :_FIELDS].T
+        self.offsets, fortran, swapped, units, self._crc_before, self._crc = table[:, :_FIELDS].T
+        # Those whose one sample is all the bytes that a CRC covers, until they have passed it.
+        self.unverified = (self._crc >= 0) & (counts == 1) & (fortran == 0) & (swapped == 0)
         sides = table[:, _FIELDS:]
         self.decoded = units > 0
         self.shapes = sides if key.axis is None else np.delete(sides, key.axis, axis=1)  # of the samples
@@ -129,8 +132,13 @@ class Catalog:
         """The number of each file's first block."""
         return np.cumsum([0, *(-(-self._counts // self.block_rows)).tolist()])
 
+    def verify(self, file: int, sample: Array) -> None:
+        if zlib.crc32(sample, int(self._crc_before[file])) != self._crc[file]:
+            raise ValueError(f"the array {self.key.name!r} fails its checksum; the file is damaged")
+        self.unverified[file] = False
+
     def layout(self, file: int) -> npy.Layout:
-        offset, fortran, swapped, _, *shape = self._table[file].tolist()
+        offset, fortran, swapped, _, _, _, *shape = self._table[file].tolist()
         dtype = self.key.stored.dtype
         return npy.Layout(dtype.newbyteorder() if swapped else dtype, tuple(shape), bool(fortran), offset)
 

@@ -102,9 +102,17 @@ class Arrays(Rows):
         if self._problems:
             ctx.require(~np.isin(files, list(self._problems)), lambda n: self._problems[files[n]])
         return tuple(
-            self._fetch(ctx, entry, files, rows, arguments if entry.key.name in self._source.cropped else {})
+            self._fetch(ctx, entry, files, rows, arguments)
+            if entry.key.name in self._source.cropped
+            else self._verified(ctx, entry, files, self._fetch(ctx, entry, files, rows, {}))
             for entry in self._catalogs
         )
+
+    def _verified(self, ctx: Context, entry: Catalog, files: Array, batch: Ragged) -> Ragged:
+        if entry.unverified[files].any():
+            ctx.map(lambda n: entry.verify(files[n], batch[n]), np.flatnonzero(entry.unverified[files]).tolist())
+            ctx.stop_at_failures()
+        return batch
 
     def _fetch(self, ctx: Context, entry: Catalog, files: Array, rows: Array, arguments: dict[str, Array]) -> Ragged:
         spec = entry.key.spec

@@ -34,6 +34,7 @@ class Member(NamedTuple):
     unit: tuple[int, ...] | None = None  # the least that can be decoded; None if the bytes are at `layout.offset`
     ragged: bool = False  # each element is a vector of any length
     slack: int | None = None  # if zeros would pass for its chunks: how many a whole file may end in
+    crc: tuple[int, int] = (0, -1)  # of a stored array: the CRC-32 before its values, and after them if that is known
 
 
 class Format(ABC):
@@ -93,7 +94,9 @@ class Npz(Format):
                 return Member(layout, layout.shape)
             file.seek(entry.header_offset + 26)  # the local header ends with the lengths of what precedes the data
             start = entry.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
-            return Member(layout._replace(offset=start + layout.offset).within(file.seek(0, 2)))
+            file.seek(start)
+            crc = zlib.crc32(file.read(layout.offset)), entry.CRC if layout.end == entry.file_size else -1
+            return Member(layout._replace(offset=start + layout.offset).within(file.seek(0, 2)), crc=crc)
 
     def decode(self, path: str, key: str, window: Window, target: Array) -> None:
         with self.storage.open(path, 1 << 12) as file, zipfile.ZipFile(file) as archive, naming(key):

@@ -53,10 +53,16 @@ def is_bookkeeping(path: str) -> bool:
     return "/_temporary/" in path
 
 
-def partitions(paths: Sequence[str]) -> dict[str, bool]:
-    """The columns that all files have in their folders' names, and whether each is of integers."""
-    found = [_values(path) for path in paths]
-    names = [name for name in found[0] if all(name in values for values in found)]
+def partitions(paths: Sequence[str], given: Sequence[str]) -> dict[str, bool]:
+    """The columns that all files have in their folders' names, and whether each is of integers.
+
+    A folder that is part of a `given` path counts only if nothing but such folders lie between it and the files.
+    """
+    found, folders = [_values(path) for path in paths], display(paths[0]).split("/")[:-1]
+    nearest = list(takewhile(lambda folder: "=" in folder[1:], reversed(folders)))
+    above = {folder for place in given for folder in display(absolute(place)).split("/")}
+    names = _values("/".join([*(folder for folder in folders if folder in nearest or folder not in above), ""]))
+    names = {name: text for name, text in names.items() if all(name in values for values in found)}
     return {name: all(_is_integer(values[name]) for values in found) for name in names}
 
 
@@ -67,8 +73,8 @@ def columns(path: str, wanted: Mapping[str, bool], rows: int) -> dict[str, Any]:
 
 
 def _values(path: str) -> dict[str, str]:
-    folders = list(takewhile(lambda folder: "=" in folder[1:], reversed(display(path).split("/")[:-1])))
-    return {unquote(name): unquote(value) for name, _, value in (folder.partition("=") for folder in folders[::-1])}
+    pairs = (folder.partition("=") for folder in display(path).split("/")[:-1] if "=" in folder[1:])
+    return {unquote(name): unquote(value) for name, _, value in pairs}
 
 
 def _is_integer(text: str) -> bool:

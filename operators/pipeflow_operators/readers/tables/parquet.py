@@ -178,10 +178,15 @@ def parquet(
         decode_images: Decode the columns that hold image files, at their own channel count and depth, and with the
             default `max_pixels`. Otherwise they stay bytes, for `decoders.image`.
     """
-    settings = dict[str, Any](options)
-    found = Found.by(settings, file_filter, hive.data_files)
+    settings, given = dict[str, Any](options), list[str]()
+
+    def expand(storage: Storage, places: Sequence[str], patterns: Sequence[str]) -> list[str]:
+        given.extend(places)
+        return hive.data_files(storage, places, patterns)
+
+    found = Found.by(settings, file_filter, expand)
     found = replace(found, paths=[path for path in found.paths if not hive.is_bookkeeping(path)] or found.paths)
-    partitions = hive.partitions(found.paths)
+    partitions = hive.partitions(found.paths, given or found.paths[:1])
 
     def look(path: str) -> tuple[list[Column], dict[str, Any]]:
         schema = _schema(found, path)
