@@ -67,3 +67,13 @@ def test_a_folder_of_nothing_but_bad_files(tmp_path, capsys):
 def test_no_images(tmp_path, capsys):
     assert main(["check", str(tmp_path)]) == main(["check", str(tmp_path / "missing")]) == 1
     assert "no images" in (err := capsys.readouterr().err) and "not a folder" in err
+
+
+def test_photos_that_the_reader_leaves_out_are_checked_and_named(tmp_path, capsys):
+    (tmp_path / "cats").mkdir()
+    for name in ("a.jpg", "b.jfif"):
+        Image.fromarray(picture(40, 50)).save(tmp_path / "cats" / name, "JPEG")
+    assert main(["check", str(tmp_path), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["files"] == 2
+    assert report["odd"] == {"left out by readers.file unless file_filters names their endings": ["cats/b.jfif"]}

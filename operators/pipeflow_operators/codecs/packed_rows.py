@@ -31,6 +31,11 @@ def prepare() -> None:
         kernel.load()
 
 
+def prepare_spilling() -> None:
+    _sum.load()
+    read_pieces.load()
+
+
 def spans(firsts: Array, counts: Array) -> Array:
     """`range(first, first + count)` for each pair, end to end."""
     return np.asarray(np.repeat(firsts - starts(counts), counts) + np.arange(counts.sum()))

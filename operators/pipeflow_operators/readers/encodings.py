@@ -2,6 +2,7 @@
 
 import warnings
 
+from pipeflow.errors import DataWarning
 from pipeflow_operators.storage import display
 
 _CANDIDATES = ["utf_8", "utf_16", "cp1252"]  # the earlier wins, since nearly any bytes are valid in the last
@@ -42,5 +43,6 @@ def warn(path: str) -> None:
     warnings.warn(
         f"{display(path)} is neither UTF-8 nor UTF-16, so it is read as cp1252 (Western Windows), which may garble "
         'its text. Name its encoding, such as encoding="cp1252" or encoding="cp1251", or save it as UTF-8',
+        DataWarning,
         stacklevel=1,
     )

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from pipeflow.custom import Context, DataNode, Ragged, Spec, operator
+from pipeflow.errors import DataWarning
 from pipeflow.types import Array
 from pipeflow_operators.readers import encodings, listing
 from pipeflow_operators.readers.file_list import each_name, read_list
@@ -69,6 +70,7 @@ class Files(StoredDataset):
                 warnings.warn(
                     f"none of {len(spread)} optional files that were tried exists, so they are all empty. "
                     f"The first would be {files.files.name(first)}; is that the right place?",
+                    DataWarning,
                     stacklevel=1,
                 )
         return files

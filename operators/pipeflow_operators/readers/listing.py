@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pipeflow.custom import log
-from pipeflow.errors import DatasetError
+from pipeflow.errors import DatasetError, DataWarning
 from pipeflow_operators.readers import encodings
 from pipeflow_operators.storage import Storage, display, is_url, join
 from pipeflow_operators.storage.paths import entries, files_under, matcher
@@ -60,6 +60,7 @@ def scan_folders(
         warnings.warn(
             f"{len(strays):,} files of {display(root)}, such as {strays[0]!r}, are left out because they are in no "
             "class folder. Move them into one" + ', or read them alone with dir_filters="."' * flat,
+            DataWarning,
             stacklevel=1,
         )
     return names, [label for label, files in enumerate(chosen) for _ in files], list(classes)
@@ -76,6 +77,7 @@ def _report_other_endings(root: str, names: Sequence[str], others: Sequence[str]
             f"({', '.join(f'{count:,} {pattern}' for pattern, count in left.items())}). To read them too, give "
             f"file_filters={[*taken | left]}; a state that was saved without them then no longer fits. "
             f"To leave them out quietly, give file_filters={[*taken]}",
+            DataWarning,
             stacklevel=1,
         )
 

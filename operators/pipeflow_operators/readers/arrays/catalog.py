@@ -133,7 +133,7 @@ class Catalog:
         return np.cumsum([0, *(-(-self._counts // self.block_rows)).tolist()])
 
     def verify(self, file: int, sample: Array) -> None:
-        if zlib.crc32(sample, int(self._crc_before[file])) != self._crc[file]:
+        if zlib.crc32(sample.reshape(-1).view(np.uint8).data, int(self._crc_before[file])) != self._crc[file]:
             raise ValueError(f"the array {self.key.name!r} fails its checksum; the file is damaged")
         self.unverified[file] = False
 

@@ -12,6 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from pipeflow.custom import Ragged
+from pipeflow.errors import DataWarning
 from pipeflow_operators.codecs import npy, packed_rows
 
 _PAGE, _LONGEST_READ = 1 << 12, 1 << 24
@@ -60,5 +61,6 @@ def warn(names: Sequence[str]) -> None:
     warnings.warn(
         f"{len(names):,} file(s), such as {names[0]}, end in a long run of zeros, as a download does that stopped. "
         "The format has no checksum, so the zeros are read as values. Compare the file with its source",
+        DataWarning,
         stacklevel=1,
     )

@@ -85,8 +85,7 @@ class Blocks:
         self._bytes = 0
         self._spill = _SpillFile(budget.spill_bytes)
         packed_rows.prepare()
-        if not scattered:
-            prepare_dense()
+        (packed_rows.prepare_spilling if scattered else prepare_dense)()
 
     def __len__(self) -> int:
         """How many are at hand."""

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pipeflow.custom import Spec, emit_reader, operator, take_options
+from pipeflow.errors import DataWarning
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.codecs import packed_rows
 from pipeflow_operators.readers.rows.blocks import Decoded
@@ -124,7 +125,7 @@ def warn_of_doubts(subject: str, lines: Sequence[tuple[str, int]]) -> None:
     """What becomes of such lines stays as it is, since they may be either, and saved states count the rows."""
     if lines:
         where = f"{len(lines):,} line(s), such as line {lines[0][1]} of {display(lines[0][0])},"
-        warnings.warn(f"{where} {_DOUBTS[subject]}", stacklevel=1)
+        warnings.warn(f"{where} {_DOUBTS[subject]}", DataWarning, stacklevel=1)
 
 
 def first_lines(storage: Storage, path: str, settings: Settings) -> str:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pipeflow.custom import Context, DataNode, Ragged, Spec, emit_reader, operator, take_options
-from pipeflow.errors import DatasetError
+from pipeflow.errors import DatasetError, DataWarning
 from pipeflow.types import Array
 from pipeflow_operators.codecs import packed_rows
 from pipeflow_operators.readers import listing
@@ -195,7 +195,9 @@ def _warn_of_spellings(name: str, words: Collection[Any], present: Collection[An
     usual = {bare(word): word for word in sorted(word for word in words if isinstance(word, str) and len(word) > 1)}
     for word in sorted(word for word in present if isinstance(word, str)):
         if (other := usual.get(bare(word), word)) != word and (words is present or word not in words):
-            warnings.warn(f"the column {name!r} has both {other!r} and {word!r}, which {outcome}", stacklevel=1)
+            warnings.warn(
+                f"the column {name!r} has both {other!r} and {word!r}, which {outcome}", DataWarning, stacklevel=1
+            )
             return
 
 

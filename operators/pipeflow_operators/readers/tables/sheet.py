@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.errors import suggestion
+from pipeflow.errors import DataWarning, suggestion
 from pipeflow.types import Array
 from pipeflow_operators.readers.tables import cells, dialect, text
 from pipeflow_operators.readers.tables.csv import first_lines, warn_of_doubts
@@ -60,7 +60,9 @@ class Sheet:
 
 def _warn_of_text(name: str, line: int, value: object) -> None:
     warnings.warn(
-        f"the column {name!r} is read as text, not as numbers, because line {line} has {value!r:.60}", stacklevel=1
+        f"the column {name!r} is read as text, not as numbers, because line {line} has {value!r:.60}",
+        DataWarning,
+        stacklevel=1,
     )
 
 
