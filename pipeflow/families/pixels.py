@@ -19,7 +19,7 @@ from pipeflow.families.image.fused import Fused
 from pipeflow.graph.node import DataNode, Graph, Node
 from pipeflow.graph.trace import emit
 from pipeflow.native.jit import Row, helper, record
-from pipeflow.runtime.context import Context
+from pipeflow.runtime.context import Context, Rejected
 
 _PER_FRAME = "_per_frame"  # ends the name of an argument that has a value for each frame
 
@@ -211,16 +211,19 @@ class PixelOperator(GridOperator):
         for key, values in arguments.items():
             name = key.removesuffix(_PER_FRAME)
             if name != key:
+                ctx.require_alike(values.shapes[:, 1:])
                 spread[name] = self._checked(ctx, frames, name, frames.spread(ctx, name, values, per_frame=True))
             else:
                 spread[name] = values[frames.sample] if name in self.rules else values
         return self.apply(ctx, frames, *inputs[1:], **spread)
 
     def _checked(self, ctx: Context, frames: Frames, name: str, values: Ragged) -> Array:
-        if not values.is_uniform:
-            raise ValueError(f"{name} must have the same shape for every frame of a batch")
         rule, dense = self.rules[name], values.padded()
-        shaped = rule.shaped(name, dense)
+        try:
+            shaped = rule.shaped(name, dense)
+        except ValueError as error:
+            ctx.fail_all(dict.fromkeys(frames.sample.tolist(), error))
+            raise Rejected from None
         frames.require(ctx, rule.accepts(shaped), lambda i: rule.complaint(name, dense[i]))
         return shaped
 

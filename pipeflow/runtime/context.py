@@ -38,6 +38,14 @@ class Rejected(Exception):
     """The operator stopped at bad samples. It is run again without them."""
 
 
+class Uneven(ValueError):
+    """An argument's shape differs between the samples. The operator is run again on each group that is alike."""
+
+    def __init__(self, shapes: Array) -> None:
+        super().__init__("an argument's shape differs between the samples of a batch")
+        self.shapes = shapes
+
+
 @dataclass(frozen=True)
 class Resources:
     """What one batch runs on."""
@@ -129,6 +137,11 @@ class Context:
             for index in np.flatnonzero(~ok.reshape(self.size, -1).all(axis=1)).tolist():
                 self.fail(index, ValueError(complaint(index)))
             raise Rejected
+
+    def require_alike(self, shapes: Array) -> None:
+        """The code below sees one shape. If the samples' `shapes` differ, the operator is run on each kind alone."""
+        if (shapes != shapes[0]).any():
+            raise Uneven(shapes)
 
     def require_room(self, sizes: Array) -> None:
         """Fail the samples for which an array of `sizes[i]` bytes would exceed the pipeline's `max_sample_bytes`.

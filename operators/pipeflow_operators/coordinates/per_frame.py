@@ -23,11 +23,10 @@ def frame_counts(ctx: Context, per_frame: Sequence[Ragged]) -> Array:
     return np.asarray(counts)
 
 
-def by_frame(ctx: Context, name: str, batch: Ragged, per_frame: bool, counts: Array) -> Array:
+def by_frame(ctx: Context, batch: Ragged, per_frame: bool, counts: Array) -> Array:
     """A float64 array whose first axis runs through all samples' frames."""
     shapes = batch.shapes[:, int(per_frame) :]
-    if (shapes != shapes[0]).any():
-        raise ValueError(f"{name} must have the same shape for every sample of a batch")
+    ctx.require_alike(shapes)
     given = batch.shapes[:, 0] if per_frame else np.ones(ctx.size, np.int64)
     values = ctx.pack(batch).data.reshape(given.sum(), *shapes[0]).astype(np.float64)
     frames = np.arange(counts.sum()) - starts(counts).repeat(counts)

@@ -100,7 +100,7 @@ class CoordTransform(VectorMap):
         frames = frame_counts(ctx, [vectors, *framed] if framed else [])
         if framed:
             ctx.require(vectors.shapes[:, 0] == frames, lambda i: f"{frames[i]} matrices for another number of frames")
-        given = {name: by_frame(ctx, name, batch, per_frame[name], frames) for name, batch in arguments.items()}
+        given = {name: by_frame(ctx, batch, per_frame[name], frames) for name, batch in arguments.items()}
         return self.mapped(ctx, vectors, _block_matrices(frames.sum(), _vector_length(vectors), given), frames)
 
 

@@ -35,7 +35,7 @@ class Transform(Operator):
         given = [("an input", batch, is_per_frame(node)) for batch, node in zip(inputs, ctx.node.inputs, strict=True)]
         given += [(name, batch, is_per_frame(ctx.node.arguments[name])) for name, batch in arguments.items()]
         counts = frame_counts(ctx, [batch for _, batch, per_frame in given if per_frame])
-        values = [by_frame(ctx, *value, counts) for value in given]
+        values = [by_frame(ctx, batch, per_frame, counts) for _, batch, per_frame in given]
         maps = self.combined(values[: len(inputs)], dict(zip(arguments, values[len(inputs) :], strict=True)))
         bad = np.bincount(np.arange(ctx.size).repeat(counts), ~np.isfinite(maps).all(axis=(1, 2)), ctx.size)
         ctx.require(bad == 0, lambda i: _complaint({name: batch[i] for name, batch, _ in given}))

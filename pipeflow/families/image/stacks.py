@@ -54,8 +54,7 @@ class ImageStack:
         given, wanted, shapes = values.shapes[:, 0], self.counts["F"], values.shapes[:, 1:]
         fits = (given == 1) | ((given == wanted) & (given > 0))
         ctx.require(fits, lambda i: f"{name} has {given[i]} values for {wanted[i]} frames")
-        if (shapes != shapes[0]).any():
-            raise ValueError(f"{name} must have the same shape for every frame of a batch")
+        ctx.require_alike(shapes)
         width = int(shapes[0].prod())
         firsts = values.offsets[self.owners] + np.minimum(self.frame, given[self.owners] - 1) * width
         return np.asarray(values.data[firsts[:, None] + np.arange(width)].reshape(-1, *shapes[0]))
