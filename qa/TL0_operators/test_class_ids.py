@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pipeflow import fn, types
+from pipeflow.auto_aug import augmentations, rand_augment
 from qa.support.conformance import assert_same
 from qa.support.imaging import encode, run_array, run_files
 
@@ -43,6 +44,28 @@ def levels(graph, **options):
 def test_ids_stay_ids(before):
     found = levels(lambda masks: [move(BEFORE[before](masks)) for move in MOVES], palette_indices=True)
     assert all({0, 200} <= its <= {0, 60, 200} for its in found), found
+
+
+def test_the_policies_moves_keep_ids():
+    moves = [augmentations.shear_x, augmentations.shear_y, augmentations.rotate]
+
+    def moved(masks):
+        alone = [move(masks, magnitude_bin=3, num_magnitude_bins=8, fill_value=0) for move in moves]
+        return *alone, rand_augment.apply_rand_augment(moves, masks, n=3, m=7, fill_value=0)
+
+    assert levels(moved, palette_indices=True) == [{0, 60, 200}] * 4
+    assert min(map(len, levels(moved, output_type=types.GRAY))) > 10
+
+
+def test_timms_policies_take_the_nearest_id():
+    def both(encoded):
+        masks = fn.decoders.image(encoded, palette_indices=True)
+        filters = None, types.INTERP_NN, types.INTERP_LINEAR
+        return tuple(fn.timm_augment(masks, policy="rand-n1-p1", interp_type=kind, seed=1) for kind in filters)
+
+    default, nearest, linear = run_files([encode(IDS, "PNG")] * 32, both)
+    assert_same(default, nearest)
+    assert not np.array_equal(default, linear)
 
 
 def test_all_else_is_blended():

@@ -28,7 +28,7 @@ def rand_augment(
         m: The magnitude bin, from 0 to `num_magnitude_bins - 1`.
         shape: The images' (height, width), perhaps as a node. It makes translations relative.
         fill_value: What geometric augmentations uncover. None repeats the edge.
-        interp_type: Their interpolation, by default INTERP_LINEAR.
+        interp_type: Their interpolation, by default INTERP_LINEAR, or INTERP_NN for class ids.
         max_translate_abs: The longest translation in pixels, by default 100.
         max_translate_rel: With `shape`, the longest as a share of it, by default 100/224.
         monotonic_mag: A higher bin always changes more. False gives the paper's original ranges.

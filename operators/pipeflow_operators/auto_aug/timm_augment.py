@@ -14,6 +14,7 @@ from pipeflow.types import Array, DALIInterpType
 from pipeflow_operators.arguments import one_of
 from pipeflow_operators.auto_aug.layers import Choice, Layers, MoveLayer, apply_layers
 from pipeflow_operators.image.checks import with_channels_last
+from pipeflow_operators.image.geometry.class_ids import holds_ids
 
 _TAPS = {types.INTERP_NN: (1,), types.INTERP_LINEAR: (2,), types.INTERP_CUBIC: (4,), None: (2, 4)}
 _ENHANCEMENTS = ("Color", "Contrast", "Brightness", "Sharpness")
@@ -131,11 +132,14 @@ def timm_augment(
             operations; "p0.5", the chance of each; "inc1", so that a higher magnitude always changes more; and
             "t3a", "t3aw" or "tweights" for another set of operations.
         fill_value: What moves uncover, for all channels or for each. timm's recipes give the data set's mean.
-        interp_type: INTERP_NN, INTERP_LINEAR or INTERP_CUBIC. By default each move draws one of the last two.
+        interp_type: INTERP_NN, INTERP_LINEAR or INTERP_CUBIC. By default each move draws one of the last two,
+            except for class ids.
     """
     fill = np.array(() if isinstance(fill_value, DataNode) else fill_value, np.float64).ravel()
     if len(fill) not in (1, 3) or not ((fill >= 0) & (fill <= 255)).all():
         raise ValueError(f"fill_value must be 1 or 3 numbers from 0 to 255, not {fill_value!r}")
+    if interp_type is None and holds_ids(images):
+        interp_type = types.INTERP_NN
     move = MoveLayer(tuple(fill.tolist()), _TAPS[one_of("interp_type", interp_type, _TAPS)], rounds=False)
     images = images if device is None else images.to(device)
     return with_channels_last(images, lambda images: apply_layers(images, parse(policy), move, seed))
