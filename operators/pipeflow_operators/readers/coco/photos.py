@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeflow.custom import Context, Ragged
 from pipeflow.custom.kernels import Task
+from pipeflow.errors import DataWarning
 from pipeflow.types import Array
 from pipeflow_operators.codecs import pillow
 from pipeflow_operators.codecs.jpeg.header import FILE, OTHER, read_header
@@ -45,10 +46,14 @@ class SizeCheck:
             self._found = found = self._found + 1
         sizes = "decodes to {}x{} pixels, but is annotated as {}x{}".format(*decoded[::-1], *self._listed[index, ::-1])
         if found <= _MOST_NAMED:
-            warnings.warn(f"{self._name(index)} {sizes}, so its boxes and masks may miss it. {remedy}", stacklevel=1)
+            warnings.warn(
+                f"{self._name(index)} {sizes}, so its boxes and masks may miss it. {remedy}", DataWarning, stacklevel=1
+            )
         elif found == 10 ** (len(str(found)) - 1):
             latest = f"the latest, {self._name(index)}, {sizes}"
-            warnings.warn(f"{found:,} photos so far differ in size from their annotations; {latest}", stacklevel=1)
+            warnings.warn(
+                f"{found:,} photos so far differ in size from their annotations; {latest}", DataWarning, stacklevel=1
+            )
 
 
 def _sizes(ctx: Context, files: Ragged, wanted: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeflow.custom import Context, DataNode, Ragged, Spec, address, emit_reader, operator, starts, take_options
 from pipeflow.custom.kernels import Task
-from pipeflow.errors import DatasetError
+from pipeflow.errors import DatasetError, DataWarning
 from pipeflow.types import Array
 from pipeflow_operators.codecs.packed_rows import spans
 from pipeflow_operators.readers import encodings
@@ -87,7 +87,7 @@ class CocoReader(StoredSource):
         if (index := self.index())["guessed"]:
             encodings.warn(self.path)
         for remark in filter(None, index["remarks"].tobytes().decode().split("\0")):
-            warnings.warn(remark, stacklevel=1)
+            warnings.warn(remark, DataWarning, stacklevel=1)
         return Coco(self, index)
 
 
@@ -156,7 +156,7 @@ class Coco(StoredDataset):
         for loss, objects in losses.items():
             if len(found := np.flatnonzero(objects & asked)):
                 count = f"{len(found):,} objects, such as one in {names[owners[found[0]]]},"
-                warnings.warn(f"{display(source.path)}: {count} {loss}", stacklevel=1)
+                warnings.warn(f"{display(source.path)}: {count} {loss}", DataWarning, stacklevel=1)
 
     def _named(self, names: Sequence[str], wanted: Sequence[str]) -> Array:
         images = defaultdict(list)
