@@ -70,6 +70,11 @@ def guarded(guard: DataNode | None, origin: Origin | None) -> Iterator[None]:
         _current_call.reset(tokens[1])
 
 
+def current_guard() -> DataNode | None:
+    """The branch that new nodes go into."""
+    return _current_guard.get()
+
+
 def is_inside_call() -> bool:
     return _current_call.get() is not None
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from pipeflow.custom import Arrangement, DataNode, calling, emit
-from pipeflow.graph.trace import _current_guard, guarded
+from pipeflow.graph.trace import current_guard, guarded
 from pipeflow_operators.image.colour.jitter import ColorJitter, Group
 from pipeflow_operators.image.geometry.normalize import Normalize
 
@@ -22,7 +22,7 @@ class Unknown(Exception):
 @contextlib.contextmanager
 def named(name: str) -> Iterator[None]:
     """Attribute nodes and mistakes to a step, even while a later one is being converted."""
-    with guarded(_current_guard.get(), None), calling(name):
+    with guarded(current_guard(), None), calling(name):
         yield
 
 
