@@ -18,6 +18,12 @@ def _with(operator, **arguments):
     return operator.__name__, lambda x: operator(x, **arguments)
 
 
+def _as_sensed(images):
+    """One colour for each pixel: red and green in the even rows, and green and blue in the odd ones."""
+    passed = np.eye(3, dtype=np.uint8)[(_ROWS % 2 + _PLACES % 2).astype(int)]
+    return fn.reductions.max(images * types.Constant(passed, layout="HWC"), axes=2)
+
+
 TILES = dict(
     [
         ("the scene", lambda x: x),
@@ -68,6 +74,9 @@ TILES = dict(
         _with(fn.blur, window_size=9),
         _with(fn.gaussian_blur, sigma=2),
         _with(fn.median_blur, window_size=9),
+        _with(fn.dilate, mask_size=5),
+        _with(fn.erode, mask_size=5),
+        ("debayer", lambda x: fn.debayer(_as_sensed(x), blue_position=(0, 0))),
         ("laplacian", lambda x: fn.cast(128 + fn.laplacian(x) / 4, dtype=types.UINT8)),
         _with(fn.sharpness, factor=8),
         ("filter", lambda x: fn.filter(x, np.float32([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]]))),
