@@ -1,10 +1,12 @@
 """The documentation's code runs, and what it says about arguments is true."""
 
+import functools
 import operator
 import os
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -114,5 +116,27 @@ def test_arguments_listed_as_refused_are_refused():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert broken_links(page) == []
+
+
+def broken_links(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    targets = [(page.parent / path if path else page, anchor) for path, anchor in links]
+    return [(path.name, a) for path, a in targets if not path.exists() or (a and a not in anchors(path))]
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+@functools.cache
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    counts = Counter(re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings)
+    return {f"{slug}-{n}" if n else slug for slug, count in counts.items() for n in range(count)}
+
+
+def test_a_link_to_a_missing_heading_is_noticed(tmp_path):
+    (page := tmp_path / "a.md").write_text("# Don't `go`\n```\n# code\n```\n[1](#dont-go) [2](a.md#code) [3](b.md)")
+    assert broken_links(page) == [("a.md", "code"), ("b.md", "")]
