@@ -1,5 +1,6 @@
 """The loaders for PyTorch, and DALI's iterators."""
 
+from pipeflow.dali.pytorch import TorchPythonFunction, fn, to_torch_type
 from pipeflow_plugins import accelerate as _accelerate
 from pipeflow_plugins.dataloader.loader import DataLoader
 from pipeflow_plugins.iterators import LastBatchPolicy
@@ -19,8 +20,11 @@ __all__ = [
     "DataLoader",
     "LastBatchPolicy",
     "Loader",
+    "TorchPythonFunction",
     "convert_transform",
     "feed_ndarray",
+    "fn",
+    "to_torch_type",
 ]
 
 _accelerate.install()
