@@ -6,6 +6,7 @@ from types import ModuleType
 from pipeflow import compat, types
 from pipeflow.errors import (
     DatasetError,
+    DataWarning,
     DeviceError,
     ErrorBudgetExceeded,
     GraphError,
@@ -27,6 +28,7 @@ __all__ = [
     "Batch",
     "BatchInfo",
     "DataNode",
+    "DataWarning",
     "DatasetError",
     "DeviceError",
     "ErrorBudgetExceeded",

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pipeflow import cli, fn, types  # noqa: F401  (fn registers the operators)
+from pipeflow import cli, eager, fn, types  # noqa: F401  (fn registers the operators)
 from pipeflow.core import dtypes
 from pipeflow.graph import registry
 
@@ -65,7 +65,8 @@ def describe(name, value):
             for key in {*vars(base), *inspect.get_annotations(base)}:
                 if not key.startswith("_") or key in PROTOCOLS:
                     member = getattr(value, key, None)
-                    yield f"{name}.{key}" + (signature(member) if inspect.isroutine(member) and is_ours(member) else "")
+                    is_method = inspect.isroutine(member) and callable(member) and is_ours(member)
+                    yield f"{name}.{key}" + (signature(member) if is_method else "")
     else:
         yield name
 
@@ -103,6 +104,7 @@ def surface():
     built_in = {name: entry.function for name, entry in registry.entries.items() if is_built_in(entry.function)}
     lines += [f"pipeflow.fn.{name}{signature(function)}" for name, function in built_in.items()]
     lines += [f"pipeflow.fn.{name}" for name in registry.aliases]
+    lines += [f"pipeflow.eager.{name}" for name in dir(eager) if name in {n.partition(".")[0] for n in built_in}]
     lines += [line for command in cli._COMMANDS for line in flags("$ pipeflow", cli._parser(command))]
     for child in children:
         lines += child.communicate()[0].splitlines()
