@@ -1,7 +1,7 @@
 """Fast, exact loading and augmentation of training data."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from pipeflow import compat, types
 from pipeflow.errors import (
@@ -23,6 +23,9 @@ from pipeflow.pipeline import Pipeline, pipeline_def
 from pipeflow.runtime.delivery import BatchInfo
 from pipeflow.tensors import Batch, Tensor
 
+if TYPE_CHECKING:
+    from pipeflow.scanning.scan import scan
+
 __version__ = "0.1.0"
 __all__ = [
     "Batch",
@@ -42,6 +45,7 @@ __all__ = [
     "Tensor",
     "newaxis",
     "pipeline_def",
+    "scan",
     "types",
 ]
 # Most of these import the operators, which import the engine through this package.
@@ -64,7 +68,9 @@ _ON_FIRST_USE = (
 )
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "scan":
+        return importlib.import_module("pipeflow.scanning.scan").scan
     if name in _ON_FIRST_USE:
         return importlib.import_module(f"pipeflow.{name}")
     raise AttributeError(f"module 'pipeflow' has no attribute {name!r}")

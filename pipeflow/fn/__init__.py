@@ -86,6 +86,7 @@ from pipeflow_operators.tensor.properties import get_property, shapes
 from pipeflow_operators.tensor.rearrange import copy, permute_batch, sequence_rearrange, transpose
 from pipeflow_operators.tensor.reshape import expand_dims, nop, per_frame, reinterpret, reshape, squeeze
 from pipeflow_operators.tensor.subscript import element_extract
+from pipeflow_operators.text.tokenize import tokenize
 
 __all__ = [
     "as_text",
@@ -216,6 +217,7 @@ __all__ = [
     "tensor_resize",
     "timm_augment",
     "to_decibels",
+    "tokenize",
     "transforms",
     "transpose",
     "vignette",

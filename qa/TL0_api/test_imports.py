@@ -21,8 +21,8 @@ MODULES = {
 ENGINE = """errors distributed core native cuda graph types sampling runtime tensors families building inspection
     external dali pipeline loader samplers custom compat"""
 OPERATORS = """arguments storage tensor random image audio coordinates detection segmentation mixing auto_aug codecs
-    decoders io readers"""
-ON_TOP = "fn eager math ops auto_aug recipes tfrecord testing"
+    decoders io readers text"""
+ON_TOP = "fn eager math ops auto_aug recipes tfrecord testing scanning"
 LAYERS = [
     *(f"pipeflow.{name}" for name in ENGINE.split()),
     "pipeflow",

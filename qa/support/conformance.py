@@ -12,6 +12,7 @@ from pipeflow.testing import assert_same, run_on
 from pipeflow.testing.inputs import FILES, MADE_UP, Given, made_up, make_folder, picture
 from pipeflow.testing.running import example_pipeline, one_epoch
 from qa.support import datasets
+from qa.support.text import tokenizer
 
 __all__ = ["FILES", "MADE_UP", "Given", "assert_same", "made_up", "make_folder", "one_epoch", "picture", "run_on"]
 
@@ -27,7 +28,8 @@ def example_data():
 
 
 def data_for(*examples):
-    return {"data": example_data()} if any("{data}" in str(example) for example in examples) else {}
+    names = {"data": example_data()} if any("{data}" in str(example) for example in examples) else {}
+    return names | ({"tokenizer": tokenizer()} if any("tokenizer" in str(example) for example in examples) else {})
 
 
 def run_example(example, root, device="cpu", **settings):
