@@ -59,7 +59,7 @@ class Loader:
         return self._position.counted_step.samples_left()
 
     def __len__(self) -> int:
-        return self._position.counted_step.sampler.steps
+        return self._position.counted_step.sampler.steps_in(self.epoch)
 
     def __bool__(self) -> bool:
         return True  # whether or not it has a length

@@ -1,8 +1,12 @@
 """Orders for any reader's `sampler=`. All of them are sharded by the reader and resume on any number of ranks."""
 
+import copy
+import math
+import numbers
 import operator
 import warnings
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -13,15 +17,17 @@ from pipeflow.core.ragged import starts
 from pipeflow.errors import DatasetError
 from pipeflow.native.jit import array_of, compiled
 from pipeflow.runtime.source import Dataset
-from pipeflow.sampling.order import Draws, Ordering
-from pipeflow.sampling.repeated import RepeatedAugmentation
+from pipeflow.sampling.order import USUAL, Draws, Listing, Ordering, Packing, listing_of
+from pipeflow.sampling.shards import ShuffledShards
+from pipeflow.sampling.tables import equal_runs, narrowed, stable_order, tabulated
 
 __all__ = [
     *("BlockShuffle", "Buckets", "ClassBalanced", "ContiguousShards", "Distributed"),
     *("Draws", "Indices", "Ordering", "Weighted"),
-    "RepeatedAugmentation",
+    *("Budget", "Packed", "RepeatedAugmentation", "ShardShuffle"),
 ]
 
+_POSITIONS_AT_ONCE = 1 << 12
 _TORCH_32_BIT_LIMIT = (2**32 - 1) // 20  # from this length on, torch shuffles in another way
 
 
@@ -43,8 +49,8 @@ class Indices(Ordering):
     def length(self, size: int) -> int:
         return np.size(self.indices)
 
-    def order(self, size: int, draws: Draws) -> Array:
-        return np.asarray(self.indices)[draws.usual_order(self.length(size))]
+    def _listing(self, size: int, draws: Draws) -> Listing:
+        return Listing(lambda positions: np.asarray(self.indices)[draws.usual_order_at(positions, self.length(size))])
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,15 +82,20 @@ class Weighted(Ordering):
     def length(self, size: int) -> int:
         return self.num_samples or size
 
-    def order(self, size: int, draws: Draws) -> Array:
+    def _listing(self, size: int, draws: Draws) -> Listing:
         weights = np.asarray(self.weights)
         if self.replacement:
-            totals = (weights / weights.max()).cumsum()
-            return np.asarray(totals.searchsorted(draws.uniform(self.length(size)) * totals[-1], "right"))
+            totals = self._totals
+            return Listing(lambda positions: totals.searchsorted(draws.uniform_at(positions) * totals[-1], "right"))
         # The order in which exponential clocks with these rates ring is that of drawing one by one.
         with np.errstate(divide="ignore"):
-            times = np.log(-np.log1p(-draws.uniform(size))) - np.log(weights)
-        return np.asarray(times.argsort(kind="stable")[: self.length(size)])
+            times = tabulated(lambda at: np.log(-np.log1p(-draws.uniform_at(at))) - np.log(weights[at]), size)
+        return Listing(narrowed(stable_order(times, self.length(size)), size).take)
+
+    @cached_property
+    def _totals(self) -> Array:
+        shares = np.asarray(self.weights) / np.max(self.weights)
+        return np.asarray(shares.cumsum(out=shares))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +112,9 @@ class ClassBalanced(Ordering):
 
     def __post_init__(self) -> None:
         if self.labels is not None:
-            classes = np.unique(_keep_array(self, "labels", "biufSU", None), return_inverse=True)[1]
-            object.__setattr__(self, "labels", classes)
+            labels = _keep_array(self, "labels", "biufSU", None)
+            names = np.unique(labels)
+            object.__setattr__(self, "labels", tabulated(lambda at: names.searchsorted(labels[at]), len(labels)))
         _keep_count(self, "num_samples")
 
     def bound(self, dataset: Dataset) -> Self:
@@ -112,13 +124,26 @@ class ClassBalanced(Ordering):
     def length(self, size: int) -> int:
         return self.num_samples or size
 
-    def order(self, size: int, draws: Draws) -> Array:
-        labels, shuffled = np.asarray(self.labels), draws.permutation(size)
-        members, counts = shuffled[labels[shuffled].argsort(kind="stable")], np.bincount(labels)
-        rounds = -(-self.length(size) // len(counts))  # in each of which every class has one turn
-        classes = draws.uniform(rounds * len(counts)).reshape(rounds, -1).argsort(kind="stable")
-        chosen = members[starts(counts)[classes] + np.arange(rounds)[:, None] % counts[classes]]
-        return np.asarray(chosen.ravel()[: self.length(size)])
+    def _listing(self, size: int, draws: Draws) -> Listing:
+        counts = np.bincount(labels := np.asarray(self.labels))
+        labels, classes, firsts = narrowed(labels, len(counts)), len(counts), starts(counts)
+        shuffled = tabulated(lambda positions: narrowed(draws.permutation_at(positions, size), size), size)
+        members = shuffled[labels[shuffled].argsort(kind="stable")]
+
+        @lru_cache(2)
+        def turns(first: int, last: int) -> Array:
+            """The order of the classes in these rounds, in each of which every class has one turn."""
+            chances = draws.uniform_at(np.arange(first * classes, (last + 1) * classes))
+            return chances.reshape(-1, classes).argsort(kind="stable")
+
+        def indices(positions: Array) -> Array:
+            (rounds, places), chosen = np.divmod(positions, classes), np.empty_like(positions)
+            for _, run in equal_runs(rounds * classes // _POSITIONS_AT_ONCE):
+                first = rounds[run].min()
+                chosen[run] = turns(first, rounds[run].max())[rounds[run] - first, places[run]]
+            return np.asarray(members[firsts[chosen] + rounds % counts[chosen]], np.int64)
+
+        return Listing(indices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,15 +241,174 @@ class BlockShuffle(Ordering):
         _keep_count(self, "block_size", required=True)
         _keep_count(self, "window", required=True)
 
-    def order(self, size: int, draws: Draws) -> Array:
+    @property
+    def _reach(self) -> int:
+        return self.block_size * self.window
+
+    def _listing(self, size: int, draws: Draws) -> Listing:
         windows = draws.permutation(-(-size // self.block_size)) // self.window
-        return np.asarray(np.lexsort((draws.uniform(size), windows[np.arange(size) // self.block_size])))
+        blocks, block_size = windows.argsort(kind="stable"), min(self.block_size, size)
+        short, missing = int(windows[-1]), -size % block_size  # the last block's window, and what it lacks
+        span = block_size * min(self.window, len(blocks))
+
+        @lru_cache(4)
+        def mixed(window: int) -> Array:
+            own = blocks[window * self.window : (window + 1) * self.window]
+            members = (own[:, None] * block_size + np.arange(block_size)).ravel()
+            members = members[members < size]
+            return np.asarray(members[stable_order(draws.uniform_at(members))])
+
+        def indices(positions: Array) -> Array:
+            owners, places = np.divmod(positions + missing * (positions >= (short + 1) * span - missing), span)
+            for window, run in equal_runs(owners):
+                places[run] = mixed(window)[places[run]]
+            return np.asarray(places)
+
+        return Listing(indices)
 
     def shard_keys(self, indices: Array) -> Array:
         return np.arange(len(indices))
 
     def scatters(self, shuffle: bool) -> bool:
         return False
+
+
+@dataclass(frozen=True, eq=False)
+class ShardShuffle(Ordering):
+    """A shuffle for streaming: whole shards in random order, and samples mixed within a few of them.
+
+    Each rank takes its own run of shards, which is new each epoch. It needs no table of the samples.
+
+    Args:
+        window: How many shards are mixed at a time.
+        shard_sizes: How many samples each shard has. By default, what the reader says.
+    """
+
+    deals: ClassVar = True
+
+    window: int = 8
+    _: KW_ONLY
+    shard_sizes: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        _keep_count(self, "window", required=True)
+        if self.shard_sizes is not None and _keep_array(self, "shard_sizes", "iu", np.int64).min() < 0:
+            raise ValueError("shard_sizes must not be negative")
+
+    def bound(self, dataset: Dataset) -> Self:
+        sizes = dataset.shard_sizes if self.shard_sizes is None else self.shard_sizes
+        if sizes is None:
+            raise DatasetError("this reader knows no shards: give ShardShuffle shard_sizes=, or use BlockShuffle")
+        if (total := np.sum(sizes)) != len(dataset):
+            raise DatasetError(f"the sampler's shards have {total} samples, but the data set has {len(dataset)}")
+        return replace(self, shard_sizes=sizes)
+
+    def scatters(self, shuffle: bool) -> bool:
+        return False
+
+    @property
+    def shards_at_once(self) -> int:
+        return self.window
+
+    @cached_property
+    def _reach(self) -> int:
+        return math.ceil(self.window * np.asarray(self.shard_sizes).mean())
+
+    def _listing(self, size: int, draws: Draws) -> Listing:
+        return ShuffledShards.of(np.asarray(self.shard_sizes), self.window, draws)
+
+
+@dataclass(frozen=True, eq=False)
+class _Filling(Ordering):
+    """Another order, cut up by the samples' lengths."""
+
+    deals: ClassVar = True
+
+    lengths: ArrayLike
+    _: KW_ONLY
+    within: Ordering = USUAL
+
+    def _check(self, kinds: str, dtype: Any, limit: str) -> None:
+        lengths, within = _keep_array(self, "lengths", kinds, dtype), self.within
+        if not lengths.min() >= 0:
+            raise ValueError("lengths must not be negative or NaN")
+        if lengths.min() > getattr(self, limit):
+            raise ValueError(f"no sample fits {limit}={getattr(self, limit)}: the shortest has {lengths.min()}")
+        streams = isinstance(within, ShardShuffle | BlockShuffle)
+        if not isinstance(within, Ordering) or within.rounding or (within.deals and not streams):
+            raise ValueError(f"within cannot be {type(within).__name__}; it takes a sampler that only chooses an order")
+
+    def bound(self, dataset: Dataset) -> Self:
+        _one_for_each("lengths", self.lengths, dataset)
+        bound = copy.copy(self)  # `replace` would copy the lengths
+        object.__setattr__(bound, "within", self.within.bound(dataset))
+        return bound
+
+    def length(self, size: int) -> int:
+        return self.within.length(size)
+
+    def scatters(self, shuffle: bool) -> bool:
+        return self.within.scatters(shuffle)
+
+    @property
+    def shards_at_once(self) -> int:
+        return self.within.shards_at_once
+
+    @property
+    def _reach(self) -> int:
+        return self.within._reach
+
+    def _lengths(self, indices: Array) -> Array:
+        return np.asarray(np.asarray(self.lengths)[indices])
+
+    def _listing(self, size: int, draws: Draws) -> Listing:
+        return listing_of(self.within, size, draws)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Packed(_Filling):
+    """Every sample once, in rows that `fn.pack` fills. The pipeline's `batch_size` counts rows.
+
+    Args:
+        lengths: Each sample's number of tokens, as `pipeflow.scan` can find them.
+        capacity: The length of a row. A longer sample fails, and so follows `on_error`.
+        within: Another sampler, such as `ShardShuffle` or `Indices`, whose epoch is the one that is packed.
+    """
+
+    capacity: int
+
+    def __post_init__(self) -> None:
+        _keep_count(self, "capacity", required=True)
+        if self.capacity >= 1 << 31:
+            raise ValueError(f"capacity must be below 2**31, not {self.capacity}")
+        self._check("iu", np.int64, "capacity")
+
+    @property
+    def _packing(self) -> Packing:
+        return Packing(self.capacity, True)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Budget(_Filling):
+    """Every sample once, in batches that are filled by length. `batch_size` is the most samples that one may have.
+
+    Args:
+        lengths: Each sample's length in any unit, such as seconds or tokens.
+        max_total: The most that the lengths of one rank's batch may add up to. A longer sample follows `on_error`.
+        within: Another sampler, such as `ShardShuffle` or `Indices`, whose epoch is the one that is cut up.
+    """
+
+    max_total: float
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.max_total, numbers.Real) and 0 < self.max_total < math.inf):
+            raise ValueError(f"max_total must be a positive number, not {self.max_total!r}")
+        object.__setattr__(self, "max_total", float(self.max_total))
+        self._check("iuf", np.float64, "max_total")
+
+    @property
+    def _packing(self) -> Packing:
+        return Packing(self.max_total, False)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

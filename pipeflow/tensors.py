@@ -163,7 +163,8 @@ class Batch:
         return len(self._samples)
 
     def __getitem__(self, index: int) -> Tensor:
-        source = self._info.sources[index] if self._info else ""
+        per_sample = self._info and len(self._info.indices) == len(self)  # packed rows have several sources
+        source = self._info.sources[index] if self._info and per_sample else ""
         return Tensor(self._samples[index], self._layout, self._export, source)
 
     def __iter__(self) -> Iterator[Tensor]:

@@ -15,12 +15,14 @@ from pipeflow.errors import GraphError, SampleError
 from pipeflow.graph import deferred
 from pipeflow.graph.builtin import Transfer
 from pipeflow.graph.conversion import converted
+from pipeflow.graph.flow import Keep
 from pipeflow.graph.node import DataNode, Graph, Node
 from pipeflow.graph.trace import Trace, constant, current_trace
 from pipeflow.native.jit import compiling_together
 from pipeflow.runtime.executor import Executor
 from pipeflow.runtime.feeds import Feed
 from pipeflow.runtime.program import OpenDatasets, Program
+from pipeflow.runtime.source import Source
 from pipeflow.runtime.streamed import Streamed, Unattached
 from pipeflow.runtime.streams import Ended, Stream
 from pipeflow.runtime.workers import usable_cores
@@ -168,7 +170,9 @@ class Definition:
 
     def try_out(self, probe: DataNode) -> None:
         """Run the first batches as far as a node, which ends the trial by raising. No stream loses anything by it."""
-        graph = Graph((DataNode(replace(probe.node, inputs=(probe,), guard=None)),))  # see `_Rehearsal`
+        filters = (node for node in self._effects if isinstance(node.operator, Keep))
+        relevant = tuple(node for node in filters if _data_roots(DataNode(node)) <= _data_roots(probe))
+        graph = Graph((DataNode(replace(probe.node, inputs=(probe,), guard=None)),), effects=relevant)  # a `_Rehearsal`
         feeds = _feeds_of(graph)
         if empty := [feed.label for feed in feeds if not feed.waiting]:
             raise NeedsData(f"its outputs' types cannot be tried out, as {empty[0]} has no data yet. Declare them")
@@ -258,7 +262,9 @@ class Definition:
             self.settings.device_id = self.device.id
             self.device.threads, self.device.batch_size = self.settings.num_threads, self.settings.batch_size
         with compiling_together(min(self.settings.num_threads, usable_cores())):
-            return Program(_Rehearsal((), graph) if trial else graph, self.device, self.opened, trial=trial)
+            return Program(
+                _Rehearsal((), graph, effects=graph.effects) if trial else graph, self.device, self.opened, trial=trial
+            )
 
     def _attached(self, original: Node, node: Node) -> Node:
         if isinstance(loose := node.operator, Unattached):
@@ -270,13 +276,17 @@ class Definition:
 
 @dataclass(frozen=True, eq=False)
 class _Rehearsal(Graph):
-    """All of a graph but its last node, which only stands for a probe: a node in a branch cannot be an output."""
+    """All of a graph but its output, which only stands for a probe: a node in a branch cannot be an output."""
 
     graph: Graph
 
     @cached_property
     def nodes(self) -> Sequence[Node]:
-        return self.graph.nodes[:-1]
+        return [node for node in self.graph.nodes if node is not self.graph.outputs[0].node]
+
+
+def _data_roots(value: DataNode) -> set[Node]:
+    return {node for node in value.roots if isinstance(node.operator, Source | Streamed | Unattached)}
 
 
 def _fed_nodes(graph: Graph) -> dict[Node, Feed]:

@@ -84,7 +84,7 @@ class Runner:
         delivery = self._delivery(step)
         self.log.settle(delivery, step)
         if not delivery.outputs and (self.program.sources or not self.program.streams):
-            raise self.log.nothing_left()
+            raise self.log.nothing_left(filters=self.program.filters)
         self.running_executor().advance()
         self._set_up -= 1
         return self._batches(delivery), delivery.info

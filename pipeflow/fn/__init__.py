@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pipeflow.building.flow import interleave, keep_if, pack
 from pipeflow.external.forms import as_text, ragged
 from pipeflow.external.function import python_function
 from pipeflow.external.source import external_source
@@ -145,9 +146,11 @@ __all__ = [
     "grid_mask",
     "hsv",
     "hue",
+    "interleave",
     "io",
     "jitter",
     "jpeg_compression_distortion",
+    "keep_if",
     "laplacian",
     "lens_correction",
     "lookup_table",
@@ -165,6 +168,7 @@ __all__ = [
     "one_hot",
     "ones",
     "ones_like",
+    "pack",
     "pad",
     "paste",
     "peek_image_shape",

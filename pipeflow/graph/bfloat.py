@@ -13,7 +13,7 @@ from pipeflow.graph.syntax import _use
 F = TypeVar("F", bound=Callable[..., Any])
 
 # These only pass values on, or their `dtype` says what the data already is.
-_UNTOUCHED = {"cast", "cast_like", "reinterpret", "external_source", "ragged", "decoders.numpy"}
+_UNTOUCHED = {"cast", "cast_like", "reinterpret", "external_source", "ragged", "decoders.numpy", "keep_if", "pack"}
 _SPELLINGS = ("bfloat16", "torch.bfloat16", str(BFLOAT16.type))
 
 

@@ -56,7 +56,9 @@ class Fork:
         if not all(map(_is_data, results)):
             raise TypeError(f"the branches must give the same kind of result, not {' and '.join(map(repr, results))}")
         values = _as_nodes(results)
-        place: Place = "gpu" if any(value.device == "gpu" for value in values) else "cpu"
+        return self._joined(values, "gpu" if any(value.device == "gpu" for value in values) else "cpu")
+
+    def _joined(self, values: list[DataNode], place: Place) -> DataNode:
         for n, guard in enumerate(self.guards):
             with guarded(guard, self.origin):
                 values[n].check_visible(guard)

@@ -17,6 +17,7 @@ from pipeflow import cuda
 from pipeflow.core.dtypes import CPU_ONLY_DEVICE_ID, Array, DataType, as_dtype, saturated
 from pipeflow.errors import DeviceError, GraphError, PipeflowError
 from pipeflow.graph.builtin import Constant, Merge, SourceNames, Transfer
+from pipeflow.graph.flow import Interleave
 from pipeflow.graph.node import DataNode, DeviceName, Node, Origin, Place
 from pipeflow.graph.operator import Operator
 
@@ -206,6 +207,8 @@ def transfer(value: DataNode, device: DeviceName) -> DataNode:
 def source_names(data: DataNode, name: str | None = None) -> DataNode:
     """What the reader behind a node calls each sample, as UTF-8 bytes on the host."""
     while data.node.inputs and (origin := data.node.inputs[0]).node.guard is data.node.guard:
+        if isinstance(data.node.operator, Interleave):
+            break
         data = origin  # a second use of the data itself would keep its stages from fusing
     return add_node(SourceNames(), (data,), "cpu", name=name)[0]
 

@@ -30,6 +30,10 @@ def step_with(program: Program, sampler: Sampler, index: int, epoch: int) -> tup
     """A step that makes a sample of the data set as an epoch does, and the sample's row in it."""
     if not program.sources or program.streams:
         raise GraphError("a sample can be made again only if all data comes from readers, not from external sources")
+    if sampler.quotas:
+        raise GraphError(
+            "an index does not name one sample of interleaved sources. Make a pipeline of its source alone"
+        )
     if operator.index(epoch) < 0:
         raise ValueError(f"epoch must not be negative, but is {epoch}")
     position = _position(sampler, operator.index(index), epoch)

@@ -88,8 +88,12 @@ def preview(runner: Runner, samples: int, epoch: int) -> "Image.Image":
     with _aside(runner, program) as executor:
         executor.observer = recorder = pictures.Recorder(list(range(len(chosen))))
         failures = executor.make(step).failures
-    indices, reasons = program.indices(step.sampler, chosen).tolist(), {e.index: e.reason for e in failures}
-    return pictures.draw(program.graph, recorder, [(program.source_name(i), reasons.get(i, "")) for i in indices])
+    indices, reasons = (
+        program.locate(step.sampler, chosen)[1].tolist(),
+        {(e.source, e.index): e.reason for e in failures},
+    )
+    named = zip(program.names(step.sampler, chosen), indices, strict=True)
+    return pictures.draw(program.graph, recorder, [(name, reasons.get((name, i), "")) for name, i in named])
 
 
 @contextlib.contextmanager

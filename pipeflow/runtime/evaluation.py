@@ -11,11 +11,13 @@ from pipeflow.core.dtypes import Array
 from pipeflow.core.ragged import Ragged, address
 from pipeflow.errors import SampleError
 from pipeflow.graph.builtin import Merge, SourceNames, Split
+from pipeflow.graph.flow import Keep, Pack
 from pipeflow.graph.node import DataNode, Graph, Node, Slot
 from pipeflow.graph.registry import entries
 from pipeflow.runtime import strided
 from pipeflow.runtime.context import Cancelled, Context, Rejected, Resources
 from pipeflow.runtime.program import Program
+from pipeflow.runtime.scopes import ROWS
 from pipeflow.sampling.sampler import Sampler, Samples
 
 _QUICKER_TO_COPY = 8  # values of a constant, for which broadcasting costs more
@@ -53,15 +55,23 @@ class _Value(NamedTuple):
 
 
 def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Resources) -> Result:
-    """Run every node on the samples of its branch. No operator sees a sample again once it has failed."""
+    """Run every node on the samples of its branch. No operator sees a sample again once it has failed.
+
+    A packed row counts as its first sample.
+    """
     result, alive = Result(np.arange(len(samples))), np.ones(len(samples), bool)
     values: dict[Slot, _Value] = {}
+    sources, packed = sampler.sources(samples), False
     for node, kept, freed in _schedule(program.graph):
         outputs: Sequence[_Value] | None = None
         started = resources.counters.start_stage()
         while outputs is None:
             rows = result.rows if node.guard is None else values[node.guard.slot].rows
-            rows = rows[alive[rows]] if result.failures else rows
+            rows = rows if len(result.rows) == len(samples) else rows[alive[rows]]
+            if (scope := program.scopes.get(node)) == ROWS and not isinstance(node.operator, Pack):
+                rows = np.intersect1d(rows, _leaders(samples, result.rows), assume_unique=True)
+            elif scope is not None and scope != ROWS and sources is not None:
+                rows = rows[sources[rows] == scope]
             ctx = Context(resources, node, samples if len(rows) == len(samples) else samples.take(rows), sampler.seed)
             try:
                 outputs = _run_node(program, ctx, sampler, rows, values)
@@ -75,6 +85,16 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
                 result.rows = np.flatnonzero(alive)
                 if not len(result.rows):
                     return result
+                if packed:  # the rows hold a sample that is gone
+                    return _again(program, sampler, samples, resources, result)
+        if isinstance(node.operator, Keep) and len(outputs[1].rows):
+            alive[outputs[1].rows] = False
+            ctx.tally("dropped", len(outputs[1].rows))
+            result.rows = np.flatnonzero(alive)
+            if not len(result.rows):
+                return result
+        elif isinstance(node.operator, Pack):
+            packed, outputs = True, [_Value(_leaders(samples, rows), value.batch) for value in outputs]
         batches = [value.batch for value in outputs if value.batch is not None]
         resources.counters.end_stage(node, started, sum(batch.data.nbytes for batch in batches))
         if resources.observer:
@@ -85,7 +105,8 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
             del values[slot]
     taken: set[int] = set()  # reshaping shares memory, and writing to one output must not change another
     for output in program.graph.outputs:
-        batch = values[output.slot].at(result.rows)
+        value = values[output.slot]
+        batch = value.batch if program.scopes.get(output.node) == ROWS else value.at(result.rows)
         if (start := address(batch.data)) in taken:
             batch = strided.copied(Context(resources.unlimited, output.node, samples, sampler.seed), batch)
         taken.add(start)
@@ -93,15 +114,32 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
     return result
 
 
+def _leaders(samples: Samples, rows: Array) -> Array:
+    assert samples.groups is not None
+    return np.asarray(rows[np.diff(samples.groups[rows], prepend=-1) != 0])
+
+
+def _again(program: Program, sampler: Sampler, samples: Samples, resources: Resources, first: Result) -> Result:
+    second = evaluate(program, sampler, samples.take(first.rows), resources)
+    failures = first.failures | {int(first.rows[row]): error for row, error in second.failures.items()}
+    return Result(first.rows[second.rows], second.outputs, failures)
+
+
 def _schedule(graph: Graph) -> Sequence[_Turn]:
-    """Operators that mix samples run late and together, so that they see the same survivors in the same rows."""
+    """Filters run early, so that nothing is spent on what they drop.
+
+    Operators that mix samples run late and together, so that they see the same survivors in the same rows.
+    """
     if graph not in _schedules:
+        filters = tuple(node for node in graph.effects if isinstance(node.operator, Keep))
         turns: dict[Node, int] = {}
-        for node in graph.nodes:
-            latest = max((turns[value.node] for value in node.dependencies), default=0)
+        earliest = 0
+        for node in dict.fromkeys([*Graph((), effects=filters).nodes, *graph.nodes]):
+            latest = max([earliest, *(turns[value.node] for value in node.dependencies)])
             turns[node] = latest + latest % 2 + _mixes(node)  # odd turns are for those that mix
+            earliest = turns[node] if isinstance(node.operator, Keep) else earliest
         schedule, uses_left = [], dict(graph.uses)
-        for node in sorted(graph.nodes, key=turns.__getitem__):
+        for node in sorted(turns, key=turns.__getitem__):
             schedule.append(_Turn(node, [n for n in range(len(node.specs)) if (node, n) in uses_left], []))
             for value in node.dependencies:
                 uses_left[value.slot] -= 1
@@ -112,7 +150,8 @@ def _schedule(graph: Graph) -> Sequence[_Turn]:
 
 
 def _mixes(node: Node) -> bool:
-    return node.origin.operator in entries and entries[node.origin.operator].mixes
+    entry = entries.get(node.origin.operator)
+    return isinstance(node.operator, Pack) or (entry is not None and entry.mixes)
 
 
 def _run_node(
@@ -190,9 +229,10 @@ def _blame_for_memory(
 def _inputs(program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]) -> list[Any]:
     node = ctx.node
     if isinstance(node.operator, SourceNames):
-        reader = program.reader_of(node)
-        return [program.source_name(i, reader) for i in program.indices(sampler, ctx.samples, reader).tolist()]
+        return program.names(sampler, ctx.samples, node)
     inputs = [values[value.slot] for value in node.inputs]
+    if isinstance(node.operator, Pack) and (packing := sampler.ordering._packing):
+        return [inputs[0].at(rows), sampler.lengths(ctx.samples), packing.capacity]
     if not isinstance(node.operator, Merge):
         return [value.at(rows) for value in inputs]
     results, branches = inputs[: len(inputs) // 2], [guard.rows for guard in inputs[len(inputs) // 2 :]]
@@ -203,8 +243,7 @@ def _inputs(program: Program, ctx: Context, sampler: Sampler, rows: Array, value
 
 def _error(program: Program, ctx: Context, sampler: Sampler, row: int) -> SampleError:
     culprit, cause = ctx.failures[row]
-    reader = program.reader_of(ctx.node)
-    index = int(program.indices(sampler, ctx.samples.take(np.array([row])), reader)[0])
+    reader, index = (int(one[0]) for one in program.locate(sampler, ctx.samples.take(np.array([row])), ctx.node))
     source, epoch, origin = program.source_name(index, reader), int(ctx.samples.epochs[row]), culprit.origin
     error = SampleError(source, index, epoch, origin.operator, origin.location, str(cause) or repr(cause))
     error.__cause__ = cause

@@ -23,7 +23,7 @@ class FailureLog:
         self.budget = budget
         self._latest: OrderedDict[tuple[str, int], SampleError] = OrderedDict()
         self._epoch = -1
-        self._failed_this_epoch: set[int] = set()
+        self._failed_this_epoch: set[tuple[str, int]] = set()
         self._shown: dict[Any, Any] = {}  # Python's record of warnings, which in the user's module would only grow
 
     @property
@@ -47,8 +47,12 @@ class FailureLog:
                 ) from error
             self._warn(f"{'skipped' if self.on_error == 'skip' else 'replaced'} {error}")
 
-    def nothing_left(self) -> ErrorBudgetExceeded:
+    def nothing_left(self, *, filters: bool) -> ErrorBudgetExceeded:
         last = f" The last failure was {next(reversed(self._latest.values()))}" if self._latest else ""
+        if filters:
+            return ErrorBudgetExceeded(
+                f"fn.keep_if left nothing of a batch, or of the samples tried in its place.{last}"
+            )
         return ErrorBudgetExceeded(f"a whole batch failed, and so did every sample tried in its place.{last}")
 
     def _record(self, error: SampleError, room: int) -> None:
@@ -62,7 +66,7 @@ class FailureLog:
             self._shown.clear()
         if error.epoch != self._epoch:
             self._epoch, self._failed_this_epoch = error.epoch, set()
-        self._failed_this_epoch.add(error.index)
+        self._failed_this_epoch.add((error.source, error.index))
 
     def _warn(self, message: str) -> None:
         """The warning points to whoever asked for the batch."""

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+import numpy as np
+
 from pipeflow.runtime.program import Program
 from pipeflow.sampling.sampler import Step
 
@@ -11,12 +13,21 @@ class Lookahead:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._announced: list[deque[Step]] = [deque() for _ in program.datasets]
+        self._announced: list[deque[tuple[Step, int]]] = [deque() for _ in program.datasets]
+        self._ahead = [0] * len(program.datasets)  # the samples in those steps
 
     def announce_from(self, first: Step) -> None:
-        for reader, (dataset, steps) in enumerate(zip(self._program.datasets.values(), self._announced, strict=True)):
-            while steps and steps[0] != first:  # now in flight, or left behind by a jump
-                steps.popleft()
-            while len(steps) * first.sampler.batch_size < dataset.lookahead:
-                steps.append(step := steps[-1].next if steps else first)
-                dataset.anticipate(self._program.indices(step.sampler, step.samples(), reader))
+        for reader, ((node, dataset), steps) in enumerate(
+            zip(self._program.datasets.items(), self._announced, strict=True)
+        ):
+            while steps and steps[0][0] != first:  # now in flight, or left behind by a jump
+                self._ahead[reader] -= steps.popleft()[1]
+            while self._ahead[reader] < dataset.lookahead and len(steps) < dataset.lookahead:
+                step = steps[-1][0].next if steps else first
+                samples = step.samples()
+                if (sources := step.sampler.sources(samples)) is not None:
+                    samples = samples.take(np.flatnonzero(sources == self._program.scopes[node]))
+                steps.append((step, len(samples)))
+                self._ahead[reader] += len(samples)
+                if len(samples):
+                    dataset.anticipate(step.sampler.indices(samples, reader))

@@ -19,9 +19,9 @@ class Position:
         self._program = program
         self.step = sampler.step(0)
         self._moved = False
-        if sampler.like_dali:
+        if sampler.like_dali and not sampler.quotas:
             agreement.warn_of_lengths({node: order.length for node, order in program.orders.items()})
-        else:
+        elif not sampler.like_dali:
             agreement.warn_of_seeds(program.options)
 
     def advance(self) -> None:

@@ -9,18 +9,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pipeflow.core.dtypes import Array
 from pipeflow.core.ragged import Ragged
-from pipeflow.errors import DatasetError
+from pipeflow.errors import DatasetError, GraphError
 from pipeflow.graph.builtin import Merge
+from pipeflow.graph.flow import Interleave, Keep, Pack
 from pipeflow.graph.node import DataNode, Graph, Node
 from pipeflow.native.tasks import run_chain
 from pipeflow.runtime import agreement, strided
 from pipeflow.runtime.context import Context
+from pipeflow.runtime.scopes import scopes_of
 from pipeflow.runtime.source import Dataset, ReaderOptions, Source
 from pipeflow.runtime.streamed import Streamed
 from pipeflow.runtime.streams import Streams
-from pipeflow.sampling import random
+from pipeflow.sampling import mix, random
 from pipeflow.sampling.order import Order
 from pipeflow.sampling.sampler import Sampler, Samples
 from pipeflow.sampling.sharding import LastBatch
@@ -57,12 +61,17 @@ class Program:
         self._opened = opened
         self._trial = trial
         self._leader: Node | None = None  # see `like_dali`
+        self.scopes = scopes_of(graph)
+        self.packs = any(isinstance(node.operator, Pack) for node in graph.nodes)
+        self.filters = any(isinstance(node.operator, Keep) for node in graph.nodes)
         self.sources = {node: node.operator for node in graph.nodes if isinstance(node.operator, Source)}
         self.options = {node: source.reader_options for node, source in self.sources.items()}
         self.datasets: dict[Node, Dataset] = {node: opened.open(node, source) for node, source in self.sources.items()}
         self.streams = Streams([node.operator.stream for node in graph.nodes if isinstance(node.operator, Streamed)])
         self.orders = {node: _order(node, self.options[node], dataset) for node, dataset in self.datasets.items()}
+        self._interleave = next((node for node in graph.nodes if isinstance(node.operator, Interleave)), None)
         self._check_readers_agree()
+        self._leaders, self._quotas = self._shares(self._interleave) if self._interleave else ((), ())
         random.prepare()
         run_chain.load()
         for node in graph.nodes:
@@ -87,8 +96,8 @@ class Program:
     def sampler(self, batch_size: int, seed: int, last_batch: LastBatch) -> Sampler:
         if not self.sources:
             return Sampler(_ENDLESS, batch_size, 0, 1, last_batch, seed, ())
-        if self._leader is None:
-            self._check_alike({node: f"{order.length} samples" for node, order in self.orders.items()})
+        if self._leader is None and not self._interleave:
+            self._check_lengths(list(self.sources))
         return self._sampler(batch_size, seed, last_batch, self._leader)
 
     def endless_sampler(self, batch_size: int, seed: int) -> Sampler:
@@ -107,19 +116,34 @@ class Program:
         finally:
             self._leader = None
 
-    def indices(self, sampler: Sampler, samples: Samples, reader: int = 0) -> Array:
-        """The samples' indices in a reader's data set."""
-        return sampler.indices(samples, reader) if self.sources else samples.picks
+    def locate(self, sampler: Sampler, samples: Samples, node: Node | None = None) -> tuple[Array, Array]:
+        """The reader of each sample, as a node or else the outputs have it, and the index in that reader's data set."""
+        reader = 0 if node is None else self.reader_of(node)
+        own_reader = node is not None and self._root(node) in self.sources
+        if own_reader or (sources := sampler.sources(samples)) is None:
+            return np.full(len(samples), reader), sampler.indices(samples, reader) if self.sources else samples.picks
+        indices = np.empty_like(sources)
+        for source in set(sources.tolist()):
+            rows = np.flatnonzero(sources == source)
+            indices[rows] = sampler.indices(samples.take(rows), self._leaders[source])
+        return np.array(self._leaders)[sources], indices
+
+    def names(self, sampler: Sampler, samples: Samples, node: Node | None = None) -> list[str]:
+        readers, indices = self.locate(sampler, samples, node)
+        return list(map(self.source_name, indices.tolist(), readers.tolist()))
 
     def fetch(self, ctx: Context, sampler: Sampler, **arguments: Array) -> Ragged | tuple[Ragged, ...]:
         """What the reader `ctx.node` gives for the context's samples."""
-        indices = self.indices(sampler, ctx.samples, self.reader_of(ctx.node))
-        return self.datasets[ctx.node].fetch(ctx, indices, **arguments)
+        if packing := sampler.ordering._packing:
+            lengths, limit = sampler.lengths(ctx.samples), "capacity" if packing.of_rows else "max_total"
+            complaint = f"its length, {{:.10g}}, is more than the sampler's {limit} of {packing.capacity:.10g}"
+            ctx.require(lengths <= packing.capacity, lambda i: complaint.format(lengths[i]))
+        return self.datasets[ctx.node].fetch(ctx, sampler.indices(ctx.samples, self.reader_of(ctx.node)), **arguments)
 
     def reader_meta(self) -> dict[str, dict[str, Any]]:
         readers = {}
         for node, options in self.options.items():
-            length = self.orders[node].length
+            length = sum(self._quotas) or self.orders[node].length
             readers[node.name or node.key] = {
                 "epoch_size": length,
                 "epoch_size_padded": length + (-length % options.num_shards if options.pad_last_batch else 0),
@@ -135,18 +159,22 @@ class Program:
 
     def reader_of(self, node: Node) -> int:
         """Which reader a node's data comes from."""
-        while node not in self.sources and node.inputs:
+        return list(self.sources).index(root) if (root := self._root(node)) in self.sources else 0
+
+    def _root(self, node: Node) -> Node:
+        while node not in self.sources and node.inputs and not isinstance(node.operator, Interleave):
             node = node.inputs[0].node
-        return list(self.sources).index(node) if node in self.sources else 0
+        return node
 
     def _sampler(self, batch_size: int, seed: int, last_batch: LastBatch, leader: Node | None) -> Sampler:
         like_dali, leader = leader is not None, leader or next(iter(self.sources))
         seeds = agreement.order_seeds(self.options, seed, like_dali=like_dali)
         orders = tuple(replace(order, seed=key) for order, key in zip(self.orders.values(), seeds, strict=True))
-        options, length = self.options[leader], self.orders[leader].length
+        options, length = self.options[leader], sum(self._quotas) or self.orders[leader].length
         rank, ranks = operator.index(options.shard_id), operator.index(options.num_shards)  # states must be plain JSON
         repeats_last = like_dali and last_batch == "pad" and self._repeats_last
         sampler = Sampler(length, batch_size, rank, ranks, last_batch, seed, orders, like_dali, repeats_last)
+        sampler = replace(sampler, leaders=self._leaders, quotas=self._quotas)
         if not sampler.steps:
             raise ValueError(f"dropping leaves nothing: a step takes {sampler.span} of {sampler.length} samples")
         return sampler
@@ -164,12 +192,36 @@ class Program:
             listed = "; ".join(f"{node.origin} has {description}" for node, description in descriptions.items())
             raise DatasetError(f"the readers of one pipeline share its epochs, so they must agree: {listed}")
 
+    def _check_lengths(self, readers: list[Node]) -> None:
+        self._check_alike({node: f"{self.orders[node].length} samples" for node in readers})
+
+    def _shares(self, merge: Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Each interleaved source's first reader, and how many samples it gives to an epoch."""
+        leaders = [value.node for value in merge.inputs[len(merge.inputs) // 2 :]]
+        for source in range(len(leaders)):
+            self._check_lengths([node for node in self.sources if self.scopes[node] == source])
+        assert isinstance(merge.operator, Interleave)
+        with _blaming(merge):
+            quotas = mix.quotas(
+                [self.orders[node] for node in leaders], merge.operator.weights, merge.operator.num_samples
+            )
+        return tuple(map(self.reader_of, leaders)), quotas
+
     def _check_readers_agree(self) -> None:
         self._check_alike({node: f"shard {s.shard_id} of {s.num_shards}" for node, s in self.options.items()})
+        for node in self.graph.nodes:
+            samplers = [options.sampler and options.sampler._packing for options in self.options.values()]
+            if isinstance(node.operator, Pack) and not (samplers and all(one and one.of_rows for one in samplers)):
+                raise GraphError(
+                    f"{node.origin} needs its reader to have sampler=samplers.Packed(lengths, capacity=...)"
+                )
         for pair in itertools.combinations(self.sources, 2):
+            if self.scopes.get(pair[0]) != self.scopes.get(pair[1]):
+                continue
             first, second = (self.options[node].sampler for node in pair)
             alike = len({(self.orders[node].fingerprint, self.orders[node].size) for node in pair}) == 1
-            if not alike and (self._steps_are_shaped or (first and first is second)):
+            shaped = any(one and (one.deals or one.rounding) for one in (first, second))
+            if not alike and (shaped or (first and first is second)):
                 raise DatasetError(
                     f"{pair[0].origin} and {pair[1].origin} must have the same sampler, over the same labels or keys"
                 )

@@ -54,6 +54,11 @@ class Dataset(ABC):
         """A number for every sample, such as its aspect ratio or duration, for `samplers.Buckets` to group by."""
         return None
 
+    @property
+    def shard_sizes(self) -> Array | None:
+        """How many samples each shard has, in index order, for `samplers.ShardShuffle`."""
+        return None
+
     @abstractmethod
     def identity(self) -> bytes:
         """Bytes that change when samples are added, removed or reordered, but not when the data set is moved."""

@@ -1,21 +1,20 @@
 """Which sample stands at each position of an epoch. None of it depends on the batch size or the ranks."""
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from pipeflow.core.dtypes import Array
 from pipeflow.sampling import random
+from pipeflow.sampling.tables import Recent, equal_runs, narrowed
 
 if TYPE_CHECKING:
     from pipeflow.runtime.source import Dataset
 
-T = TypeVar("T")
-
-_EPOCHS_KEPT = 3  # the consumer's, and those that prefetching has reached
+Measure: TypeAlias = Callable[["Ordering", Array], Array | None]  # such as `Ordering.buckets`
 
 
 @dataclass(frozen=True)
@@ -27,17 +26,48 @@ class Draws:
     shuffle: bool  # the reader's `random_shuffle`
 
     def permutation(self, count: int) -> Array:
+        return self.permutation_at(np.arange(count), count)
+
+    def permutation_at(self, positions: Array, count: int) -> Array:
+        """`permutation(count)[positions]`, without making the rest."""
         key = random.derive_key("order", self.seed)
-        return random.permute(key, np.full(count, self.epoch), np.arange(count), count)
+        return random.permute(key, np.full(len(positions), self.epoch), positions, count)
 
     def uniform(self, count: int) -> Array:
         """Draws from [0, 1). A second call gives the same ones."""
         key = random.derive_key("sampler", self.seed)
         return random.uniform(key, np.array([self.epoch]), np.zeros(1, np.int64), np.array([count]))
 
+    def uniform_at(self, positions: Array) -> Array:
+        """Those of the `uniform` draws that stand at some positions."""
+        return random.uniform_at(random.derive_key("sampler", self.seed), self.epoch, positions)
+
     def usual_order(self, count: int) -> Array:
         """What a reader does without a sampler."""
-        return self.permutation(count) if self.shuffle else np.arange(count)
+        return self.usual_order_at(np.arange(count), count)
+
+    def usual_order_at(self, positions: Array, count: int) -> Array:
+        return self.permutation_at(positions, count) if self.shuffle else positions
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One epoch of an order."""
+
+    indices: Callable[[Array], Array]  # of the samples at some positions
+
+    def arranged(self, places: Array, start: int, stop: int) -> Array:
+        """Which position comes at each place, for a rank that has those from `start` up to `stop`."""
+        return places
+
+    def near(self, positions: Array, attempts: Array, chances: Array) -> Array | None:
+        """Stand-ins that are stored close to these positions, if others would be costly to fetch."""
+        return None
+
+
+class Packing(NamedTuple):
+    capacity: float
+    of_rows: bool  # whether samples fill rows, several of which make a batch, or fill batches
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +87,7 @@ class Ordering:
 
     def order(self, size: int, draws: Draws) -> Array:
         """The index of the sample at each position of one epoch."""
-        return draws.usual_order(size)
+        return self._listing(size, draws).indices(np.arange(self.length(size)))
 
     def buckets(self, indices: Array) -> Array | None:
         """A number for each sample, if a step must not mix different numbers."""
@@ -76,61 +106,93 @@ class Ordering:
         """Which way an epoch is brought to a multiple of the number of ranks, if it is."""
         return None
 
+    @property
+    def shards_at_once(self) -> int:
+        """How many whole shards a rank reads at a time, or 0 if the order knows nothing of shards."""
+        return 0
+
+    @property
+    def _reach(self) -> int:
+        """About how many samples are mixed at a time, if each rank takes a run of positions. Otherwise 0."""
+        return 0
+
+    @property
+    def _packing(self) -> Packing | None:
+        return None
+
+    def _lengths(self, indices: Array) -> Array | None:
+        return None
+
+    def _listing(self, size: int, draws: Draws) -> Listing:
+        """`order` in a form that needs no table."""
+        return Listing(lambda positions: draws.usual_order_at(positions, size))
+
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=8)
         for value in (getattr(self, setting.name) for setting in fields(self)):
-            if not hasattr(value, "__array__"):
+            if isinstance(value, Ordering):
+                digest.update(value.fingerprint().encode())
+            elif not hasattr(value, "__array__"):
                 digest.update(repr(value).encode())
             else:  # whose repr leaves out its middle. The bytes of an array of objects are addresses.
                 array = np.asarray(value)
-                digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+                digest.update(repr(array.tolist()).encode() if array.dtype == object else array.ravel().view("B").data)
         return f"{type(self).__name__} {digest.hexdigest()}"
 
 
-class Recent(dict[Hashable, Any]):
-    """Tables of a whole epoch, of which only the newest are kept."""
+def listing_of(ordering: Ordering, size: int, draws: Draws) -> Listing:
+    """A class that has its own `order`, as a user's does, is asked for the whole table."""
+    nearest = next(kind for kind in type(ordering).__mro__ if {"order", "_listing"} & vars(kind).keys())
+    if "_listing" in vars(nearest):
+        return ordering._listing(size, draws)
+    table, length = np.asarray(ordering.order(size, draws)), ordering.length(size)
+    if table.shape != (length,) or table.dtype.kind not in "iu" or table.min() < 0 or table.max() >= size:
+        raise ValueError(f"{type(ordering).__name__}.order must give {length} integers from 0 to {size - 1}")
+    return Listing(narrowed(table, size).take)
 
-    def get_or_make(self, key: Hashable, make: Callable[[], T]) -> T:
-        table: T | None = self.get(key)
-        if table is None:
-            table = self[key] = make()
-            for old in list(self)[:-_EPOCHS_KEPT]:
-                self.pop(old, None)  # another lane may have been first
-        return table
+
+USUAL = Ordering()
 
 
 @dataclass(frozen=True)
 class Order:
-    """The global order of one reader's samples. Without an `ordering` it needs no table."""
+    """The global order of one reader's samples."""
 
     size: int
     shuffle: bool
     seed: int
     ordering: Ordering | None = field(default=None, compare=False)
     fingerprint: str = ""  # the ordering's
-    _tables: Recent = field(default_factory=Recent, init=False, compare=False, repr=False)
+    _listings: Recent = field(default_factory=Recent, init=False, compare=False, repr=False)
 
     @property
     def length(self) -> int:
         return self.ordering.length(self.size) if self.ordering else self.size
 
+    @property
+    def reach(self) -> int:
+        return (self.ordering or USUAL)._reach
+
     def indices(self, epochs: Array, positions: Array) -> Array:
+        positions = positions.astype(np.int64, copy=False)
         if self.ordering:
             indices = np.empty(len(positions), np.int64)
-            for epoch in set(epochs.tolist()):
-                indices[epochs == epoch] = self.table(epoch)[positions[epochs == epoch]]
+            for epoch, run in equal_runs(epochs):
+                indices[run] = self.listing(epoch).indices(positions[run])
             return indices
         if not self.shuffle:
             return positions % self.size
         return random.permute(random.derive_key("order", self.seed), epochs, positions, self.size)
 
-    def table(self, epoch: int) -> Array:
-        return self._tables.get_or_make(epoch, lambda: self._checked_order(epoch))
+    def listing(self, epoch: int) -> Listing:
+        draws = Draws(epoch, self.seed, self.shuffle)
+        return self._listings.get_or_make(epoch, lambda: listing_of(self.ordering or USUAL, self.size, draws))
 
-    def _checked_order(self, epoch: int) -> Array:
-        assert self.ordering
-        table = np.asarray(self.ordering.order(self.size, Draws(epoch, self.seed, self.shuffle)))
-        if table.shape != (self.length,) or table.dtype.kind not in "iu" or table.min() < 0 or table.max() >= self.size:
-            kind = type(self.ordering).__name__
-            raise ValueError(f"{kind}.order must give {self.length} integers from 0 to {self.size - 1}")
-        return table
+    def measured(self, measure: Measure, epoch: int, positions: Array) -> Array:
+        return np.asarray(measure(self.ordering or USUAL, self.indices(np.full(len(positions), epoch), positions)))
+
+    def arranged(self, epoch: int, places: Array, start: int, stop: int) -> Array:
+        return self.listing(epoch).arranged(places, start, stop)
+
+    def near(self, epoch: int, positions: Array, attempts: Array, chances: Array) -> Array | None:
+        return self.listing(epoch).near(positions, attempts, chances) if self.reach else None

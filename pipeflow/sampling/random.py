@@ -30,6 +30,13 @@ def uniform(key: int, epochs: Array, positions: Array, counts: Array) -> Array:
     return draws
 
 
+def uniform_at(key: int, epoch: int, numbers: Array) -> Array:
+    """Chosen draws of those that `uniform` gives for position 0."""
+    draws = np.empty(len(numbers))
+    _fill_chosen(np.uint64(key), epoch, numbers, draws)
+    return draws
+
+
 def permute(key: int, epochs: Array, positions: Array, length: int) -> Array:
     """What stands at each position of its epoch's permutation of `range(length)`."""
     indices = np.empty(len(positions), np.int64)
@@ -70,6 +77,13 @@ def _fill_uniform(key: np.uint64, epochs: Array, positions: Array, counts: Array
         for n in range(counts[i]):
             draws[filled + n] = (_hash(stream, n) >> np.uint64(11)) * 2.0**-53
         filled += counts[i]
+
+
+@compiled(types.uint64, types.int64, _INTEGERS, array_of(np.float64, writable=True))
+def _fill_chosen(key: np.uint64, epoch: int, numbers: Array, draws: Array) -> None:
+    stream = _hash(_hash(key, epoch), 0)
+    for i in range(len(numbers)):
+        draws[i] = (_hash(stream, numbers[i]) >> np.uint64(11)) * 2.0**-53
 
 
 @compiled(types.uint64, _INTEGERS, _INTEGERS, types.int64, array_of(np.int64, writable=True))

@@ -3,10 +3,7 @@
 import operator
 from dataclasses import dataclass
 
-import numpy as np
-
-from pipeflow.core.dtypes import Array
-from pipeflow.sampling.order import Draws, Ordering
+from pipeflow.sampling.order import Draws, Listing, Ordering
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,5 +33,5 @@ class RepeatedAugmentation(Ordering):
             raise ValueError(f"{size} samples, {self.repeats} times each, do not make num_samples={self.num_samples}")
         return self.num_samples or size
 
-    def order(self, size: int, draws: Draws) -> Array:
-        return draws.permutation(size)[np.arange(self.length(size)) // self.repeats]
+    def _listing(self, size: int, draws: Draws) -> Listing:
+        return Listing(lambda positions: draws.permutation_at(positions // self.repeats, size))

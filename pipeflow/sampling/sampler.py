@@ -1,16 +1,29 @@
 """The one place that does epoch arithmetic: order, shards, the last batch and the position."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
 from pipeflow.core.dtypes import Array
 from pipeflow.sampling import random
-from pipeflow.sampling.order import Order, Ordering, Recent
-from pipeflow.sampling.sharding import Assignment, LastBatch, Segment, assign_epoch
+from pipeflow.sampling.mix import Mix
+from pipeflow.sampling.order import USUAL, Order, Ordering
+from pipeflow.sampling.packing import Packs, lengths_of
+from pipeflow.sampling.sharding import (
+    Deal,
+    GlobalOrder,
+    Groups,
+    LastBatch,
+    Runs,
+    Segment,
+    bucket_of,
+    by_bucket,
+    has_buckets,
+)
+from pipeflow.sampling.tables import Recent, equal_runs
 
-_USUAL = Ordering()
+_CANDIDATES = 16  # for each attempt at a stand-in that must fit into a row
 
 
 @dataclass(frozen=True)
@@ -23,14 +36,14 @@ class Samples:
     valid: Array  # False for padding
     rows: Array  # the rows of the streams' batches that are read, which differ for padding and replacements
     turn: int  # which of the streams' batches those are
+    groups: Array | None = None  # the packed row that each is in; in ascending order
 
     def __len__(self) -> int:
         return len(self.epochs)
 
     def take(self, rows: Array) -> "Samples":
-        return Samples(
-            self.epochs[rows], self.positions[rows], self.picks[rows], self.valid[rows], self.rows[rows], self.turn
-        )
+        columns = self.epochs[rows], self.positions[rows], self.picks[rows], self.valid[rows], self.rows[rows]
+        return Samples(*columns, self.turn, None if self.groups is None else self.groups[rows])
 
 
 @dataclass(frozen=True)
@@ -46,22 +59,33 @@ class Sampler:
     orders: tuple[Order, ...]  # one per reader
     like_dali: bool = False  # under `run` and DALI's iterators, where `length` need not be that of every order
     repeats_last: bool = False  # whether padding is a rank's last sample, and not the epoch's first ones
-    _assignments: Recent = field(default_factory=Recent, init=False, compare=False, repr=False)
+    leaders: tuple[int, ...] = ()  # the first reader of each interleaved source
+    quotas: tuple[int, ...] = ()  # the samples that each of those gives to an epoch
+    _deals: Recent = field(default_factory=Recent, init=False, compare=False, repr=False)
+    _buckets: Recent = field(default_factory=Recent, init=False, compare=False, repr=False)
 
     @property
     def span(self) -> int:
         """The positions that one full step covers, over all ranks."""
         return self.batch_size * self.ranks
 
+    @cached_property
+    def order(self) -> GlobalOrder:
+        return Mix(tuple(self.orders[n] for n in self.leaders), self.quotas) if self.quotas else self.orders[0]
+
     @property
     def ordering(self) -> Ordering:
-        """The one that shapes the steps. If it does that at all, every reader has it."""
-        return (self.orders[0].ordering if self.orders else None) or _USUAL
+        """The one that shapes the steps. If it does that at all, all readers that are side by side have it."""
+        return (self.order.ordering if self.orders else None) or USUAL
 
     @cached_property
     def steps(self) -> int:
-        """The steps of a whole epoch."""
+        """The steps of the first epoch."""
         return self.step_at(0, 0).steps_left
+
+    def steps_in(self, epoch: int) -> int:
+        """Packed epochs, and interleaved ones in buckets, can differ in their number of steps."""
+        return self.step_at(epoch, 0).steps_left if epoch and self.ordering.deals else self.steps
 
     def step(self, epoch: int, position: int = 0, earlier: tuple[Segment, ...] = ()) -> "Step":
         """The step that starts at `position`, or the next epoch's first if nothing is left there."""
@@ -76,14 +100,27 @@ class Sampler:
         unchanged = earlier and replace(earlier[-1], start=position) == own
         return Step(self, epoch, position, earlier if unchanged else (*earlier, own))
 
-    def assignment(self, epoch: int, segments: tuple[Segment, ...]) -> Assignment:
-        return self._assignments.get_or_make(
-            (epoch, segments), lambda: assign_epoch(self.ordering, self.orders[0].table(epoch), segments)
+    def deal(self, epoch: int, segments: tuple[Segment, ...]) -> Deal:
+        """That of the last segment, given those before it."""
+        return self._deals.get_or_make(
+            (epoch, segments), lambda: reduce(_resumed, segments[1:], self._first_deal(epoch, segments[0]))
         )
 
+    def sources(self, samples: Samples) -> Array | None:
+        """Which of the interleaved sources each sample is from."""
+        return (
+            self.order.locate(samples.epochs, samples.picks)[0] if self.quotas and isinstance(self.order, Mix) else None
+        )
+
+    def lengths(self, samples: Samples) -> Array:
+        """Those that a sampler that packs was given."""
+        return lengths_of(self.order, int(samples.epochs[0]), samples.picks)
+
     def indices(self, samples: Samples, reader: int) -> Array:
-        """The samples' indices in a reader's data set."""
+        """The samples' indices in a reader's data set. If sources are interleaved, they must be of its source."""
         order, epochs = self.orders[reader], samples.epochs
+        if isinstance(self.order, Mix):
+            return order.indices(*np.divmod(self.order.locate(epochs, samples.picks)[1], order.length))
         if order.length == self.length and (not self.repeats_last or self.ordering.rounding):
             return order.indices(epochs, samples.picks)
         replaced = samples.picks != samples.positions % self.length
@@ -95,14 +132,46 @@ class Sampler:
         last = max(range(self.rank, order.length, self.ranks)[-1:], default=order.length - 1)
         return order.indices(epochs, np.where(places < order.length, places, last))
 
-    def stand_ins(self, samples: Samples, attempt: int) -> Samples:
-        """The same rows with other data. Successive attempts go through a permutation, so none is tried twice."""
-        key = random.derive_key("replace", self.seed)
-        streams, attempts = samples.epochs * self.length + samples.positions, np.full(len(samples), attempt)
-        buckets = self.ordering.buckets(self.orders[0].table(int(samples.epochs[0]))) if self.ordering.deals else None
-        if buckets is not None and attempt < len(alike := np.flatnonzero(buckets == buckets[samples.picks[0]])):
-            return replace(samples, picks=alike[random.permute(key, streams, attempts, len(alike))])
-        return replace(samples, picks=random.permute(key, streams, attempts, self.length))
+    def stand_ins(self, samples: Samples, attempt: int | Array, room: Array | None = None) -> Samples:
+        """The same rows with other data. If `room` is given, a row keeps its data unless something fits."""
+        attempts = np.zeros(len(samples), np.int64) + attempt
+        if room is None:
+            return replace(samples, picks=self._others(samples, attempts))
+        rows, tries = np.divmod(np.arange(len(samples) * _CANDIDATES), _CANDIDATES)
+        picks = self._others(samples.take(rows), attempts[rows], tries)
+        fits = (lengths_of(self.order, int(samples.epochs[0]), picks) <= room[rows]).reshape(len(samples), -1)
+        best = picks.reshape(fits.shape)[np.arange(len(samples)), fits.argmax(axis=1)]
+        return replace(samples, picks=np.where(fits.any(axis=1), best, samples.picks))
+
+    def _others(self, samples: Samples, attempts: Array, tries: Array | None = None) -> Array:
+        """Where they may be any samples, successive attempts go through a permutation, so none is tried twice."""
+        key, epoch = random.derive_key("replace", self.seed), int(samples.epochs[0])
+        streams = samples.epochs * self.length + samples.positions
+        numbers = attempts if tries is None else attempts * _CANDIDATES + tries
+        picks = random.permute(key, streams, numbers, self.length)
+        if self.ordering.deals and has_buckets(self.order):
+            alike = self._by_bucket(epoch)[bucket_of(self.order, epoch, samples.picks[:1]).item()]
+            return np.where(numbers < len(alike), alike[random.permute(key, streams, numbers, len(alike))], picks)
+        if self.quotas or self.ordering.shards_at_once:
+            chances = random.uniform(key, streams, numbers, np.ones(len(samples), np.int64))
+            for epoch, run in equal_runs(samples.epochs):
+                picks[run] = self.order.near(epoch, samples.picks[run], attempts[run], chances[run])
+        return picks
+
+    def _first_deal(self, epoch: int, segment: Segment) -> Deal:
+        if packing := self.ordering._packing:
+            return Packs.of(self.order, epoch, segment, packing)
+        if self.order.reach and not has_buckets(self.order):
+            return Runs.of(self.order, epoch, segment, self.repeats_last)
+        return Groups(self.order, epoch, list(self._by_bucket(epoch).values()), segment, self.repeats_last)
+
+    def _by_bucket(self, epoch: int) -> dict[float, Array]:
+        make = partial(by_bucket, self.order, epoch)
+        return self._buckets.get_or_make(epoch, make) if has_buckets(self.order) else make()
+
+
+def _resumed(deal: Deal, segment: Segment) -> Deal:
+    return deal.resumed(segment)
 
 
 @dataclass(frozen=True)
@@ -112,31 +181,31 @@ class Step:
     sampler: Sampler
     epoch: int
     position: int
-    segments: tuple[Segment, ...] = ()  # if the epoch is assigned by a table; the last is this step's
+    segments: tuple[Segment, ...] = ()  # if the epoch is dealt out; the last is this step's
     turn: int = field(default=0, compare=False)  # the executor sets it, for streams
 
     @property
     def steps_left(self) -> int:
         """In the epoch, with this one."""
         if self.segments:
-            return self._assignment.steps_from(self.position)
+            return self._deal.steps - self._deal.step_at(self.position)
         left, span = max(self._stop - self.position, 0), self.sampler.span
         return left // span if self.sampler.last_batch == "drop" else -(-left // span)
 
     @property
     def iteration(self) -> int:
         """How many steps of the epoch come before it."""
-        return self.sampler.steps - self.steps_left
+        return self.sampler.steps_in(self.epoch) - self.steps_left
 
     @property
     def samples_before(self) -> int:
-        """How many samples of the epoch this rank has had, if the epoch is not assigned by a table."""
+        """How many samples of the epoch this rank has had, if the epoch is not dealt out."""
         return self._first // self.sampler.ranks
 
     @property
     def end(self) -> int:
         if self.segments:
-            return int(self._assignment.ends[-self.steps_left])
+            return self._deal.end(self._deal.step_at(self.position))
         sampler, stop = self.sampler, self._stop
         end = self.position + sampler.span
         if sampler.last_batch != "partial":
@@ -151,9 +220,10 @@ class Step:
         return self.sampler.step(self.epoch, self.end, self.segments)
 
     def samples(self) -> Samples:
-        if self.segments:
-            return self._assigned_samples()
         sampler = self.sampler
+        if self.segments:
+            positions, valid, groups = self._deal.batch(sampler.rank, self._deal.step_at(self.position))
+            return replace(self._rows(np.full(len(valid), self.epoch), positions, valid), groups=groups)
         positions = np.arange(self._first, self.end, sampler.ranks)
         epochs = np.full(len(positions), self.epoch)
         if sampler.last_batch == "wrap":
@@ -164,13 +234,7 @@ class Step:
         """How many this rank has yet to take in the epoch, without padding."""
         sampler = self.sampler
         if self.segments:
-            assignment = self._assignment
-            return int(
-                (
-                    assignment.owners[self.position - assignment.start : assignment.ends[-1] - assignment.start]
-                    == sampler.rank
-                ).sum()
-            )
+            return self._deal.samples_left(sampler.rank, self._deal.step_at(self.position))
         stop = min(self._stop, sampler.length, self.position + self.steps_left * sampler.span)
         return len(range(self._first, stop, sampler.ranks))
 
@@ -188,24 +252,8 @@ class Step:
         return sampler.length - left % sampler.ranks if rounding else sampler.length
 
     @property
-    def _assignment(self) -> Assignment:
-        return self.sampler.assignment(self.epoch, self.segments)
-
-    def _assigned_samples(self) -> Samples:
-        sampler, assignment = self.sampler, self._assignment
-        step = slice(self.position - assignment.start, self.end - assignment.start)
-        own = assignment.positions[step][assignment.owners[step] == sampler.rank]
-        count = sampler.batch_size if sampler.last_batch == "pad" else max(len(own), 1)
-        given = own if len(own) else self._padding(step)
-        positions = given.take(np.arange(count), mode="clip" if sampler.repeats_last else "wrap")
-        return self._rows(np.full(count, self.epoch), positions, np.arange(count) < len(own))
-
-    def _padding(self, step: slice) -> Array:
-        """For a rank that a step leaves out: samples of the same bucket, or else the last of its own shard."""
-        assignment = self._assignment
-        shard = assignment.positions[assignment.owners == self.sampler.rank]
-        has_buckets = self.sampler.ordering.buckets(shard[:0]) is not None
-        return np.asarray(assignment.positions[step] if has_buckets or not len(shard) else shard[-1:])
+    def _deal(self) -> Deal:
+        return self.sampler.deal(self.epoch, self.segments)
 
     def _rows(self, epochs: Array, positions: Array, valid: Array) -> Samples:
         return Samples(epochs, positions, positions % self.sampler.length, valid, np.arange(len(valid)), self.turn)

@@ -27,7 +27,7 @@ def save(step: Step, fingerprints: list[str]) -> dict[str, Any]:
             for mark, order in readers
         ],
         "stretches": [list(astuple(segment)) for segment in step.segments if segment.start < step.position],
-    }
+    } | ({"interleave": list(sampler.quotas)} if sampler.quotas else {})
 
 
 def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed: bool) -> Step:
@@ -43,6 +43,8 @@ def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed:
         if (saved := _field(reader, "sampler", str)) != order.fingerprint:
             then, now = (name or "none" for name in (saved, order.fingerprint))
             raise StateError(f"the loader state was saved with a different sampler ({then} then, {now} now)")
+    if (shares := state.get("interleave", [])) != (quotas := list(sampler.quotas)):
+        raise StateError(f"the loader state was saved with other interleaved shares ({shares} then, {quotas} now)")
     if length != sampler.length or [_field(reader, "fingerprint", str) for reader in readers] != fingerprints:
         detail = (
             "names or labels differ" if length == sampler.length else f"{length} samples then, {sampler.length} now"
@@ -76,8 +78,10 @@ def _segments(saved: list[Any], sampler: Sampler, epoch: int, position: int) -> 
     if saved and all(map(_is_segment, saved)):
         segments = tuple(Segment(*values) for values in saved)
         starts = [*(segment.start for segment in segments), position]
-        if starts[0] == 0 and starts == sorted(set(starts)) and position in sampler.assignment(epoch, segments).ends:
-            return segments
+        if starts[0] == 0 and starts == sorted(set(starts)):
+            deal = sampler.deal(epoch, segments)
+            if 0 < (steps := deal.step_at(position)) <= deal.steps and deal.end(steps - 1) == position:
+                return segments
     raise StateError(f"the loader state is damaged: the steps {saved} do not lead to position {position}")
 
 

@@ -31,6 +31,9 @@ ONCE_EACH = {
     "buckets": lambda n: samplers.Buckets(np.arange(n) % 7, boundaries=[1, 4]),
     "contiguous": lambda n: samplers.ContiguousShards(),
     "blocks": lambda n: samplers.BlockShuffle(4, window=2),
+    "shards": lambda n: samplers.ShardShuffle(2, shard_sizes=np.bincount(np.arange(n) ** 2 % 11)),
+    "budget": lambda n: samplers.Budget(np.arange(n) % 7 + 0.5, max_total=12),
+    "budget in blocks": lambda n: samplers.Budget(np.arange(n) % 7, max_total=12, within=samplers.BlockShuffle(3, 2)),
     "distributed": lambda n: samplers.Distributed(seed=3),
 }
 layouts = st.tuples(batch_sizes, rank_counts)
@@ -58,7 +61,8 @@ def test_epochs_are_exact_and_ranks_in_step(kind, length, layout, last_batch):
                 seen += batch[: loader.info.valid, 0].tolist()
                 sizes.append(len(batch))
             assert len(sizes) == len(ranks[0]) and len(seen) - before == promised
-            assert min(sizes) >= (layout[0] if last_batch == "pad" else 1) and max(sizes) <= layout[0]
+            full = last_batch == "pad" and not kind.startswith("budget")  # whose batches are filled by length
+            assert min(sizes) >= (layout[0] if full else 1) and max(sizes) <= layout[0]
         assert sorted(seen) == list(range(length))
 
 

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeflow import ErrorBudgetExceeded, Loader, Pipeline, fn
+from qa.support.engine import apply, batch_sizes, flat, lengths, numbers, rank_counts, rank_loaders, valid_labels
+from qa.support.mixing import mixed, rows_of
+
+
+@settings(max_examples=25)
+@given(lengths, batch_sizes, rank_counts, st.integers(2, 40), st.sampled_from(["partial", "pad"]))
+def test_what_passes_comes_once_and_ranks_stay_in_step(length, batch_size, ranks, every, last_batch):
+    def graph(labels):
+        return fn.keep_if(labels, labels % every == 0)
+
+    seen = []
+    for loader in rank_loaders(
+        length, ranks, graph, batch_size=batch_size, threads=1, last_batch=last_batch, error_budget=0
+    ):
+        batches = [(batch[:, 0], loader.info) for batch in loader]
+        assert len(batches) == len(loader) and not loader.pipe.failures
+        for labels, info in batches:
+            assert len(labels) == (batch_size if last_batch == "pad" else max(info.valid, 1))
+            assert not (labels % every).any() and labels.tolist() == info.indices.tolist()
+            seen += labels[: info.valid].tolist()
+    assert sorted(seen) == list(range(0, length, every))
+
+
+def test_no_other_operator_sees_a_dropped_sample():
+    def graph(labels):
+        early = apply(lambda label, _: 1 / (label % 2), labels)
+        labels = fn.keep_if(labels, labels % 2)
+        labels = fn.keep_if(labels, apply(lambda label, _: 1 / (label % 2) * (label % 3), labels))
+        return early + fn.python_function(
+            labels, function=lambda label: 6 // int(label[0] % 2 * label[0] % 3) * 0 + label
+        )
+
+    assert flat(valid_labels(Loader(numbers(12, graph)))) == [2, 6, 8, 12]
+
+
+def test_the_samples_that_pass_keep_their_draws():
+    def graph(filters):
+        return lambda labels: apply(lambda _, rng: rng.random(), fn.keep_if(labels, labels % 2) if filters else labels)
+
+    assert rows_of(Loader(numbers(12, graph(True)))) == rows_of(Loader(numbers(12, graph(False))))[1::2]
+
+
+def test_a_filter_in_one_source_leaves_the_others_alone():
+    conditions = iter([lambda: fn.random.coin_flip(probability=0), lambda: True])
+    rows = rows_of(Loader(mixed([9, 9], lambda numbers: fn.keep_if(numbers, next(conditions)()))))
+    assert sorted(flat(rows)) == list(range(1000, 1009))
+
+
+def test_a_filter_in_a_branch_drops_only_there():
+    def graph(labels):
+        return fn.cond(labels < 4, lambda x: fn.keep_if(x, x % 2), lambda x: x, labels)
+
+    assert flat(valid_labels(Loader(numbers(7, graph)))) == [1, 3, 4, 5, 6]
+
+
+def test_an_external_source_leaves_out_a_batch_that_is_dropped_whole():
+    with Pipeline(2, 1) as pipe:
+        values = fn.external_source([np.array([[1], [5]]), np.array([[2], [3]]), np.array([[6], [7]])])
+        pipe.set_outputs(fn.keep_if(values, values > 4))
+    assert [batch[:, 0].tolist() for batch in Loader(pipe)] == [[5], [6, 7]]
+
+
+def test_a_filter_that_passes_nothing_is_an_error():
+    with pytest.raises(ErrorBudgetExceeded, match="keep_if left nothing"):
+        list(Loader(numbers(9, lambda labels: fn.keep_if(labels, labels < 0))))
