@@ -312,7 +312,7 @@ class ShardShuffle(Ordering):
 
     @cached_property
     def _reach(self) -> int:
-        return math.ceil(self.window * np.asarray(self.shard_sizes).mean())
+        return math.ceil(self.window * float(np.asarray(self.shard_sizes).mean()))
 
     def _listing(self, size: int, draws: Draws) -> Listing:
         return ShuffledShards.of(np.asarray(self.shard_sizes), self.window, draws)

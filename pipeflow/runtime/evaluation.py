@@ -15,7 +15,7 @@ from pipeflow.graph.flow import Keep, Pack
 from pipeflow.graph.node import DataNode, Graph, Node, Slot
 from pipeflow.graph.registry import entries
 from pipeflow.runtime import strided
-from pipeflow.runtime.context import Cancelled, Context, Rejected, Resources
+from pipeflow.runtime.context import Cancelled, Context, Rejected, Resources, Uneven
 from pipeflow.runtime.program import Program
 from pipeflow.runtime.scopes import ROWS
 from pipeflow.sampling.sampler import Sampler, Samples
@@ -37,10 +37,6 @@ class _Turn(NamedTuple):
     node: Node
     kept: list[int]  # the outputs that something uses
     freed: list[Slot]  # the values that nothing uses after it
-
-
-class _Uneven(Exception):
-    """An argument's shape differs between the samples."""
 
 
 class _Value(NamedTuple):
@@ -167,8 +163,8 @@ def _run_node(
         else:
             run = node.operator.run_gpu if node.device == "gpu" else node.operator.run_cpu
             outputs = run(ctx, *_inputs(program, ctx, sampler, rows, values), **ctx.checked(given))
-    except _Uneven:
-        return _run_in_groups(program, ctx, sampler, rows, values)
+    except Uneven as uneven:
+        return _run_in_groups(program, ctx, sampler, rows, values, uneven.shapes)
     except Rejected:
         return None
     except Cancelled:
@@ -182,12 +178,10 @@ def _run_node(
 
 
 def _run_in_groups(
-    program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]
+    program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value], shapes: Array
 ) -> list[_Value] | None:
     """Run the samples whose arguments are alike in shape together. Those that the operator refuses fail alone."""
     node, groups = ctx.node, dict[bytes, list[int]]()
-    given = {name: value for name, value in node.arguments.items() if name not in node.operator.ragged_arguments}
-    shapes = np.hstack([values[value.slot].at(rows).shapes for value in given.values() if isinstance(value, DataNode)])
     for index, shape in enumerate(shapes):
         groups.setdefault(shape.tobytes(), []).append(index)
     made: dict[int, list[Any]] = {}
@@ -259,7 +253,7 @@ def _per_sample(ctx: Context, name: str, value: DataNode | Array, rows: Array, v
     if name in ctx.node.operator.ragged_arguments:
         return batch
     if not batch.is_uniform:
-        raise _Uneven
+        raise Uneven(batch.shapes)
     if batch.is_packed:
         return np.asarray(batch.as_dense())
     shape = batch.shapes[0].tolist()

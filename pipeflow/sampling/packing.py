@@ -151,7 +151,7 @@ def _usual_batches(order: GlobalOrder, packing: Packing, segment: Segment) -> in
     lengths = _planned(order, 0, _in_turn(order, 0), packing)
     count = len(_batches(lengths, packing, segment)) - 1
     # What a batch leaves unused varies by about half a sample's length, so this is some four standard deviations.
-    return count + math.ceil(2 * math.sqrt(count) * (lengths.mean() + lengths.std()) / packing.capacity)
+    return count + math.ceil(2 * math.sqrt(count) * float(lengths.mean() + lengths.std()) / packing.capacity)
 
 
 def _split(bounds: Array, least: int, segment: Segment) -> Array:
