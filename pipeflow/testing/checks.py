@@ -14,6 +14,7 @@ import numpy as np
 from pipeflow import cuda, fn, types
 from pipeflow.custom import DataNode, DeviceName
 from pipeflow.errors import GraphError
+from pipeflow.graph import deferred, trace
 from pipeflow.graph.registry import Entry, entries
 from pipeflow.pipeline import runner_of
 from pipeflow.testing.inputs import FILES, make_folder
@@ -52,7 +53,7 @@ def assert_same(actual: Sequence[Array], expected: Sequence[Array], tolerance: f
     np.testing.assert_equal(len(actual), len(expected), "the number of samples")
     for n, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         np.testing.assert_equal((ours.dtype, ours.shape), (theirs.dtype, theirs.shape), f"sample {n}")
-        if tolerance:
+        if tolerance and ours.dtype.kind != "U":
             np.testing.assert_allclose(ours.astype(float), theirs, rtol=0, atol=tolerance, err_msg=f"sample {n}")
         else:
             np.testing.assert_array_equal(ours, theirs, err_msg=f"sample {n}")
@@ -74,7 +75,7 @@ class _Case:
         runs = [(4, 1), (4, 4)] if self.entry.mixes else [(1, 1), (len(FILES), 1), (3, 4)]
         first, *others = (self._run(batch_size=size, num_threads=threads) for size, threads in runs)
         _require(bool(first) and all(len(output) == len(FILES) for output in first), "samples are missing")
-        _require(self.entry.mixes or all(s.size and np.isfinite(s).all() for o in first for s in o), "empty or NaN")
+        _require(self.entry.mixes or all(_has_values(s) for o in first for s in o), "empty or NaN")
         for other in others:
             _compare(other, first)
 
@@ -114,7 +115,7 @@ class _Case:
         """None if tracing cannot tell, because it would have to run something there."""
         with mock.patch.object(cuda, "obstacle", lambda: None), mock.patch.object(cuda, "open_device", _no_device):
             try:
-                pipe = example_pipeline(self.example, self.root, "gpu", self.names)
+                pipe = example_pipeline(self._traced_at_once, self.root, "gpu", self.names)
             except GraphError:
                 return False
             except NotImplementedError:
@@ -125,6 +126,12 @@ class _Case:
             own = [node for node in graph.nodes if node.origin.operator == self.entry.name]
             return True if any(node.device == "gpu" for node in own) else None
 
+    def _traced_at_once(self, names: dict[str, Any]) -> Any:
+        """An external source would wait for `build`, which needs the device."""
+        outputs = eval(self.example, names)
+        deferred.finish_all(trace.active_trace().waiting)
+        return outputs
+
     def _run(self, example: Example | None = None, device: DeviceName = "cpu", **settings: Any) -> list[list[Array]]:
         return one_epoch(example_pipeline(example or self.example, self.root, device, self.names, **settings))[1:]
 
@@ -132,6 +139,10 @@ class _Case:
 def _compare(actual: list[list[Array]], expected: list[list[Array]], tolerance: float = 0) -> None:
     for ours, theirs in zip(actual, expected, strict=True):
         assert_same(ours, theirs, tolerance)
+
+
+def _has_values(sample: Array) -> bool:
+    return bool(sample.size and (sample.dtype.kind == "U" or np.isfinite(sample).all()))
 
 
 def _require(ok: object, complaint: str) -> None:
