@@ -31,6 +31,7 @@ _LEAST_PART, _MOST_PARTS = 64, 256
 _NO_INDEX_ORDER = {
     "Keep": "drops samples. Return the condition instead, and give np.flatnonzero of it to samplers.Indices",
     "Interleave": "mixes data sets. Scan each of them in a pipeline of its own",
+    "Pack": "joins samples into rows. Scan their lengths, without it",
 }
 
 
@@ -192,8 +193,6 @@ class _Run:
             failures += delivery.failures
             if valid := delivery.info.valid:  # else the batch holds only a stand-in
                 outputs = [_on_host(*pair, valid) for pair in zip(delivery.outputs, delivery.exports, strict=True)]
-                if any(len(batch) != len(delivery.info.indices) for batch in delivery.outputs):
-                    raise GraphError("scan needs outputs that have one entry for each sample")
                 batches.append((delivery.info.indices[:valid], outputs))
             executor.advance()
         data, shapes = [], []
