@@ -15,7 +15,7 @@ from pipeflow import distributed
 from pipeflow.building.runner import Runner
 from pipeflow.core.notices import log, progress
 from pipeflow.core.ragged import Ragged
-from pipeflow.errors import DatasetError, GraphError
+from pipeflow.errors import DatasetError, ErrorBudgetExceeded, GraphError
 from pipeflow.external.forms import AsText, form_of
 from pipeflow.external.function import PythonFunction
 from pipeflow.graph.node import DataNode, Graph, Node
@@ -67,7 +67,7 @@ def scan(pipe: Pipeline, *, version: str | None = None, cache: bool = True) -> A
         run = _Run(plain, runner, has_ranks)
         parts = run.kept(version) if cache else run.afresh()
     if not sum(len(part.indices) for part in parts):
-        raise runner.log.nothing_left()
+        raise ErrorBudgetExceeded(f"every sample failed. The first was {parts[0].failures[0]}")
     outputs = [_column(output, n, parts, run.length) for n, output in enumerate(graph.outputs)]
     return runner.definition.structure(outputs)
 
