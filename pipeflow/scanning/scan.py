@@ -18,6 +18,7 @@ from pipeflow.core.ragged import Ragged
 from pipeflow.errors import DatasetError, ErrorBudgetExceeded, GraphError
 from pipeflow.external.forms import AsText, form_of
 from pipeflow.external.function import PythonFunction
+from pipeflow.graph.flow import Interleave, Keep, Pack
 from pipeflow.graph.node import DataNode, Graph, Node
 from pipeflow.inspection.replay import mixes
 from pipeflow.pipeline import Pipeline, runner_of
@@ -28,10 +29,10 @@ from pipeflow.scanning.parts import Folder, Part
 from pipeflow_operators.storage.disk import cache_folder
 
 _LEAST_PART, _MOST_PARTS = 64, 256
-_NO_INDEX_ORDER = {
-    "Keep": "drops samples. Return the condition instead, and give np.flatnonzero of it to samplers.Indices",
-    "Interleave": "mixes data sets. Scan each of them in a pipeline of its own",
-    "Pack": "joins samples into rows. Scan their lengths, without it",
+_NO_INDEX_ORDER: dict[type, str] = {
+    Keep: "drops samples. Return the condition instead, and give np.flatnonzero of it to samplers.Indices",
+    Interleave: "mixes data sets. Scan each of them in a pipeline of its own",
+    Pack: "joins samples into rows. Scan their lengths, without it",
 }
 
 
@@ -80,7 +81,7 @@ def _checked_graph(runner: Runner) -> Graph:
     if graph is None or any(isinstance(node.operator, Streamed | Unattached) for node in graph.nodes):
         raise GraphError("scan needs samples that have indices, unlike an external source's. Use fn.readers.dataset")
     for node in graph.nodes:
-        if why := _NO_INDEX_ORDER.get(type(node.operator).__name__):
+        if why := _NO_INDEX_ORDER.get(type(node.operator)):
             raise GraphError(f"scan gives an entry for each sample of one data set, but {node.origin} {why}")
     if not any(isinstance(node.operator, Source) for node in graph.nodes):
         raise GraphError("scan needs a data set, but no output of this pipeline comes from a reader")
