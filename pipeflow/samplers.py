@@ -90,7 +90,7 @@ class Weighted(Ordering):
         # The order in which exponential clocks with these rates ring is that of drawing one by one.
         with np.errstate(divide="ignore"):
             times = tabulated(lambda at: np.log(-np.log1p(-draws.uniform_at(at))) - np.log(weights[at]), size)
-        return Listing(narrowed(stable_order(times, self.length(size)), size).take)
+        return Listing(narrowed(stable_order(times)[: self.length(size)], size).take)
 
     @cached_property
     def _totals(self) -> Array:
@@ -113,13 +113,13 @@ class ClassBalanced(Ordering):
     def __post_init__(self) -> None:
         if self.labels is not None:
             labels = _keep_array(self, "labels", "biufSU", None)
-            names = np.unique(labels)
-            object.__setattr__(self, "labels", tabulated(lambda at: names.searchsorted(labels[at]), len(labels)))
+            object.__setattr__(self, "labels", _numbered(labels))
         _keep_count(self, "num_samples")
 
     def bound(self, dataset: Dataset) -> Self:
         labels = dataset.labels if self.labels is None else self.labels
-        return replace(self, labels=_one_for_each("labels", labels, dataset))
+        labels = _one_for_each("labels", labels, dataset)
+        return replace(self, labels=labels) if self.labels is None else self
 
     def length(self, size: int) -> int:
         return self.num_samples or size
@@ -461,6 +461,13 @@ def _keep_array(sampler: Ordering, name: str, kinds: str, dtype: Any) -> Array:
         raise ValueError(f"{name} must be a flat list of one or more {what}, not {array.dtype} of shape {array.shape}")
     object.__setattr__(sampler, name, array := np.array(array, dtype))
     return array
+
+
+def _numbered(labels: Array) -> Array:
+    """Each label's place among the different ones, in ascending order."""
+    if labels.dtype.kind == "i" and 0 <= labels.min() <= labels.max() <= len(labels):  # which need no sorting
+        return np.asarray(((np.bincount(labels) > 0).cumsum() - 1)[labels])
+    return np.unique(labels).searchsorted(labels)
 
 
 def _keep_count(sampler: Ordering, name: str, *, required: bool = False) -> None:

@@ -8,6 +8,7 @@ import atexit
 import io
 import json
 import shutil
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -142,7 +143,27 @@ def robot(root, rng):
     pq.write_table(pa.Table.from_pylist(rows), root / "steps.parquet")
 
 
-KINDS = {kind.__name__: kind for kind in (images, clips, digits, speech, coco, volumes, robot)}
+def captions(root, rng):
+    """{web,curated}/*.tar and sizes.json: pictures of one colour, captions that mostly name it, and a score."""
+    for name, shards in {"web": 14, "curated": 6}.items():
+        (root / name).mkdir()
+        for shard in range(shards):
+            with tarfile.open(root / name / f"{shard:05}.tar", "w") as archive:
+                for n in range(50):
+                    colour, named = rng.choice(list(COLOURS), 2)
+                    named = colour if name == "curated" or rng.random() < 0.7 else named
+                    Image.new("RGB", (48, 48), COLOURS[colour]).save(picture := io.BytesIO(), "JPEG")
+                    caption = f"a {'very ' * int(rng.geometric(0.1))}{named} picture"
+                    meta = {"similarity": rng.uniform(0.3, 0.4) if named == colour else rng.uniform(0.1, 0.2)}
+                    parts = {"jpg": picture.getvalue(), "txt": caption.encode(), "json": json.dumps(meta).encode()}
+                    for ending, data in parts.items():
+                        member = tarfile.TarInfo(f"{shard:05}{n:04}.{ending}")
+                        member.size = len(data)
+                        archive.addfile(member, io.BytesIO(data))
+        (root / name / "sizes.json").write_text(json.dumps({f"{shard:05}.tar": 50 for shard in range(shards)}))
+
+
+KINDS = {kind.__name__: kind for kind in (images, clips, digits, speech, coco, volumes, robot, captions)}
 
 
 def make(kind, root=None):

@@ -31,6 +31,13 @@ class Position:
         self.step = self.step.next
 
     def begin(self, epoch: int) -> None:
+        if (step := self.step).segments and step.position and step.iteration == step.sampler.steps:
+            warnings.warn(
+                f"epoch {step.epoch} was ended after {step.iteration} steps, as many as the first has, but it has "
+                f"{step.steps_left} more. Ask for len(loader) before each epoch; in Lightning, give the Trainer "
+                "reload_dataloaders_every_n_epochs=1",
+                stacklevel=3,
+            )
         self.step = self.step.sampler.step(epoch)
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeflow.core.dtypes import Array
 from pipeflow.sampling import random
-from pipeflow.sampling.tables import Recent, equal_runs, narrowed
+from pipeflow.sampling.tables import Recent, equal_runs, narrowed, tabulated
 
 if TYPE_CHECKING:
     from pipeflow.runtime.source import Dataset
@@ -26,7 +26,7 @@ class Draws:
     shuffle: bool  # the reader's `random_shuffle`
 
     def permutation(self, count: int) -> Array:
-        return self.permutation_at(np.arange(count), count)
+        return tabulated(lambda positions: self.permutation_at(positions, count), count)
 
     def permutation_at(self, positions: Array, count: int) -> Array:
         """`permutation(count)[positions]`, without making the rest."""

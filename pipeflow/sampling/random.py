@@ -16,7 +16,7 @@ from pipeflow.native.maths import cos_of_turns, log
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 8
-_INTEGERS = array_of(np.int64)
+_INTEGERS, _WORDS = array_of(np.int64), array_of(np.uint64, writable=True)
 
 
 def derive_key(*parts: int | str) -> int:
@@ -40,7 +40,8 @@ def uniform_at(key: int, epoch: int, numbers: Array) -> Array:
 def permute(key: int, epochs: Array, positions: Array, length: int) -> Array:
     """What stands at each position of its epoch's permutation of `range(length)`."""
     indices = np.empty(len(positions), np.int64)
-    _fill_permuted(np.uint64(key), epochs, positions, length, indices)
+    rows, values, streams = np.empty((3, len(positions)), np.int64)
+    _fill_permuted(np.uint64(key), epochs, positions, length, indices, rows, values, streams.view(np.uint64))
     return indices
 
 
@@ -86,25 +87,35 @@ def _fill_chosen(key: np.uint64, epoch: int, numbers: Array, draws: Array) -> No
         draws[i] = (_hash(stream, numbers[i]) >> np.uint64(11)) * 2.0**-53
 
 
-@compiled(types.uint64, _INTEGERS, _INTEGERS, types.int64, array_of(np.int64, writable=True))
-def _fill_permuted(key: np.uint64, epochs: Array, positions: Array, length: int, indices: Array) -> None:
+@compiled(types.uint64, _INTEGERS, _INTEGERS, types.int64, *[array_of(np.int64, writable=True)] * 3, _WORDS)
+def _fill_permuted(
+    key: np.uint64,
+    epochs: Array,
+    positions: Array,
+    length: int,
+    indices: Array,
+    rows: Array,
+    values: Array,
+    streams: Array,
+) -> None:
     # A Feistel network permutes a power of four; applying it until the value is in range permutes `length`.
     # That needs no table, so any position of any epoch costs the same. Halves under 4 bits would mix poorly.
     bits = 4
     while 1 << 2 * bits < length:
         bits += 1
-    mask = (1 << bits) - 1
-    for i in range(len(positions)):
-        stream = _hash(key, epochs[i])
-        value = positions[i] % length
-        while True:
-            left, right = value >> bits, value & mask
-            for step in range(_ROUNDS):
-                left, right = right, left ^ (np.int64(_hash(stream, right * _ROUNDS + step)) & mask)
-            value = left << bits | right
-            if value < length:
-                break
-        indices[i] = value
+    mask, count = (1 << bits) - 1, len(positions)
+    for i in range(count):
+        rows[i], streams[i], values[i] = i, _hash(key, epochs[i]), positions[i] % length
+    while count:  # all that are out of range take each round together, which the processor can overlap
+        for step in range(_ROUNDS):
+            for i in range(count):
+                left, right = values[i] >> bits, values[i] & mask
+                values[i] = right << bits | left ^ (np.int64(_hash(streams[i], right * _ROUNDS + step)) & mask)
+        walking, count = count, 0
+        for i in range(walking):
+            indices[rows[i]] = values[i]
+            rows[count], streams[count], values[count] = rows[i], streams[i], values[i]
+            count += values[i] >= length
 
 
 @helper

@@ -12,7 +12,7 @@ from pipeflow.core.dtypes import Array
 T = TypeVar("T")
 
 _EPOCHS_KEPT = 3  # the consumer's, and those that prefetching has reached
-_AT_ONCE = 1 << 16
+_AT_ONCE = 1 << 14
 
 
 class Recent(dict[Hashable, Any]):
@@ -58,8 +58,18 @@ def equal_runs(values: Array) -> Iterator[tuple[Any, slice]]:
     return ((values[a].item(), slice(a, b)) for a, b in itertools.pairwise(bounds) if a < b)
 
 
-def stable_order(values: Array, count: int | None = None) -> Array:
-    """The first `count` of a stable argsort. The unstable one is several times faster, and the same without ties."""
-    order = values.argsort()[: count and count + 1]
-    ties = tabulated(lambda at: values[order[at]] == values[order[at + 1]], len(order) - 1)
-    return (values.argsort(kind="stable") if ties.any() else order)[:count]
+def stable_order(values: Array) -> Array:
+    """A stable argsort of floats. Sorting integers that hold a value's first bits and its index is much faster."""
+    bits = len(values).bit_length()
+
+    def key(at: Array) -> Array:
+        raw = (values[at] + 0.0).view(np.int64)  # the sum turns -0 into 0
+        return np.asarray(np.where(raw < 0, raw ^ (1 << 63) - 1, raw) >> bits << bits | at)
+
+    keys = tabulated(key, len(values))
+    keys.sort()
+    ties = tabulated(lambda at: keys[at] >> bits == keys[at + 1] >> bits, len(keys) - 1)
+    keys &= (1 << bits) - 1
+    tied = np.flatnonzero(np.append(ties, False) | np.append(False, ties))
+    keys[tied] = keys[tied][values[keys[tied]].argsort(kind="stable")]
+    return keys

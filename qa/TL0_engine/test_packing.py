@@ -158,6 +158,16 @@ def test_interleaved_sources_share_their_rows():
     assert segments.shape == (10, CAPACITY) and segments.all()
 
 
+def test_a_loop_that_takes_a_longer_epoch_for_the_first_is_warned():
+    sampler = samplers.Packed([10] * 4 + [1] * 4, capacity=10, within=samplers.Weighted([1] * 8))
+    loader = Loader(numbers(8, batch_size=1, reader={"sampler": sampler}))
+    first = len(loader)
+    next(epoch for epoch in range(99) if loader.set_epoch(epoch) or len(loader) > first)
+    list(itertools.islice(loader, first))
+    with pytest.warns(UserWarning, match="as many as the first has"):
+        iter(loader)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeflow import DatasetError, GraphError, Loader, SampleWarning, StateError, fn, pipeline_def, samplers
+from pipeflow.sampling.tables import stable_order
 from qa.support.engine import (
     apply,
     batch_sizes,
@@ -97,6 +99,35 @@ def test_resuming_on_the_same_ranks_is_as_if_uninterrupted(kind, last_batch):
     list(itertools.islice(running, 2))
     second.load_state_dict(saved(first))
     assert valid_labels(second) + valid_labels(second) == valid_labels(first, running) + valid_labels(first)
+
+
+@given(st.lists(st.floats(allow_nan=False) | st.sampled_from([1.0, 1 + 2**-52, 0.0, -0.0]), min_size=1))
+def test_the_quick_sort_of_floats_is_numpys_stable_one(values):
+    assert stable_order(np.array(values)).tolist() == np.argsort(values, kind="stable").tolist()
+
+
+def test_shards_are_mixed_a_window_at_a_time_and_neighbours_have_one_in_common():
+    sampler = samplers.ShardShuffle(3, shard_sizes=[10] * 20)
+    ranks = [np.array(flat(valid_labels(loader))) // 10 for loader in loaders(200, sampler, 8, 3)]
+    assert sum(len(set(shards)) for shards in ranks) == 22
+    for shards in ranks:
+        open_at_once = [len(set(shards[: n + 1]) & set(shards[n:])) for n in range(len(shards))]
+        assert max(open_at_once) == 3
+
+
+def test_a_table_is_made_once_an_epoch():
+    epochs = []
+
+    @dataclass(frozen=True, eq=False)
+    class Slow(samplers.Weighted):
+        def order(self, size, draws):
+            epochs.append(draws.epoch)
+            time.sleep(0.05)  # so that the other lanes come to need it meanwhile
+            return super().order(size, draws)[::-1]
+
+    plain = flat(valid_labels(Loader(numbers(40, reader={"sampler": samplers.Weighted(range(40))}))))
+    assert flat(valid_labels(Loader(numbers(40, reader={"sampler": Slow(range(40))})))) == plain[::-1]
+    assert epochs.count(0) == 1
 
 
 def test_a_state_from_another_sampler_is_refused():
