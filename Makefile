@@ -15,4 +15,4 @@ generated:
 	@qa/run generate
 
 bench:
-	@qa/run TL2 jobs
+	@status=0; for name in jobs torch dino video clip lists startup; do qa/run TL2 $$name || status=1; done; exit $$status

@@ -19,7 +19,7 @@ from pipeflow.pipeline import runner_of
 from pipeflow_operators.codecs.jpeg import nvjpeg
 from pipeflow_operators.codecs.jpeg import nvjpeg_abi as abi
 from qa.support.conformance import one_epoch
-from qa.support.emulator.nvjpeg import include_flags
+from qa.support.emulator.nvjpeg import include_flags, require_c_tools
 from qa.support.gpu_checks import assert_decoded_alike, jpegs  # noqa: F401
 
 without_gpu = pytest.mark.skipif(pipeflow.cuda.obstacle() is None, reason="these expect CUDA to refuse every call")
@@ -39,6 +39,7 @@ template <class R, class... P> constexpr long long widths(R (*)(P...)) {
 
 
 def compiles(claims):
+    require_c_tools()
     source = SIGNATURE + "".join(f"static_assert({claim});\n" for claim in claims)
     command = ["c++", "-std=c++17", "-fsyntax-only", *include_flags(), "-x", "c++", "-"]
     return subprocess.run(command, input=source, text=True, capture_output=True)

@@ -30,13 +30,13 @@ class Job:
 
 STILLS = ("DALI", "torchvision", "OpenCV")
 JOBS = {
-    "ImageNet training": Job("classification", inputs.imagenet, 128, 2.5, (*STILLS, "SPDL")),
-    "ImageNet, cached": Job("classification", inputs.imagenet, 128, 10, ("DALI",), options={"cache_size": 1000}),
+    "ImageNet training": Job("classification", inputs.imagenet, 128, 3, (*STILLS, "SPDL")),
+    "ImageNet, cached": Job("classification", inputs.imagenet, 128, 12, ("DALI",), options={"cache_size": 1000}),
     "ImageNet with RandAugment": Job("rand_augment", inputs.imagenet, 128, 2, ("DALI", "torchvision")),
     "12-megapixel photos": Job("classification", inputs.photos, 4, 2, STILLS, options={"reduced_scale": True}),
     "SSD on COCO": Job("ssd", inputs.coco, 32, 2, ("DALI",)),
     "Speech log-mel": Job("speech", inputs.speech, 16, 1.5, ("DALI", "torch"), "decode_audio"),
-    "Video clips": Job("video", inputs.video, 4, 1.2, ("OpenCV", "SPDL"), "decode_clip"),
+    "Video clips": Job("video", inputs.video, 4, 1.1, ("OpenCV", "SPDL"), "decode_clip"),
     "32x32 JPEGs": Job("thumbnails", partial(inputs.thumbnails, extension="jpg"), 512, 2, STILLS),
     "32x32 PNGs": Job("thumbnails", partial(inputs.thumbnails, extension="png"), 512, 2, STILLS),
 }

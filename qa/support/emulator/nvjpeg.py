@@ -4,11 +4,14 @@ import contextlib
 import ctypes
 import functools
 import os
+import shutil
 import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
 from unittest import mock
+
+import pytest
 
 import pipeflow.cuda
 from pipeflow_operators.codecs.jpeg import nvjpeg, nvjpeg_abi
@@ -27,7 +30,20 @@ def include_flags():
 
 
 @functools.cache
+def _has_c_tools():
+    probe = {"input": b"#include <cstdio>\n#include <jpeglib.h>\n", "capture_output": True}
+    return shutil.which("c++") and not subprocess.run(["c++", "-fsyntax-only", "-x", "c++", "-"], **probe).returncode
+
+
+def require_c_tools():
+    """CI counts this skip as a failure."""
+    if not _has_c_tools():
+        pytest.skip("needs a C++ compiler and libjpeg-turbo's headers (Debian: g++ libjpeg-dev)")
+
+
+@functools.cache
 def _build():
+    require_c_tools()
     directory = tempfile.TemporaryDirectory()
     source, target = Path(__file__).with_name("nvjpeg_double.c"), f"{directory.name}/double.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-Werror", *include_flags(), source, "-ljpeg", "-o", target], check=True)
