@@ -14,6 +14,7 @@ _COMMANDS = {
     "ops": ("ops", "list the operators, or describe one"),
     "doctor": ("doctor", "show which back ends are usable, and test them"),
     "check": ("check", "decode a folder of images, and list bad files, odd formats and class counts"),
+    "index": ("index", "count the samples in each shard, so that a reader can stream them"),
     "profile": ("scripts", "run a pipeline, and show where its time goes"),
     "preview": ("scripts", "draw a few samples after each operator"),
     "explain": ("scripts", "show the stages of a pipeline"),

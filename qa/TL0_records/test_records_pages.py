@@ -3,6 +3,7 @@
 import re
 
 from pipeflow import Loader
+from pipeflow.cli import main
 from qa.support import ROOT
 from qa.support.files import jpeg, write_tree
 from qa.support.records import write_formats
@@ -35,3 +36,6 @@ def test_records_page(tmp_path):
     write_formats(tmp_path, [jpeg()] * 3, range(3), shards=2)
     assert shapes(page["train"](tmp_path)) == [[(48, 64, 3), (1,), (0, 4)]] * 3
     assert shapes(page["pairs"](tmp_path)) == [[(len(jpeg()),), (1,)]] * 3
+    assert main(["index", str(tmp_path / "*.tar")]) == 0
+    with Server(tmp_path) as server:
+        assert shapes(page["streamed"](server.url)) == [[(len(jpeg()),), (1,)]] * 3

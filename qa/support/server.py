@@ -83,7 +83,7 @@ class _Connection(asyncio.Protocol):
             self.transport.write(fault)
             return self.transport.close()
         if isinstance(fault, int) or ".." in path or not os.path.exists(file):
-            return self.send(method, fault or 404, b"")
+            return self.send(method, fault if isinstance(fault, int) else 404, b"")
         if os.path.isdir(file):
             names = (entry.name + "/" * entry.is_dir() for entry in Path(file).iterdir())
             page = "".join(f'<a href="{name}">{name}</a>' for name in names)

@@ -37,3 +37,6 @@ class Hub:
         if size is not None:  # a shard, which will be read again
             self._addresses[url], self._targets[url] = address, (str(reached), time.monotonic())
         return data
+
+    async def save(self, url: str, target: str, most: int) -> None:
+        await self._web.save(self._addresses.get(url) or await self._locate(url), target, most, **self._headers)

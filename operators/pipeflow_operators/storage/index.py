@@ -27,7 +27,7 @@ def file_indexes(storage: Storage, kind: object, paths: Sequence[str], build: Ca
     if not paths:
         return []
     folder = cache_folder("indexes")
-    places = [folder / f"{digest(kind, storage.key(path))}.npz" for path in paths]
+    places = [_place(folder, storage, kind, path) for path in paths]
     stamps = [digest(_FORMAT, stamp) for stamp in storage.stamps(paths)]
     found = dict(enumerate(map(_load, places, stamps)))
     missing = [n for n, index in found.items() if index is None]
@@ -48,6 +48,12 @@ def file_indexes(storage: Storage, kind: object, paths: Sequence[str], build: Ca
     return [index for index in found.values() if index is not None]
 
 
+def file_index(storage: Storage, kind: object, path: str, build: Callable[[], Index]) -> Index:
+    """What `file_indexes` gives for one file, with no notice: for work in the background."""
+    with making(place := _place(cache_folder("indexes"), storage, kind, path)):
+        return _load_or_build(place, digest(_FORMAT, storage.stamp(path)), storage.watching([path])(build))
+
+
 def cached_index(storage: Storage, kind: object, paths: Sequence[str], build: Callable[[], Index]) -> Index:
     """One index for a set of files, built again if any of them changes. `kind` is as for `file_indexes`."""
     place = cache_folder("indexes") / f"{digest(kind, [storage.key(path) for path in paths])}.npz"
@@ -56,6 +62,10 @@ def cached_index(storage: Storage, kind: object, paths: Sequence[str], build: Ca
         return index
     with progress(_activity(paths)), making(place):
         return _load_or_build(place, stamp, storage.watching(paths)(build))
+
+
+def _place(folder: Path, storage: Storage, kind: object, path: str) -> Path:
+    return folder / f"{digest(kind, storage.key(path))}.npz"
 
 
 def _activity(paths: Sequence[str]) -> str:

@@ -10,6 +10,7 @@ import select
 import selectors
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from pipeflow.errors import import_extra
@@ -112,13 +113,40 @@ class Remote:
         """A range of a file, or with a size of None all of it."""
         return b"" if size == 0 else await self._with_retries(url, lambda: self._read(url, start, size), self._timeout)
 
-    async def _call(self, method: str, url: str, **arguments: Any) -> Any:
+    async def download(self, url: str, target: Path) -> None:
+        """All of a file, in one request. That may take any time, so the time limit is on its making no progress."""
+
+        async def attempt() -> None:
+            target.unlink(missing_ok=True)  # an abandoned attempt may still be writing to it
+            saving, size = asyncio.ensure_future(self._save(url, str(target))), 0
+            try:
+                while not (await asyncio.wait([saving], timeout=self._timeout))[0]:
+                    before, size = size, target.stat().st_size if target.exists() else 0
+                    if size == before:
+                        raise TimeoutError
+                saving.result()
+            finally:
+                saving.cancel()
+            if (size := target.stat().st_size) > self._limit:
+                raise Oversized(size)
+
+        await self._with_retries(url, attempt, None)
+
+    async def _save(self, url: str, target: str) -> None:
+        if web := self.web(url):
+            await web.save(url, target, self._limit)
+        elif url.startswith("hf://") and (hub := self._hub or self._open_hub(url)):
+            await hub.save(url, target, self._limit)
+        else:
+            await self._call("get_file", url, target)
+
+    async def _call(self, method: str, url: str, *more: Any, **arguments: Any) -> Any:
         if web := self.web(url):
             return await web.info(url) if method == "info" else (await web.get(url, 0, None, self._limit))[0]
         system, path = self.locate(url)
         if system.async_impl:
-            return await getattr(system, f"_{method}")(path, **arguments)
-        call = functools.partial(getattr(system, method), path, **arguments)
+            return await getattr(system, f"_{method}")(path, *more, **arguments)
+        call = functools.partial(getattr(system, method), path, *more, **arguments)
         return await self.loop.run_in_executor(_blocking_calls(os.getpid()), call)
 
     async def _read(self, url: str, start: int, size: int | None) -> Bytes:

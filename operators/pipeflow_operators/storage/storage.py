@@ -10,10 +10,12 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar, cast
 
-from pipeflow.custom import progress
+from pipeflow.custom import Cancelled, progress
 from pipeflow.errors import DatasetError
 from pipeflow_operators.storage import folders
 from pipeflow_operators.storage import paths as text
@@ -30,6 +32,8 @@ R = TypeVar("R")
 
 _COPY_CHUNK = 8 << 20
 _PROBE = 1 << 16
+_FEW = 64
+_CANCEL_SECONDS = 0.1
 
 
 class Stamp(NamedTuple):
@@ -112,10 +116,23 @@ class Storage:
 
         A folder gives its files that match `patterns`, at any depth and in sorted order.
         """
-        given = [
-            p for path in map(absolute, paths) for p in ([path] if os.path.lexists(path) else text.expand_braces(path))
-        ]
+        given = _without_braces(paths)
         return [file for files in self.each(lambda path: self._expand(path, patterns), given, given) for file in files]
+
+    def expand_unasked(self, paths: Iterable[str], patterns: Sequence[str] = ("*",)) -> list[str]:
+        """As `expand`, with no request for each file. Among many names, a folder's must end with a slash."""
+        given = _without_braces(paths)
+
+        def is_file(path: str) -> bool:
+            if path.endswith("/") or _has_wildcard(path):
+                return False
+            if len(given) > _FEW or (is_url(path) and "." in os.path.basename(path)):
+                return True
+            with contextlib.suppress(FileNotFoundError):
+                return not self.is_folder(path)
+            return True
+
+        return [file for path in given for file in ([path] if is_file(path) else self._expand(path, patterns))]
 
     def _expand(self, path: str, patterns: Sequence[str]) -> list[str]:
         if _has_wildcard(path) and not os.path.lexists(path):
@@ -266,21 +283,35 @@ class Storage:
         with open(path, "rb") as file:
             return file.read()
 
+    def download(self, url: str, target: Path, unwanted: threading.Event) -> None:
+        """Save a remote file, with one request. Raises `Cancelled` once it is `unwanted`."""
+        self.remote.locate(url)
+        saving = self.remote.submit(self.remote.download(url, target))
+        while not wait([saving], _CANCEL_SECONDS).done:
+            if unwanted.is_set():
+                saving.cancel()
+                raise Cancelled
+        saving.result()
+
     def copy(self, path: str, activity: str, convert: Callable[[BinaryIO], Iterator[bytes]]) -> str:
         """A local file of the pieces that `convert` makes from a file. It is made again only if that changes."""
         stamp = self.stamp(path)
 
         def pieces() -> Iterator[bytes]:
-            written, title = 0, f"{activity} {display(path)} for first use"
-            with progress(title, stamp.size, "bytes") as bar, self.open(path, _COPY_CHUNK) as source:
-                for piece in convert(source):
-                    if (written := written + len(piece)) > self.max_file_bytes:
-                        limit = f"the limit, max_file_bytes, is {self.max_file_bytes:,}"
-                        raise OSError(f"{activity} {display(path)} gives too many bytes; {limit}")
+            title = f"{activity} {display(path)}"
+            with progress(f"{title} for first use", stamp.size, "bytes") as bar, self.open(path, _COPY_CHUNK) as source:
+                for piece in self.limited(convert(source), title):
                     yield piece
                     bar.update(source.tell() - bar.n)
 
         return self._obtain(path, activity, stamp, pieces)
+
+    def limited(self, pieces: Iterable[bytes], activity: str) -> Iterator[bytes]:
+        written = 0
+        for piece in pieces:
+            if (written := written + len(piece)) > self.max_file_bytes:
+                raise OSError(f"{activity} gives too many bytes; the limit, max_file_bytes, is {self.max_file_bytes:,}")
+            yield piece
 
     def _obtain(self, path: str, activity: str, version: object, pieces: Callable[[], Iterable[bytes]]) -> str:
         if os.getpid() not in self._copies:
@@ -288,5 +319,14 @@ class Storage:
         return str(self._copies[os.getpid()].obtain(digest(self.key(path), activity), digest(version), pieces))
 
 
+def _without_braces(paths: Iterable[str]) -> list[str]:
+    def is_literal(path: str) -> bool:
+        return "{" not in path or os.path.lexists(path)
+
+    return [p for path in map(absolute, paths) for p in ([path] if is_literal(path) else text.expand_braces(path))]
+
+
 def _has_wildcard(path: str) -> bool:
+    if not any(map(path.__contains__, "*?[")):  # quick, for long lists
+        return False
     return bool(re.search(r"[*?\[]", re.sub(r"^https?://[^/]*|\?.*", "", path) if text.is_web(path) else path))

@@ -100,6 +100,15 @@ class Web:
             raise WrongRange(f"the server answered from byte {first:,} when asked for byte {start:,}")
         return body, answer.url
 
+    async def save(self, url: str, target: str, most: int, **headers: str) -> None:
+        """Write all of a file to disk as it arrives."""
+        async with await self._request("GET", url, headers) as answer:
+            with open(target, "wb") as file:
+                async for piece in answer.content.iter_any():
+                    if (size := max(file.tell() + len(piece), answer.content_length or 0)) > most:
+                        raise Oversized(size)
+                    file.write(piece)
+
     async def info(self, url: str) -> dict[str, Any]:
         """As fsspec's. The size is None unless the file can be read by ranges."""
         try:

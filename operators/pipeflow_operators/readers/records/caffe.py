@@ -14,6 +14,7 @@ from pipeflow_operators.readers.records.caffe_messages import parse, tensor
 from pipeflow_operators.readers.records.shards import Shards
 from pipeflow_operators.storage import (
     STORED_READER,
+    FileSet,
     Paths,
     StoredSource,
     display,
@@ -43,9 +44,8 @@ class Databases(Shards):
         super().__init__(storage, paths, file_indexes(storage, ("lmdb", 3), paths, lambda p: lmdb.index(storage, p)))
         self._reader = reader
 
-    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
-        self.refuse_damaged(ctx, indices)
-        values, specs = self.files.read(ctx, *self.ranges(indices)), ctx.node.specs
+    def read(self, ctx: Context, files: FileSet, shards: Array, starts: Array, sizes: Array) -> tuple[Ragged, ...]:
+        values, specs = files.read(ctx, *self.ranges_of(shards, starts, sizes)), ctx.node.specs
         samples: list[list[Array] | None] = [None] * ctx.size
         for row in range(ctx.size):  # protobuf holds the GIL, so the workers would not help
             try:

@@ -1,15 +1,19 @@
 """Compressed shards. They have no random access, so each is unpacked once, into the cache directory."""
 
+import contextlib
 import os
 import re
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from pipeflow.custom import Cancelled
 from pipeflow.errors import DatasetError
 from pipeflow_operators.readers.records.zeros import zeros_from
-from pipeflow_operators.storage import Storage, display
+from pipeflow_operators.storage import Storage, display, is_url
+from pipeflow_operators.storage.spool import Spool
 
 _SIGNATURES = re.compile(
     rb"(?P<zlib>\x1f\x8b\x08|\x78[\x01\x5e\x9c\xda])|(?P<bz2>BZh[1-9])|(?P<lzma>\xfd7zXZ\0)|(?P<zstd>\x28\xb5\x2f\xfd)"
@@ -39,12 +43,42 @@ class Plain:
 def plain(storage: Storage, path: str, is_plain: Callable[[bytes], bool]) -> Plain:
     """The shard itself or its unpacked copy. `is_plain` knows the format by its start, which may look compressed."""
     with storage.open(path, _HEAD) as file:
-        head = file.read(_HEAD)
-    if is_plain(head) or not (match := _SIGNATURES.match(head)):
-        return Plain(path, storage.stamp(path).size)
+        packed = _is_packed(file, path, is_plain)
+    return _of_copy(unpacked(storage, path)) if packed else Plain(path, storage.stamp(path).size)
+
+
+@contextlib.contextmanager
+def spooled(
+    storage: Storage, path: str, is_plain: Callable[[bytes], bool], spool: Spool, unwanted: threading.Event
+) -> Iterator[Plain]:
+    """As `plain`, but always local: a download or an unpacked copy lasts as long as the block."""
+    with spool.file() as download, spool.file() as copy:
+        if is_url(path):
+            storage.download(path, download, unwanted)
+        with open(local := str(download) if is_url(path) else path, "rb") as file:
+            if packed := _is_packed(file, path, is_plain):
+                with open(copy, "wb") as target:
+                    for piece in storage.limited(_unpack(file), f"unpacking {display(path)}"):
+                        if unwanted.is_set():
+                            raise Cancelled
+                        target.write(piece)
+        if packed:
+            download.unlink(missing_ok=True)
+        if packed or is_url(path):
+            spool.measure(copy if packed else download)
+        yield _of_copy(str(copy)) if packed else Plain(local, os.path.getsize(local))
+
+
+def _is_packed(file: BinaryIO, path: str, is_plain: Callable[[bytes], bool]) -> bool:
+    if is_plain(head := file.read(_HEAD)) or not (match := _SIGNATURES.match(head)):
+        return False
     if match.lastgroup == "zstd":
         raise DatasetError(f"{display(path)} is compressed with Zstandard; gzip, zlib, bzip2 and xz are read")
-    with open(copy := unpacked(storage, path), "rb") as file:
+    return True
+
+
+def _of_copy(copy: str) -> Plain:
+    with open(copy, "rb") as file:
         return Plain(copy, file.seek(-1, os.SEEK_END), True, _ENDINGS[file.read(1)[0]])
 
 

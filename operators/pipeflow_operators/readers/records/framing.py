@@ -10,7 +10,7 @@ from pipeflow.custom import helper
 from pipeflow.custom.kernels import array_of, compiled
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array
-from pipeflow_operators.readers.records.compressed import plain
+from pipeflow_operators.readers.records.compressed import Plain
 from pipeflow_operators.readers.records.shards import cut_short, shard_index
 from pipeflow_operators.readers.records.zeros import ZEROED, zeros_from
 from pipeflow_operators.storage import Index, Storage, display
@@ -64,8 +64,7 @@ class Framing:
     def begins(self, head: bytes) -> bool:
         return self._claimed_length(head) > 0
 
-    def index(self, storage: Storage, path: str) -> Index:
-        source = plain(storage, path, self.begins)
+    def index(self, storage: Storage, path: str, source: Plain) -> Index:
         with storage.open(source.path, _REMOTE_READ) as file:
             starts, damage = self._scan(file, source.size)
             file.seek(0)

@@ -4,7 +4,7 @@ A part is a magic number, a word of 3 flag bits and 29 length bits, and content 
 the magic number is split there into several parts. Joined, it is a header, perhaps several labels, and an image.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,22 +16,21 @@ from pipeflow.native.foreign import address_of
 from pipeflow.types import Array
 from pipeflow_operators.readers.records.compressed import Plain, plain
 from pipeflow_operators.readers.records.framing import Framing, little_endian
+from pipeflow_operators.readers.records.reader import ShardReader
 from pipeflow_operators.readers.records.shards import (
     Shards,
-    find_index_files,
-    find_shards,
     listed_index,
     number_pairs,
 )
+from pipeflow_operators.readers.records.sizes import ShardSizes, checked_sizes
 from pipeflow_operators.storage import (
     STORED_READER,
+    FileSet,
     Index,
     Paths,
     Storage,
-    StoredSource,
     display,
     emit_stored,
-    file_indexes,
     path_list,
 )
 
@@ -102,19 +101,22 @@ _FRAMING = Framing("RecordIO", _PART_HEADER, _frame)
 
 
 class Records(Shards):
-    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, Ragged]:
-        self.refuse_damaged(ctx, indices)
-        rows = np.zeros(len(indices), _RECORD)
+    def read(self, ctx: Context, files: FileSet, shards: Array, starts: Array, sizes: Array) -> tuple[Ragged, ...]:
+        rows = np.zeros(len(shards), _RECORD)
 
         def joining(records: Ragged) -> list[Task]:
             rows["data"], rows["size"] = records.addresses, records.sizes
             return [Task(_join, rows, lambda i: _complaint(rows[i]))]
 
-        records = self.files.read(ctx, *self.ranges(indices), then=joining)
-        sizes = 4 * rows["label_count"]
-        label_bytes = np.repeat(records.offsets + rows["labels"] - starts(sizes), sizes) + np.arange(sizes.sum())
-        labels = Ragged.packed(records.data[label_bytes].view(np.float32), sizes[:, None] // 4)
-        return Ragged(records.data, rows["image_size"][:, None].copy(), records.offsets + rows["image"]), labels
+        records = files.read(ctx, *self.ranges_of(shards, starts, sizes), then=joining)
+        images = Ragged(records.data, rows["image_size"][:, None].copy(), records.offsets + rows["image"])
+        return images, _labels(records, rows)
+
+
+def _labels(records: Ragged, rows: Array) -> Ragged:
+    sizes = 4 * rows["label_count"]
+    label_bytes = np.repeat(records.offsets + rows["labels"] - starts(sizes), sizes) + np.arange(sizes.sum())
+    return Ragged.packed(records.data[label_bytes].view(np.float32), sizes[:, None] // 4)
 
 
 def _complaint(row: Row) -> ValueError:
@@ -124,29 +126,41 @@ def _complaint(row: Row) -> ValueError:
 
 
 @dataclass(frozen=True, eq=False)
-class RecordIOReader(StoredSource):
-    paths: tuple[str, ...] = field(repr=False)
-    index_paths: tuple[str, ...] | None = field(repr=False)
+class RecordIOReader(ShardReader):
+    patterns = ("*.rec", "*.rec.*", "*.recordio")
+    shares_index_file = True
 
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
         return Spec(np.dtype(np.uint8), 1), Spec(np.dtype(np.float32), 1)
 
-    def open(self) -> Records:
-        storage, paths = self.storage, find_shards(self.storage, self.paths, ("*.rec", "*.rec.*", "*.recordio"))
+    @property
+    def kind(self) -> object:
+        return "recordio", 3
+
+    def begins(self, head: bytes) -> bool:
+        return _FRAMING.begins(head)
+
+    def load_kernels(self) -> None:
         _join.load()
-        if self.index_paths is None:
-            indexes = file_indexes(storage, ("recordio", 3), paths, lambda path: _FRAMING.index(storage, path))
-            return Records(storage, paths, indexes)
-        sources = storage.each(lambda path: plain(storage, path, _FRAMING.begins), paths, paths)
-        index_paths = find_index_files(storage, self.index_paths, [len(paths), 1])
-        pairs = list(zip(index_paths, sources, strict=False))
-        offsets = storage.each(lambda pair: self._offsets(*pair), pairs, index_paths)
-        if len(offsets) < len(paths):  # one index counts through the files as if they were joined
-            firsts = starts(np.array([source.size for source in sources]))
-            pieces = np.split(offsets[0], np.searchsorted(offsets[0], firsts[1:]))
-            offsets = [piece - first for piece, first in zip(pieces, firsts, strict=True)]
-        listed = list(zip(offsets, sources, strict=True))
-        return Records(storage, paths, storage.each(lambda pair: _given_index(storage, *pair), listed, paths))
+
+    def index(self, path: str, source: Plain, index_path: str | None = None) -> Index:
+        if index_path is None:
+            return _FRAMING.index(self.storage, path, source)
+        return _given_index(self.storage, self._offsets(index_path, source), source)
+
+    def listed_indexes(self, paths: list[str], index_paths: list[str]) -> list[Index]:
+        if len(index_paths) == len(paths):
+            return super().listed_indexes(paths, index_paths)
+        # One index counts through the files as if they were joined.
+        storage = self.storage
+        sources = storage.each(lambda path: plain(storage, path, self.begins), paths, paths)
+        offsets, firsts = self._offsets(index_paths[0], sources[0]), starts(np.array([s.size for s in sources]))
+        pieces = np.split(offsets, np.searchsorted(offsets, firsts[1:]))
+        listed = [(piece - first, source) for piece, first, source in zip(pieces, firsts, sources, strict=True)]
+        return storage.each(lambda pair: _given_index(storage, *pair), listed, paths)
+
+    def dataset(self, paths: list[str], indexes: list[Index]) -> Records:
+        return Records(self.storage, paths, indexes)
 
     def _offsets(self, index_path: str, source: Plain) -> Array:
         offsets = np.sort(number_pairs(self.storage, index_path, "a record's key and offset", source.size)[:, 1])
@@ -162,7 +176,9 @@ def _given_index(storage: Storage, offsets: Array, source: Plain) -> Index:
 
 
 @operator(name="readers.mxnet", forwards=STORED_READER)
-def mxnet(*, path: Paths, index_path: Paths | None = None, **options: Any) -> tuple[DataNode, DataNode]:
+def mxnet(
+    *, path: Paths, index_path: Paths | None = None, shard_sizes: ShardSizes | None = None, **options: Any
+) -> tuple[DataNode, DataNode]:
     """Read MXNet RecordIO files, and give each record's image bytes and its one or more float32 labels.
 
     >>> fn.readers.mxnet(path=f"{data}/train-{{0..1}}.rec")
@@ -171,7 +187,10 @@ def mxnet(*, path: Paths, index_path: Paths | None = None, **options: Any) -> tu
         path: Files, folders, globs or brace patterns.
         index_path: Index files from `im2rec` or `rec2idx`: one for each file, or one for all of them end to end.
             Without them an index is made and cached.
+        shard_sizes: How many samples each file has, so that none is opened before it is needed: a list, or the JSON
+            files that `pipeflow index`, img2dataset, open_clip or wids wrote.
     """
     index_paths = None if index_path is None else path_list("index_path", index_path)
-    images, labels = emit_stored(RecordIOReader(path_list("path", path), index_paths), **options)
+    reader = RecordIOReader(path_list("path", path), index_paths, checked_sizes(shard_sizes))
+    images, labels = emit_stored(reader, **options)
     return images, labels

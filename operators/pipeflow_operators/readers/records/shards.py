@@ -1,12 +1,13 @@
 """What the record formats share: samples are byte ranges of a few large files."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from pipeflow.custom import Context
+from pipeflow.custom import Context, Ragged
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array
 from pipeflow_operators.readers.listing import text_lines
@@ -15,7 +16,6 @@ from pipeflow_operators.readers.records.spans import Spans
 from pipeflow_operators.readers.records.zeros import ZEROED, zeros_from
 from pipeflow_operators.storage import FileSet, Index, Storage, StoredDataset, display
 
-_INDEX_SUFFIXES = (".idx", ".index", ".json", ".txt", ".lst", ".pbtxt")
 _TWO_NUMBERS = re.compile(r"([0-9]{1,18})\s+([0-9]{1,18})")
 
 
@@ -62,17 +62,8 @@ def cut_short(end: int, file_size: int) -> str:
     return f"the file is cut short: the sample would end at byte {end:,}, but there are only {file_size:,}"
 
 
-def find_shards(storage: Storage, paths: Sequence[str], patterns: Sequence[str] = ("*",)) -> list[str]:
-    """The data files. Index files and notes that a glob or a folder brings along are left out."""
-    found = storage.expand(paths, patterns)
-    return [path for path in found if not display(path).lower().endswith(_INDEX_SUFFIXES)] or found
-
-
-def find_index_files(storage: Storage, paths: Sequence[str], counts: Sequence[int]) -> list[str]:
-    found = storage.expand(paths, ("*.idx", "*.index"))
-    if len(found) not in counts:
-        raise DatasetError(f"there are {counts[0]} data files but {len(found)} index files. Give one each, or none")
-    return found
+def no_samples(paths: Sequence[str]) -> DatasetError:
+    return DatasetError(f"there are no samples in {display(paths[0])}{' or the others' * (len(paths) > 1)}")
 
 
 def number_pairs(storage: Storage, path: str, meaning: str, data_size: int) -> Array:
@@ -88,23 +79,29 @@ def number_pairs(storage: Storage, path: str, meaning: str, data_size: int) -> A
 
 
 class Shards(StoredDataset):
+    """Shards that are all indexed. A format gives `read`, which also serves those that are opened on first use."""
+
     def __init__(self, storage: Storage, paths: Sequence[str], indexes: Sequence[Index]) -> None:
         plain = [unpacked(storage, p) if index["packed"] else p for p, index in zip(paths, indexes, strict=True)]
         super().__init__(FileSet(storage, plain))
         self._as_given = FileSet(storage, paths)
         self._firsts = np.cumsum([0, *(len(index["starts"]) for index in indexes)])
-        self._damage = {
+        self.damage = {
             first + row: reason.decode()
             for first, index in zip(self._firsts.tolist(), indexes, strict=False)
             for row, reason in zip(index["damaged"].tolist(), index["reasons"].tolist(), strict=True)
         }
         if not len(self):
-            raise DatasetError(f"there are no samples in {display(paths[0])}{' or the others' * (len(paths) > 1)}")
+            raise no_samples(paths)
         columns = (np.concatenate([index[key] for index in indexes]) for key in ("starts", "sizes"))
         self.spans = Spans(*(table.reshape(len(self), -1) for table in columns))
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
+
+    @property
+    def shard_sizes(self) -> Array:
+        return np.diff(self._firsts)
 
     def shard_of(self, indices: Array | int) -> Any:
         return np.searchsorted(self._firsts, indices, "right") - 1
@@ -128,13 +125,20 @@ class Shards(StoredDataset):
         return self._as_given.identity() + self._firsts.tobytes()
 
     def ranges(self, indices: Array) -> tuple[Array, ...]:
-        starts, sizes = self.spans[indices]
-        return np.repeat(self.shard_of(indices), starts.shape[1]), starts.ravel(), sizes.ravel()
+        return self.ranges_of(self.shard_of(indices), *self.spans[indices])
 
-    def refuse_damaged(self, ctx: Context, indices: Array) -> None:
-        """Fail the samples that indexing found to be unreadable, and start the fetch again without them."""
-        if self._damage:
+    def ranges_of(self, shards: Array, starts: Array, sizes: Array) -> tuple[Array, ...]:
+        """What `read` asks its files for."""
+        return np.repeat(shards, starts.shape[1]), starts.ravel(), sizes.ravel()
+
+    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
+        if self.damage:  # the fetch starts again without the samples that indexing found to be unreadable
             ctx.fail_all(
-                {row: ValueError(self._damage[i]) for row, i in enumerate(indices.tolist()) if i in self._damage}
+                {row: ValueError(self.damage[i]) for row, i in enumerate(indices.tolist()) if i in self.damage}
             )
             ctx.stop_at_failures()
+        return self.read(ctx, self.files, self.shard_of(indices), *self.spans[indices])
+
+    @abstractmethod
+    def read(self, ctx: Context, files: FileSet, shards: Array, starts: Array, sizes: Array) -> tuple[Ragged, ...]:
+        """The outputs of the samples whose components are at these places in any files of this format."""

@@ -18,6 +18,7 @@ _LONG_FIELDS = {b"L": b"path", b"K": b"linkpath"}
 _PAX, _PAX_FIELD = b"xX", re.compile(rb"(\d{1,9}) ([^=]*)=")
 _MAX_EXTENSION = 1 << 20
 _MARKER, _RECORD = 2 * BLOCK, 20 * BLOCK  # an archive ends with this many zeros, and is padded to a multiple of this
+LONGEST_END = _MARKER + _RECORD  # an ordinary end has fewer zeros
 _LARGE_RECORDS = [1 << power for power in range(15, 23)]  # as `tar -b` is used
 
 
@@ -54,7 +55,7 @@ def members(file: BinaryIO, size: int) -> list[Member]:
             continue
         is_sound = is_header(header)
         if zeros and not lost:
-            is_end = is_sound and (zeros <= _MARKER or (zeros < _MARKER + _RECORD and not (position - began) % _RECORD))
+            is_end = is_sound and (zeros <= _MARKER or (zeros < LONGEST_END and not (position - began) % _RECORD))
             if not is_end:
                 _account_for_zeros(file, found, position - zeros, zeros, position - began if is_sound else None)
             began = position
@@ -88,7 +89,7 @@ def members(file: BinaryIO, size: int) -> list[Member]:
         position = start + -(-length // BLOCK) * BLOCK
     if not zeros:
         found.append(Member("", size, 0, "the file is cut short after a member's long header" if extended else None))
-    elif zeros >= _MARKER + _RECORD and not lost:
+    elif zeros >= LONGEST_END and not lost:
         _account_for_zeros(file, found, size - zeros, zeros, size - began)
     return found
 

@@ -10,16 +10,19 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from pipeflow.errors import DatasetError
+from pipeflow.types import Array
 from pipeflow_operators.readers.listing import text_lines
 from pipeflow_operators.readers.records import tar
-from pipeflow_operators.readers.records.compressed import Plain, plain
+from pipeflow_operators.readers.records.compressed import Plain
+from pipeflow_operators.readers.records.regular_tar import Members, regular_members
 from pipeflow_operators.readers.records.shards import cut_short, narrowed, shard_index
 from pipeflow_operators.readers.records.zeros import ZEROED, zeros_from
-from pipeflow_operators.storage import Index, Storage, display
+from pipeflow_operators.storage import Index, Storage, display, is_url
 
 Missing: TypeAlias = Literal["empty", "skip", "error"]
 
 _REMOTE_READ = 8 << 20
+_WORTH_COMPILING = 4 << 20  # bytes of a shard
 _INDEX_TITLE = re.compile(r"v1\.([12])\s+([0-9]{1,18})")
 
 
@@ -39,14 +42,17 @@ class Components:
     case_sensitive: bool
     missing: Missing
 
-    def index(self, storage: Storage, path: str, index_path: str | None = None) -> Index:
-        source = plain(storage, path, tar.is_header)
+    def index(self, storage: Storage, path: str, source: Plain, index_path: str | None = None) -> Index:
         if index_path is not None:
             samples = list(_listed(storage.read_bytes(index_path), display(index_path), source.size))
             with storage.open(source.path, 1) as file:
                 _fail_zeroed(samples, zeros_from(file, source.size), source.size)
             return self._table(samples, source)
         with storage.open(source.path, _REMOTE_READ) as file:
+            if source.size >= _WORTH_COMPILING and not source.damage and not is_url(source.path):
+                members = regular_members(file, source.size)
+                if members and (index := self._regular_table(members, source)):
+                    return index
             found = tar.members(file, source.size)
         is_foreign = found and found[0].damage not in (None, ZEROED) and not any(member.name for member in found)
         if is_foreign and source.size and not source.damage:
@@ -57,6 +63,29 @@ class Components:
         gaps = (n for n, member in enumerate(found) if not member.name)
         doubt = next((found[n].start for n in gaps if not any(m.damage for m in found[max(0, n - 1) : n + 2])), -1)
         return self._table(self._group(found), source, doubt)
+
+    def _regular_table(self, members: Members, source: Plain) -> Index | None:
+        """What `_group` and `_table` give, if each sample's members are neighbours and it has every output."""
+        begins = np.append(True, members.keys[1:] != members.keys[:-1])[: len(members.keys)]
+        keys, owners = members.keys[begins].tolist(), begins.cumsum() - 1
+        kinds, spelt = np.unique(members.extensions, return_inverse=True)
+        if not 0 < len(keys) == len(set(keys)) or len(np.unique(owners * len(kinds) + spelt)) < len(spelt):
+            return None
+        spellings = list(map(os.fsdecode, kinds.tolist()))
+        chosen = np.empty((len(keys), len(self.extensions)), np.int64)
+        for n, wanted in enumerate(self.extensions):
+            fits = np.array([(name if self.case_sensitive else name.lower()) in wanted for name in spellings])
+            candidates = np.flatnonzero(fits[spelt])
+            if len(firsts := candidates[np.diff(owners[candidates], prepend=-1) > 0]) < len(keys):
+                return None
+            chosen[:, n] = firsts
+        return {
+            **self._table([], source),
+            **shard_index(members.starts[chosen], members.sizes[chosen], {}, source.packed),
+            **_names(keys, spellings, spelt[chosen]),
+            "found": np.ones(len(self.extensions), bool),
+            "extensions": np.array(spellings[:20], np.str_),
+        }
 
     def _choose(self, sample: _Sample) -> list[str | None]:
         """The extension of each output's member."""
@@ -132,10 +161,7 @@ class Components:
                 spelt.append(spellings.setdefault(name or "", len(spellings)))
         starts, sizes = np.array(ranges, np.int64).reshape(len(keys), len(self.extensions), 2).transpose(2, 0, 1)
         return shard_index(starts, sizes, damage, source.packed) | {
-            "keys": np.frombuffer(b"".join(keys), np.uint8),
-            "key_ends": narrowed(np.cumsum([len(key) for key in keys])),
-            "spellings": np.array(list(spellings), np.str_),
-            "spelt": np.array(spelt, np.min_scalar_type(len(spellings))).reshape(starts.shape),
+            **_names(keys, list(spellings), np.reshape(spelt, starts.shape)),
             "missed": np.array(list(missed)[:20], np.str_),
             "misses": np.array(missed.total()),
             "doubt": np.array(doubt),
@@ -143,6 +169,16 @@ class Components:
             "found": np.array(complete),
             "extensions": np.array(sorted(seen), np.str_),
         }
+
+
+def _names(keys: list[bytes], spellings: list[str], spelt: Array) -> Index:
+    """Each sample's key, and which extension each of its outputs has."""
+    return {
+        "keys": np.frombuffer(b"".join(keys), np.uint8),
+        "key_ends": narrowed(np.cumsum(list(map(len, keys)))),
+        "spellings": np.array(spellings, np.str_),
+        "spelt": spelt.astype(np.min_scalar_type(len(spellings))),
+    }
 
 
 def _fail_zeroed(samples: list[_Sample], zeros: int, file_size: int) -> None:

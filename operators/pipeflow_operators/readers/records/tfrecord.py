@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,24 +11,23 @@ from pipeflow.custom import Context, DataNode, Ragged, Row, Spec, helper, operat
 from pipeflow.custom.kernels import Task, array_at, array_of, compiled, task
 from pipeflow.types import Array
 from pipeflow_operators.readers.records import example
-from pipeflow_operators.readers.records.compressed import plain
+from pipeflow_operators.readers.records.compressed import Plain
 from pipeflow_operators.readers.records.crc32c import crc32c
 from pipeflow_operators.readers.records.features import Feature
 from pipeflow_operators.readers.records.framing import Framing, little_endian
+from pipeflow_operators.readers.records.reader import ShardReader
 from pipeflow_operators.readers.records.shards import (
     Shards,
-    find_index_files,
-    find_shards,
     listed_index,
     number_pairs,
 )
+from pipeflow_operators.readers.records.sizes import ShardSizes, checked_sizes
 from pipeflow_operators.storage import (
     STORED_READER,
+    FileSet,
     Index,
     Paths,
-    StoredSource,
     emit_stored,
-    file_indexes,
     path_list,
 )
 
@@ -91,28 +90,32 @@ _FRAMING = Framing("TFRecord", _HEADER, _frame)
 
 
 @dataclass(frozen=True, eq=False)
-class TFRecordReader(StoredSource):
-    paths: tuple[str, ...] = field(repr=False)
-    index_paths: tuple[str, ...] | None = field(repr=False)
+class TFRecordReader(ShardReader):
     features: Mapping[str, Feature]
     verify: bool
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return tuple(Spec(feature.dtype, feature.ndim) for feature in self.features.values())
 
-    def open(self) -> "Examples":
-        storage, paths = self.storage, find_shards(self.storage, self.paths)
-        if self.index_paths is None:
-            indexes = file_indexes(storage, ("tfrecord", 2), paths, lambda path: _FRAMING.index(storage, path))
-        else:
-            pairs = list(zip(paths, find_index_files(storage, self.index_paths, [len(paths)]), strict=True))
-            indexes = storage.each(lambda pair: self._given_index(*pair), pairs, paths)
-        return Examples(self, paths, indexes)
+    @property
+    def kind(self) -> object:
+        return "tfrecord", 2
 
-    def _given_index(self, path: str, index_path: str) -> Index:
-        source = plain(self.storage, path, _FRAMING.begins)
+    def begins(self, head: bytes) -> bool:
+        return _FRAMING.begins(head)
+
+    def load_kernels(self) -> None:
+        _check.load()
+        example.prepare()
+
+    def index(self, path: str, source: Plain, index_path: str | None = None) -> Index:
+        if index_path is None:
+            return _FRAMING.index(self.storage, path, source)
         starts, sizes = number_pairs(self.storage, index_path, "a record's offset and size", source.size).T
         return listed_index(self.storage, source, starts, sizes)
+
+    def dataset(self, paths: list[str], indexes: list[Index]) -> "Examples":
+        return Examples(self, paths, indexes)
 
 
 class Examples(Shards):
@@ -120,11 +123,8 @@ class Examples(Shards):
         super().__init__(reader.storage, paths, indexes)
         self._features, self._verify = reader.features, reader.verify
         self._limit = int(reader.storage.max_file_bytes)
-        _check.load()
-        example.prepare()
 
-    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
-        self.refuse_damaged(ctx, indices)
+    def read(self, ctx: Context, files: FileSet, shards: Array, starts: Array, sizes: Array) -> tuple[Ragged, ...]:
         extractions: list[example.Extraction] = []
 
         def parsing(records: Ragged) -> list[Task]:
@@ -134,7 +134,7 @@ class Examples(Shards):
             extractions.extend(example.Extraction(*item, messages) for item in self._features.items())
             return [Task(_check, rows, lambda i: _complaint(rows[i])), *(each.task for each in extractions)]
 
-        self.files.read(ctx, *self.ranges(indices), then=parsing)
+        files.read(ctx, *self.ranges_of(shards, starts, sizes), then=parsing)
         outputs, unfilled = zip(*(each.allocate(ctx, self._limit) for each in extractions), strict=True)
         if any(unfilled):
             ctx.run(*(each.task for each, todo in zip(extractions, unfilled, strict=True) if todo), light=True)
@@ -153,6 +153,7 @@ def tfrecord(
     path: Paths,
     features: Mapping[str, Feature],
     index_path: Paths | None = None,
+    shard_sizes: ShardSizes | None = None,
     verify_checksums: bool = True,
     **options: Any,
 ) -> dict[str, DataNode]:
@@ -164,6 +165,8 @@ def tfrecord(
         path: Files, folders, globs or brace patterns.
         features: A `pipeflow.tfrecord.FixedLenFeature` or `VarLenFeature` for each name.
         index_path: Index files from DALI's `tfrecord2idx`, one for each file. Without them an index is made and cached.
+        shard_sizes: How many samples each file has, so that none is opened before it is needed: a list, or the JSON
+            files that `pipeflow index`, img2dataset, open_clip or wids wrote.
         verify_checksums: Whether a record with a wrong checksum fails.
     """  # noqa: E501 (an example is one line)
     if (
@@ -173,5 +176,6 @@ def tfrecord(
     ):
         raise TypeError("features must be a dict from names to pipeflow.tfrecord's FixedLenFeature or VarLenFeature")
     index_paths = None if index_path is None else path_list("index_path", index_path)
-    reader = TFRecordReader(path_list("path", path), index_paths, dict(features), bool(verify_checksums))
+    sizes = checked_sizes(shard_sizes)
+    reader = TFRecordReader(path_list("path", path), index_paths, sizes, dict(features), bool(verify_checksums))
     return dict(zip(features, emit_stored(reader, **options), strict=True))

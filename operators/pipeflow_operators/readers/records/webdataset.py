@@ -1,9 +1,8 @@
 """WebDataset: tar files in which the members that share a name, up to its first dot, make a sample."""
 
 import os
-import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -11,22 +10,24 @@ import numpy as np
 from pipeflow.custom import Context, DataNode, Ragged, Spec, operator
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array, DataType, as_dtype
-from pipeflow_operators.readers.records.shards import Shards, find_index_files, find_shards
+from pipeflow_operators.readers.records import tar
+from pipeflow_operators.readers.records.compressed import Plain
+from pipeflow_operators.readers.records.reader import ShardReader
+from pipeflow_operators.readers.records.shards import Shards
+from pipeflow_operators.readers.records.sizes import ShardSizes, checked_sizes
 from pipeflow_operators.readers.records.spans import Column
 from pipeflow_operators.readers.records.tar_index import Components, Missing
 from pipeflow_operators.storage import (
     STORED_READER,
+    FileSet,
     Index,
     Paths,
     Storage,
-    StoredSource,
     display,
     emit_stored,
-    file_indexes,
     path_list,
 )
 
-_ARCHIVES = ("*.tar", "*.tar.*", "*.tgz", "*.tbz2", "*.txz")
 _SLACK = 8192  # bytes per sample that are cheaper to read than to step over
 
 
@@ -59,21 +60,19 @@ class Archives(Shards):
         """Without the components, so that a run can resume with other outputs."""
         return self.layout() + b"".join(keys.tobytes() for keys, _ in self._keys)
 
-    def ranges(self, indices: Array) -> tuple[Array, ...]:
-        return (self.shard_of(indices), *_whole(*self.spans[indices])) if self._at_once else super().ranges(indices)
+    def ranges_of(self, shards: Array, starts: Array, sizes: Array) -> tuple[Array, ...]:
+        return (shards, *_whole(starts, sizes)) if self._at_once else super().ranges_of(shards, starts, sizes)
 
-    def fetch(self, ctx: Context, indices: Array) -> tuple[Ragged, ...]:
-        self.refuse_damaged(ctx, indices)
-        shards, (starts, sizes) = self.shard_of(indices), self.spans[indices]
+    def read(self, ctx: Context, files: FileSet, shards: Array, starts: Array, sizes: Array) -> tuple[Ragged, ...]:
         if self._at_once:
             firsts, lengths = _whole(starts, sizes)
-            spans = self.files.read(ctx, shards, firsts, lengths)
+            spans = files.read(ctx, shards, firsts, lengths)
             offsets = spans.offsets[:, None] + np.where(sizes > 0, starts - firsts[:, None], 0)
             return tuple(Ragged(spans.data, sizes[:, [n]], offsets[:, n].copy()) for n in range(len(self._dtypes)))
         items = np.array([dtype.itemsize for dtype in self._dtypes])
         kinds = ", ".join(map(str, self._dtypes))
         ctx.require(sizes % items == 0, lambda i: f"{sizes[i].tolist()} bytes do not divide into values of {kinds}")
-        columns = (self.files.read(ctx, shards, starts[:, n], sizes[:, n]) for n in range(len(items)))
+        columns = (files.read(ctx, shards, starts[:, n], sizes[:, n]) for n in range(len(items)))
         return tuple(
             Ragged.packed(c.data.view(d), c.shapes // d.itemsize) for c, d in zip(columns, self._dtypes, strict=True)
         )
@@ -87,28 +86,39 @@ def _whole(starts: Array, sizes: Array) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True, eq=False)
-class WebDatasetReader(StoredSource):
-    paths: tuple[str, ...] = field(repr=False)
-    index_paths: tuple[str, ...] | None = field(repr=False)
+class WebDatasetReader(ShardReader):
+    patterns = ("*.tar", "*.tar.*", "*.tgz", "*.tbz2", "*.txz")
+
     components: Components
     dtypes: tuple[np.dtype[Any], ...]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return tuple(Spec(dtype, 1) for dtype in self.dtypes)
 
-    def open(self) -> Archives:
-        storage, components, paths = self.storage, self.components, find_shards(self.storage, self.paths, _ARCHIVES)
-        if self.index_paths is None:
-            indexes = file_indexes(storage, ("tar", 3, components), paths, lambda path: components.index(storage, path))
-        else:
-            pairs = list(zip(paths, find_index_files(storage, self.index_paths, [len(paths)]), strict=True))
-            indexes = storage.each(lambda pair: components.index(storage, *pair), pairs, paths)
-        _report_absent(components, paths, indexes)
-        _report_gaps(paths, indexes)
-        return Archives(storage, paths, indexes, self.dtypes)
+    @property
+    def kind(self) -> object:
+        return "tar", 3, self.components
+
+    @property
+    def uncounted(self) -> str:
+        return ', not counting those that missing_component_behavior="skip" leaves out' * (
+            self.components.missing == "skip"
+        )
+
+    def begins(self, head: bytes) -> bool:
+        return tar.is_header(head)
+
+    def index(self, path: str, source: Plain, index_path: str | None = None) -> Index:
+        return self.components.index(self.storage, path, source, index_path)
+
+    def oddities(self, paths: list[str], indexes: list[Index]) -> list[str]:
+        return [*_absent(self.components, paths, indexes), *_gaps(paths, indexes)]
+
+    def dataset(self, paths: list[str], indexes: list[Index]) -> Archives:
+        return Archives(self.storage, paths, indexes, self.dtypes)
 
 
-def _report_absent(components: Components, paths: list[str], indexes: list[Index]) -> None:
+def _absent(components: Components, paths: list[str], indexes: list[Index]) -> list[str]:
     held = sorted({name for index in indexes for name in index["extensions"].tolist()})
     found, messages = np.any([index["found"] for index in indexes], axis=0), []
     if held and not found.all():
@@ -127,13 +137,12 @@ def _report_absent(components: Components, paths: list[str], indexes: list[Index
             f"{misses:,} member{'s are' if misses > 1 else ' is'} left out, first in {display(first)}, "
             f"since ext does not name {', '.join(missed[:20])}. {remedy}"
         )
-    if held and not found.any():
+    if held and len(found) and not found.any():
         raise DatasetError("; ".join(messages))
-    for message in messages:
-        warnings.warn(message, stacklevel=1)
+    return messages
 
 
-def _report_gaps(paths: list[str], indexes: list[Index]) -> None:
+def _gaps(paths: list[str], indexes: list[Index]) -> Iterator[str]:
     if doubted := [(path, index) for path, index in zip(paths, indexes, strict=True) if index["doubt"] >= 0]:
         path, index = doubted[0]
         cause = (
@@ -142,7 +151,7 @@ def _report_gaps(paths: list[str], indexes: list[Index]) -> None:
             else f"has zeros in place of a header at byte {int(index['doubt']):,}, as if cut short in downloading"
         )
         others = f" (and from {len(doubted) - 1:,} more files)" * (len(doubted) > 1)
-        warnings.warn(f"{display(path)} {cause}, so samples may be missing{others}", stacklevel=1)
+        yield f"{display(path)} {cause}, so samples may be missing{others}"
 
 
 @operator(name="readers.webdataset", forwards=STORED_READER)
@@ -151,6 +160,7 @@ def webdataset(
     paths: Paths,
     ext: str | Sequence[str],
     index_paths: Paths | None = None,
+    shard_sizes: ShardSizes | None = None,
     dtypes: DataType | Sequence[DataType] | None = None,
     missing_component_behavior: str = "",
     case_sensitive_extensions: bool = True,
@@ -165,6 +175,8 @@ def webdataset(
         ext: For each output, what follows the first dot of its member's name. Semicolons separate alternatives, of
             which the first in the archive is taken.
         index_paths: Index files from DALI's `wds2idx`, one for each tar. Without them an index is made and cached.
+        shard_sizes: How many samples each file has, so that none is opened before it is needed: a list, or the JSON
+            files that `pipeflow index`, img2dataset, open_clip or wids wrote.
         dtypes: For each output, the type that its bytes are taken as. By default uint8.
         missing_component_behavior: For a sample without one of the outputs: "empty" (the default) gives no bytes,
             "skip" leaves it out of the data set, and "error" fails it.
@@ -181,6 +193,7 @@ def webdataset(
     reader = WebDatasetReader(
         path_list("paths", paths),
         None if index_paths is None else path_list("index_paths", index_paths),
+        checked_sizes(shard_sizes),
         Components(extensions, bool(case_sensitive_extensions), cast(Missing, missing)),
         tuple(map(as_dtype, listed)),
     )
