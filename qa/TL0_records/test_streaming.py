@@ -7,9 +7,10 @@ import warnings
 from collections import Counter
 
 import fsspec
+import numpy as np
 import pytest
 
-from pipeflow import Loader, SampleError, SampleWarning, fn
+from pipeflow import Loader, SampleError, SampleWarning, fn, scan
 from pipeflow.errors import DataWarning
 from pipeflow.samplers import ShardShuffle
 from qa.support.files import write_tree
@@ -234,3 +235,16 @@ def test_limits(server):
         samples_of(batches)
     with loader(server.url, copy_bytes=0) as batches:  # nothing is fetched ahead, but what is needed is
         assert sorted(epoch(batches)) == ALL
+
+
+def test_a_scan_sees_a_rewritten_shard(server, tmp_path):
+    def lengths():
+        def reader():
+            options = {"ext": "txt", "shard_sizes": [SIZE] * 2, "sampler": ShardShuffle(1)}
+            return fn.shapes(fn.readers.webdataset(paths=f"{server.url}/{{0..1}}.tar", **options))
+
+        return np.ravel(scan(pipeline(reader))).tolist()
+
+    assert lengths() == [len(f"{shard} {n}") for shard in (0, 1) for n in range(SIZE)]
+    write_tree(tmp_path, {"1.tar": archive(100)})
+    assert lengths() == [len(f"{shard} {n}") for shard in (0, 100) for n in range(SIZE)]

@@ -17,6 +17,7 @@ from pipeflow_operators.storage import Index, StoredSource, display, file_indexe
 from pipeflow_operators.storage.spool import Spool
 
 _INDEX_SUFFIXES = (".idx", ".index", ".json", ".txt", ".lst", ".pbtxt")
+_IN_TURN = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +60,12 @@ class ShardReader(StoredSource):
 
     @property
     def window(self) -> int:
-        """How many shards the sampler goes through at a time, or 0 if it does not go by shards."""
-        return int(getattr(self.reader_options.sampler, "shards_at_once", 0))
+        """How many shards are gone through at a time, or 0 if samples are to be read one by one."""
+        options = self.reader_options
+        if options.sampler:
+            return options.sampler.shards_at_once
+        reads_all_in_turn = not options.shuffle and options.num_shards == 1  # as a scan does
+        return _IN_TURN if reads_all_in_turn and self.shard_sizes and not self.storage.cache_bytes else 0
 
     def open(self) -> Dataset:
         self.load_kernels()

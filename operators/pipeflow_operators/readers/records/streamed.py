@@ -68,7 +68,8 @@ class StreamedShards(Dataset):
     def __init__(self, reader: "ShardReader", paths: list[str], sizes: Array, index_paths: list[str]) -> None:
         if not sizes.any():
             raise no_samples(paths)
-        self._reader, self._storage, self._index_paths = reader, reader.storage, index_paths
+        self._reader, self._storage = reader, reader.storage
+        self._index_files = FileSet(reader.storage, index_paths)  # a scan watches the files of a FileSet
         self._files, self._sizes = FileSet(reader.storage, paths), sizes
         self._firsts = np.concatenate([[0], sizes.cumsum()])
         self._processes: dict[int, _Process] = {}
@@ -162,7 +163,7 @@ class StreamedShards(Dataset):
 
     def _index(self, shard: int, source: Plain | None) -> Index:
         reader, path = self._reader, self._files.path(shard)
-        index_path = self._index_paths[shard] if self._index_paths else None
+        index_path = self._index_files.path(shard) if len(self._index_files) else None
 
         def build() -> Index:
             return reader.index(path, source or plain(self._storage, path, reader.begins), index_path)
