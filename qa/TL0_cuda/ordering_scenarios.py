@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeflow import fn, pipeline_def
 from qa.support.conformance import picture
+from qa.support.emulator.arrays import DeviceArray
 from qa.support.emulator.device import EmulatedDevice
 from qa.support.emulator.nvjpeg import emulating
 from qa.support.gpu_checks import encode
@@ -54,9 +55,30 @@ def read_a_download(device, batch):
     return array.copy()
 
 
+def read_a_copy_to_an_address(device, batch):
+    KEPT.append(target := np.zeros(batch.as_tensor().shape(), np.uint8))
+    batch.copy_to_external(target.ctypes.data, cuda_stream=CONSUMER)
+    return target.copy()
+
+
+class Target(DeviceArray):
+    """A framework's tensor, which is written only when its stream gets that far."""
+
+    def __dlpack__(self, *, stream=None):
+        return self
+
+    def __setitem__(self, key, values):
+        self.device.enqueue(self.device.current_stream, lambda: self.host.__setitem__(key, values.host))
+
+
+def read_a_copy_to_a_tensor(device, batch):
+    return batch.copy_to(Target(device, np.zeros(batch.as_tensor().shape(), np.uint8))).host.copy()
+
+
 KEPT = []  # a copy that was not waited for lands later
 SCENARIOS = [
     *(("plain", read) for read in (read_on_a_stream, read_unordered, read_by_address, read_a_download)),
+    *(("plain", read) for read in (read_a_copy_to_an_address, read_a_copy_to_a_tensor)),
     ("download", read_a_download),
     ("engine twice", read_on_a_stream),
     ("workers twice", read_on_a_stream),
