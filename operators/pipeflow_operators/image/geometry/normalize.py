@@ -17,6 +17,7 @@ from pipeflow.custom import (
     PerSample,
     Pointwise,
     Spec,
+    calling,
     emit,
     fits_float32,
     image_layout,
@@ -91,10 +92,9 @@ def crop_mirror_normalize(
     if len(set(counts) - {1}) > 1:
         raise ValueError(f"mean has {counts[0]} values, but std has {counts[1]}")
     if images.spec.dtype == np.uint8 and _are_fractions(mean, std):
-        warnings.warn(
+        _warn_at_call(
             f"crop_mirror_normalize has mean={mean} and std={std}, which suit pixels from 0 to 1, but its input is "
-            "uint8, from 0 to 255. Multiply both by 255",
-            stacklevel=4,
+            "uint8, from 0 to 255. Multiply both by 255"
         )
     images = emit(Normalize(as_dtype(dtype)), images, mean=mean, std=std, scale=scale, shift=shift, device=device)
     if crops(window):
@@ -108,9 +108,16 @@ def crop_mirror_normalize(
     return emit(Arrangement(layout, pad_output), images, name=name)
 
 
+def _warn_at_call(message: str) -> None:
+    """The user's line may have left the stack, since a call can wait for `build`."""
+    with calling("crop_mirror_normalize") as origin:
+        file, _, line = origin.location.rpartition(":")
+    warnings.warn_explicit(message, UserWarning, file, int(line))
+
+
 def _are_fractions(mean: Any, std: Any) -> bool:
     """Whether these are statistics such as torchvision's `Normalize` takes."""
     if isinstance(mean, DataNode) or isinstance(std, DataNode):
         return False
     means, stds = np.asarray(mean), np.asarray(std)
-    return bool(((means > 0) & (means < 1)).all() and ((stds > 0) & (stds <= 1)).all())
+    return bool(means.size and ((means > 0) & (means < 1)).all() and ((stds > 0) & (stds <= 1)).all())
