@@ -18,13 +18,15 @@ from pipeflow.errors import DatasetError
 from pipeflow.native.jit import array_of, compiled
 from pipeflow.runtime.source import Dataset
 from pipeflow.sampling.order import USUAL, Draws, Listing, Ordering, Packing, listing_of
+from pipeflow.sampling.repeated import RepeatedAugmentation
 from pipeflow.sampling.shards import ShuffledShards
 from pipeflow.sampling.tables import equal_runs, narrowed, stable_order, tabulated
 
 __all__ = [
     *("BlockShuffle", "Buckets", "ClassBalanced", "ContiguousShards", "Distributed"),
     *("Draws", "Indices", "Ordering", "Weighted"),
-    *("Budget", "Packed", "RepeatedAugmentation", "ShardShuffle"),
+    *("Budget", "Packed", "ShardShuffle"),
+    "RepeatedAugmentation",
 ]
 
 _POSITIONS_AT_ONCE = 1 << 12

@@ -24,7 +24,7 @@ def test_views_are_grey_flipped_and_solarised_as_often_as_the_paper_says(tmp_pat
         assert n > 1 or abs((view.max(axis=(1, 2, 3)) < 128).mean() - 0.2 * n) < 0.07
 
 
-def test_the_script_and_the_recipe_run(tmp_path, capsys):
+def test_dino_views_and_its_recipe_run(tmp_path, capsys):
     root = load("sample_data").make("images") / "val"
     assert "[224, 224, 96, 96," in call("dino_views", root, "--draw", tmp_path / "views.png", capsys=capsys)
     assert Image.open(tmp_path / "views.png").width == 2 * 224 + 8 * 96
