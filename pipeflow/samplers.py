@@ -383,6 +383,9 @@ class Packed(_Filling):
         _keep_count(self, "capacity", required=True)
         if self.capacity >= 1 << 31:
             raise ValueError(f"capacity must be below 2**31, not {self.capacity}")
+        if (lengths := np.asarray(self.lengths)).dtype.kind == "f" and np.isfinite(lengths).all():
+            whole = lengths.astype(np.int64)  # a table's column of counts often has floats
+            object.__setattr__(self, "lengths", whole if (whole == lengths).all() else lengths)
         self._check("iu", np.int64, "capacity")
 
     @property
@@ -458,6 +461,7 @@ def _keep_array(sampler: Ordering, name: str, kinds: str, dtype: Any) -> Array:
     """Make a field an array of its own, so that what the caller changes later cannot change the order."""
     array = np.asarray(getattr(sampler, name))
     array = np.asarray(array.tolist()) if array.dtype == object else array  # as a table's column of strings is
+    array = array[:, 0] if array.shape[1:] == (1,) else array  # as `scan` gives shapes and labels
     if array.ndim != 1 or not array.size or array.dtype.kind not in kinds:
         what = "numbers" if "f" in kinds else "integers"
         raise ValueError(f"{name} must be a flat list of one or more {what}, not {array.dtype} of shape {array.shape}")

@@ -2,7 +2,7 @@
 
 import math
 import operator as builtin
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,13 +34,15 @@ def interleave(sources: Any, /, *, weights: Sequence[float] | None = None, num_s
     if not isinstance(sources, list | tuple) or not sources:
         raise TypeError(f"sources must be a list of one or more nodes, tuples or dicts, not {sources!r}")
     if weights is not None:
+        if isinstance(weights, Mapping) or np.ndim(weights) != 1:
+            raise TypeError(f"weights must be a list with a number for each source, not {weights!r}")
         if len(weights) != len(sources):
             raise ValueError(f"there are {len(sources)} sources, but {len(weights)} weights")
         if not (all(math.isfinite(weight) and weight >= 0 for weight in weights) and any(weights)):
             raise ValueError("weights must be finite and not negative, and one must be positive")
     if num_samples is not None and builtin.index(num_samples) < 1:
         raise ValueError(f"num_samples must be a positive integer, not {num_samples}")
-    readers = []
+    readers, taken = [], set[Node]()
     for number, source in enumerate(sources):
         nodes = _ancestors(source)
         if any(isinstance(node.operator, Interleave) for node in nodes):
@@ -49,6 +51,9 @@ def interleave(sources: Any, /, *, weights: Sequence[float] | None = None, num_s
             raise ValueError(f"source {number} is an external source. For data from Python, use fn.readers.dataset")
         if not (own := [node for node in nodes if isinstance(node.operator, Source)]):
             raise ValueError(f"source {number} must come from a reader")
+        if shared := [node for node in own if node in taken]:
+            raise ValueError(f"each source needs its own reader, but two use {shared[0].origin}")
+        taken.update(own)
         readers.append(DataNode(own[0]))
     shares = None if weights is None else tuple(map(float, weights))
     return _Sources(Interleave(shares, num_samples and builtin.index(num_samples)), readers).merge(sources)

@@ -38,6 +38,11 @@ class BatchInfo:
     def padding(self) -> int:
         return len(self.indices) - self.valid
 
+    @property
+    def valid_rows(self) -> int:
+        """Like `valid`, for the outputs of `fn.pack`: how many of their rows come before any that are padding."""
+        return int(self.rows[self.valid - 1]) + 1 if self.rows is not None and self.valid else self.valid
+
     @cached_property
     def sources(self) -> list[str]:
         """Each sample's name, such as its file's path."""

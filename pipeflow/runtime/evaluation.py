@@ -1,6 +1,6 @@
 """How one set of samples goes through a built graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -53,7 +53,7 @@ class _Value(NamedTuple):
 def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Resources) -> Result:
     """Run every node on the samples of its branch. No operator sees a sample again once it has failed.
 
-    A packed row counts as its first sample.
+    A packed row counts as its first sample. If it fails, all of its samples do, since any may be the cause.
     """
     result, alive = Result(np.arange(len(samples))), np.ones(len(samples), bool)
     values: dict[Slot, _Value] = {}
@@ -64,7 +64,8 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
         while outputs is None:
             rows = result.rows if node.guard is None else values[node.guard.slot].rows
             rows = rows if len(result.rows) == len(samples) else rows[alive[rows]]
-            if (scope := program.scopes.get(node)) == ROWS and not isinstance(node.operator, Pack):
+            scope = program.scopes.get(node)
+            if on_rows := scope == ROWS and not isinstance(node.operator, Pack):
                 rows = np.intersect1d(rows, _leaders(samples, result.rows), assume_unique=True)
             elif scope is not None and scope != ROWS and sources is not None:
                 rows = rows[sources[rows] == scope]
@@ -75,8 +76,11 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
                 if not _blame_for_memory(program, ctx, sampler, rows, values):
                     raise
             if ctx.failures:
-                result.failures |= {int(rows[i]): _error(program, ctx, sampler, i) for i in ctx.failures}
-                alive[rows[list(ctx.failures)]] = False
+                for i in ctx.failures:
+                    lost = _companions(samples, result.rows, rows[i]) if on_rows else rows[i : i + 1]
+                    errors = _errors(program, sampler, samples.take(lost), node, *ctx.failures[i])
+                    result.failures.update(zip(lost.tolist(), errors, strict=True))
+                    alive[lost] = False
                 ctx.failures.clear()  # their tracebacks refer to `ctx`, and the cycle would hold buffers
                 result.rows = np.flatnonzero(alive)
                 if not len(result.rows):
@@ -113,6 +117,11 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
 def _leaders(samples: Samples, rows: Array) -> Array:
     assert samples.groups is not None
     return np.asarray(rows[np.diff(samples.groups[rows], prepend=-1) != 0])
+
+
+def _companions(samples: Samples, rows: Array, leader: int) -> Array:
+    assert samples.groups is not None
+    return np.asarray(rows[samples.groups[rows] == samples.groups[leader]])
 
 
 def _again(program: Program, sampler: Sampler, samples: Samples, resources: Resources, first: Result) -> Result:
@@ -235,13 +244,15 @@ def _inputs(program: Program, ctx: Context, sampler: Sampler, rows: Array, value
     return [(rows.searchsorted(t), result.at(t)) for result, t in zip(results, branches, strict=True) if len(t)]
 
 
-def _error(program: Program, ctx: Context, sampler: Sampler, row: int) -> SampleError:
-    culprit, cause = ctx.failures[row]
-    reader, index = (int(one[0]) for one in program.locate(sampler, ctx.samples.take(np.array([row])), ctx.node))
-    source, epoch, origin = program.source_name(index, reader), int(ctx.samples.epochs[row]), culprit.origin
-    error = SampleError(source, index, epoch, origin.operator, origin.location, str(cause) or repr(cause))
-    error.__cause__ = cause
-    return error
+def _errors(
+    program: Program, sampler: Sampler, samples: Samples, node: Node, culprit: Node, cause: BaseException
+) -> Iterator[SampleError]:
+    readers, indices = program.locate(sampler, samples, node)
+    for reader, index, epoch in zip(readers.tolist(), indices.tolist(), samples.epochs.tolist(), strict=True):
+        source, origin = program.source_name(index, reader), culprit.origin
+        error = SampleError(source, index, epoch, origin.operator, origin.location, str(cause) or repr(cause))
+        error.__cause__ = cause
+        yield error
 
 
 def _per_sample(ctx: Context, name: str, value: DataNode | Array, rows: Array, values: dict[Slot, _Value]) -> Any:

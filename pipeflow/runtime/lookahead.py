@@ -20,6 +20,8 @@ class Lookahead:
         for reader, ((node, dataset), steps) in enumerate(
             zip(self._program.datasets.items(), self._announced, strict=True)
         ):
+            if first.sampler.quotas and not first.sampler.quotas[self._program.scopes[node]]:
+                continue  # its weight is 0, so no step has a sample of it
             while steps and steps[0][0] != first:  # now in flight, or left behind by a jump
                 self._ahead[reader] -= steps.popleft()[1]
             while self._ahead[reader] < dataset.lookahead and len(steps) < dataset.lookahead:

@@ -48,10 +48,11 @@ def _sources_of_readers(graph: Graph) -> dict[Node, int]:
     sources: dict[Node, int] = {}
     for merge in merges:
         for number, value in enumerate(merge.inputs):
-            for root in value.roots:
-                source = number % (len(merge.inputs) // 2)
-                if isinstance(root.operator, Source) and sources.setdefault(root, source) != source:
-                    raise GraphError(f"{merge.origin}: each source needs its own reader, but two use {root.origin}")
+            source = number % (len(merge.inputs) // 2)
+            sources |= {root: source for root in value.roots if isinstance(root.operator, Source)}
+    for node in graph.nodes:  # a reader that only a filter reads is paired with the one that is filtered
+        if isinstance(node.operator, Keep) and (anchor := node.inputs[-1].node) in sources:
+            sources = dict.fromkeys(node.inputs[0].roots, sources[anchor]) | sources
     for node in graph.nodes if merges else ():
         if isinstance(node.operator, Source) and node not in sources:
             raise GraphError(f"{node.origin} is in none of the sources of {merges[0].origin}")

@@ -37,7 +37,8 @@ def mended(
     copied = np.array([donors[row] for row in rows.tolist()], np.int64)
     if groups is not None:  # numbered anew, since rows of padding have moved to the end
         groups = np.diff(groups[rows], prepend=-1).astype(bool).cumsum()
-    final = replace(replace(samples, picks=search.picks).take(copied), valid=valid[rows], groups=groups)
+    found = replace(samples, picks=search.picks, positions=search.positions)
+    final = replace(found.take(copied), valid=valid[rows], groups=groups)
     if not donors or (np.array_equal(copied, first.rows) and len(first.rows)):
         return final, Result(rows, first.outputs, failures)
     if program.packs:
@@ -63,7 +64,7 @@ def _unfilled(sampler: Sampler, samples: Samples, filled: list[int]) -> list[int
 class _Search:
     def __init__(self, program: Program, sampler: Sampler, samples: Samples, resources: Resources, first: Result):
         self._program, self._sampler, self._samples, self._resources = program, sampler, samples, resources
-        self.picks = samples.picks.copy()
+        self.picks, self.positions = samples.picks.copy(), samples.positions.copy()
         self.found = {row: (first, n) for n, row in enumerate(first.rows.tolist())}  # where a row's outputs are
         self._others = 0 if program.streams and not program.sources else min(_ATTEMPTS, sampler.length)
 
@@ -79,25 +80,32 @@ class _Search:
                 stand_ins = replace(samples.take(rows), picks=neighbour.picks, rows=neighbour.rows)
             else:
                 stand_ins = self._sampler.stand_ins(samples.take(rows), attempt, None if room is None else room[rows])
-            rows = np.delete(rows, self._try(rows, stand_ins))
+            rows = np.delete(rows, self._try(rows, stand_ins).rows)
 
     def find_any(self, row: int) -> None:
         """So that the batch is not empty. A filter may pass few samples, so ever more are tried at once."""
         if self._program.streams:
             return self.fill(np.array([row]))
-        limit = min(_ATTEMPTS_PAST_FILTERS, 4 * self._sampler.length) if self._program.filters else self._others
-        tried = 0
-        while tried < limit and not self.found:
+        filters, tried, failed = self._program.filters, 0, 0
+        limit = min(_ATTEMPTS_PAST_FILTERS, 4 * max(self._sampler.length, _CANDIDATES_AT_ONCE))
+        limit = limit if filters else self._others
+        # Only what the filter drops is a reason to go on for long. Failures may be a mistake that no sample escapes.
+        while tried < limit and not self.found and (failed < _ATTEMPTS or 2 * failed < tried):
             attempts = np.arange(tried, tried := min(tried + min(tried, _CANDIDATES_AT_ONCE) + 1, limit))
             rows = np.full(len(attempts), row)
-            self._try(rows, self._sampler.stand_ins(self._samples.take(rows), attempts))
+            stand_ins = self._sampler.stand_ins(self._samples.take(rows), attempts)
+            if filters:  # a random condition would drop all that have this row's draws
+                stand_ins = replace(stand_ins, positions=stand_ins.positions + attempts)
+            failed += len(self._try(rows, stand_ins).failures)
 
-    def _try(self, rows: Array, stand_ins: Samples) -> Array:
+    def _try(self, rows: Array, stand_ins: Samples) -> Result:
         apart = None if stand_ins.groups is None else np.arange(len(rows))
         part = evaluate(self._program, self._sampler, replace(stand_ins, groups=apart), self._resources)
         for n, passed in reversed(list(enumerate(part.rows.tolist()))):
-            self.found[int(rows[passed])], self.picks[rows[passed]] = (part, n), stand_ins.picks[passed]
-        return part.rows
+            row = int(rows[passed])
+            self.found[row] = part, n
+            self.picks[row], self.positions[row] = stand_ins.picks[passed], stand_ins.positions[passed]
+        return part
 
     def _room(self, rows: Array) -> Array | None:
         """What each may take, if they share what the samples in their packed rows leave."""

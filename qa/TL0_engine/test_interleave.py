@@ -180,6 +180,8 @@ def read(sampler=None):
         (lambda: fn.interleave([read(), read() * 0.5]), "must agree in type"),
         (lambda: fn.interleave([read(), fn.random.uniform()]), "must come from a reader"),
         (lambda: fn.interleave([a := read(), a + a]), "its own reader"),
+        (lambda: fn.interleave([a := read(), a], num_samples=3), "its own reader"),
+        (lambda: fn.interleave([read(), read()], weights={0: 3, 1: 1}), "must be a list"),
         (lambda: fn.interleave([fn.interleave([read(), read()]), read()]), "in one call"),
         (lambda: (fn.interleave([a := read(), read()]), a), "only the samples of source 0"),
         (lambda: fn.interleave([a := read(), read()]) + a, "combines all samples with"),

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeflow import ErrorBudgetExceeded, Loader, Pipeline, fn
+from pipeflow import ErrorBudgetExceeded, Loader, Pipeline, SampleError, fn, samplers
 from qa.support.engine import apply, batch_sizes, flat, lengths, numbers, rank_counts, rank_loaders, valid_labels
-from qa.support.mixing import mixed, rows_of
+from qa.support.mixing import Numbers, mixed, rows_of
 
 
 @settings(max_examples=25)
@@ -69,3 +69,38 @@ def test_an_external_source_leaves_out_a_batch_that_is_dropped_whole():
 def test_a_filter_that_passes_nothing_is_an_error():
     with pytest.raises(ErrorBudgetExceeded, match="keep_if left nothing"):
         list(Loader(numbers(9, lambda labels: fn.keep_if(labels, labels < 0))))
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_a_random_condition_may_drop_a_whole_batch(packs):
+    def loader(filters):
+        def graph(labels):
+            coin = fn.random.coin_flip(probability=0.3, seed=1)
+            labels = fn.keep_if(labels, coin) if filters else labels
+            return fn.pack(labels)[0] if packs else labels, coin
+
+        reader = {"sampler": samplers.Packed([1] * 12, capacity=1)} if packs else {}
+        return Loader(numbers(12, graph, batch_size=1, reader=reader))
+
+    expected, filtered = [labels.item() for labels, coin in loader(False) if coin], loader(True)
+    batches = [(labels.item(), coin.item(), filtered.info.valid) for labels, coin in filtered]
+    assert [label for label, _, valid in batches if valid] == expected and 0 < len(expected) < 12
+    assert [coin for _, coin, _ in batches] == [1] * 12
+
+
+def test_a_condition_that_always_fails_is_reported_without_trying_the_whole_data_set():
+    seen = []
+
+    def graph(labels):
+        return fn.keep_if(labels, apply(lambda label, _: seen.append(label) or 1 / 0, labels))
+
+    with pytest.raises(SampleError, match="division by zero"):
+        next(iter(Loader(numbers(1000, graph, prefetch_queue_depth=0))))
+    assert len(seen) < 200
+
+
+def test_a_source_may_be_filtered_by_a_reader_that_is_paired_with_it():
+    with Pipeline(4, 1, seed=0) as pipe:
+        first, scores, second = (fn.readers.dataset(Numbers(*own)) for own in [(6, 0), (6, 50), (2, 10)])
+        pipe.set_outputs(fn.interleave([second, fn.keep_if(first, scores > 52)]))
+    assert sorted(flat(rows_of(Loader(pipe)))) == [3, 4, 5, 10, 11]

@@ -45,6 +45,7 @@ def unpacked(loader, lengths, steps=None):
             expected = [(100 * (i + 1) + n, segment, n) for segment, i in enumerate(own, 1) for n in range(lengths[i])]
             assert list(zip(*row, strict=True)) == expected + [(0, 0, 0)] * (CAPACITY - len(expected))
             rows += [own] if number in info.rows[: info.valid] else []
+        assert info.valid_rows == len(set(info.rows[: info.valid]))
         assert info.valid == len(ids) or info.rows[info.valid] not in info.rows[: info.valid]
     return rows
 
@@ -83,6 +84,11 @@ def test_all_epochs_have_as_many_steps_but_other_companions():
         sampler = deal(ordering, 3000, 1 if isinstance(ordering, samplers.Packed) else 64)
         assert len({sampler.steps_in(epoch) for epoch in range(20)}) == 1
         assert len({tuple(sampler.indices(sampler.step(epoch).samples(), 0)) for epoch in range(5)}) == 5
+
+
+@pytest.mark.parametrize("lengths", [np.array([[3], [5], [2]], np.uint8), np.array([3, 5, 2], np.float32), (3, 5, 2)])
+def test_lengths_may_be_a_column_or_whole_floats(lengths):
+    assert samplers.Packed(lengths, capacity=8).fingerprint() == samplers.Packed([3, 5, 2], capacity=8).fingerprint()
 
 
 def test_a_budget_fills_each_batch_in_order():
@@ -138,6 +144,21 @@ def test_a_sample_that_fails_or_is_dropped_is_in_no_row():
 
     lengths = [3, 4, 2, 5, 3, 3, 1]
     assert sorted(flat(unpacked(packed(lengths, graph=graph, on_error="skip"), lengths))) == [0, 1, 3, 4, 6]
+
+
+@quiet
+def test_a_row_that_fails_takes_all_its_samples_with_it():
+    def refuse(row):
+        assert 200 not in row
+        return row
+
+    def graph(tokens, ids):
+        return fn.python_function(fn.pack(tokens)[0], function=refuse, output_dtypes=np.int64, output_ndims=1), ids
+
+    loader = packed([6, 4, 7, 3], graph=graph, on_error="skip")
+    ((rows, ids),) = loader
+    lost = sorted(error.index for error in loader.pipe.failures)
+    assert (len(rows), sorted(ids.tolist()), lost) == (1, [2, 3], [0, 1])
 
 
 def test_rows_go_through_further_operators_and_may_have_more_axes():
