@@ -1,5 +1,5 @@
 # Each target installs what it needs into a virtual environment here. `qa/run --help` lists the other tiers.
-.PHONY: demo test lint bench generated
+.PHONY: demo test lint docs bench generated
 
 demo:
 	@qa/run demo $(if $(FOLDER),"$(FOLDER)")
@@ -10,7 +10,11 @@ test:
 lint:
 	@qa/run lint
 
-# The operator reference and the pinned API. Tests fail while either is out of date.
+# The manual as a site, in site/. A broken link or a page outside the navigation fails it.
+docs:
+	@qa/run docs
+
+# The reference pages and the pinned API. Tests fail while any is out of date.
 generated:
 	@qa/run generate
 
