@@ -48,8 +48,13 @@ def test_name_gives_signature_and_docstring(capsys, name):
     text = capsys.readouterr().out
     assert text.startswith("fn.random_resized_crop(\n    images,\n    /,\n    *,\n    size,\n")
     assert "    random_area=(0.08, 1.0),\n" in text
-    assert "    interp_type=types.INTERP_LINEAR,\n" in text
+    assert "    interp_type=None,\n" in text
     assert "num_attempts: Draws to try" in text
+
+
+def test_a_default_from_types_is_shown_as_it_is_written(capsys):
+    assert main(["ops", "crop_mirror_normalize"]) == 0
+    assert "    dtype=types.FLOAT,\n" in capsys.readouterr().out
 
 
 def test_unknown_name_suggests_one(capsys):

@@ -126,7 +126,8 @@ def test_a_torch_data_set_with_targets():
 def test_a_hugging_face_data_set(monkeypatch, tmp_path):
     for variable, value in {"HF_HUB_OFFLINE": 1, "HF_DATASETS_OFFLINE": 1, "HF_HOME": tmp_path}.items():
         monkeypatch.setenv(variable, str(value))
-    datasets = pytest.importorskip("datasets")
+    import datasets  # it reads the variables on import
+
     pixels = [picture(4, 5, seed=n) for n in range(3)]
     columns = {"image": list(map(Image.fromarray, pixels)), "ids": [[1], [2, 3], []], "words": [["a", "b"]] * 3}
     (batch,) = reading(datasets.Dataset.from_dict(columns), keys=["image", "ids"])
