@@ -18,6 +18,7 @@ from pipeflow.runtime.counters import Counters
 from pipeflow.runtime.delivery import OnError
 from pipeflow.runtime.executor import Executor
 from pipeflow.runtime.program import Program
+from pipeflow.runtime.scopes import ROWS
 from pipeflow.tensors import Batch
 
 if TYPE_CHECKING:
@@ -67,12 +68,15 @@ def sample(runner: Runner, index: int, epoch: int) -> Any:
     with _aside(runner, program) as executor:
         delivery = executor.make(step)
     if not len(rows := np.flatnonzero(delivery.info.indices[: delivery.info.valid] == index)):
-        raise next(error for error in delivery.failures if error.index == index)
+        dropped = IndexError(f"sample {index} is dropped from epoch {epoch} by fn.keep_if")
+        raise next((error for error in delivery.failures if error.index == index), dropped)
     row = row if row in rows else int(rows[0])
     batches = (
         Batch(data, "", export).as_cpu() for data, export in zip(delivery.outputs, delivery.exports, strict=True)
     )
-    return runner.definition.structure([batch.at(row) for batch in batches])
+    packed = row if delivery.info.rows is None else int(delivery.info.rows[row])  # the row that the sample is in
+    places = (packed if program.scopes.get(output.node) == ROWS else row for output in program.graph.outputs)
+    return runner.definition.structure([batch.at(n) for batch, n in zip(batches, places, strict=True)])
 
 
 def preview(runner: Runner, samples: int, epoch: int) -> "Image.Image":

@@ -7,6 +7,7 @@ import operator
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -155,7 +156,16 @@ class Program:
         return readers
 
     def source_name(self, index: int, reader: int = 0) -> str:
-        return list(self.datasets.values())[reader].name(index) if self.datasets else f"sample {index}"
+        if not self.datasets:
+            return f"sample {index}"
+        node, dataset = list(self.datasets.items())[reader]
+        return dataset.name(index) + f" of source {self.scopes.get(node)}" * self._names_are_ambiguous
+
+    @cached_property
+    def _names_are_ambiguous(self) -> bool:
+        """Whether two interleaved sources call their samples alike, as Python data sets of one class do."""
+        firsts = [list(self.datasets.values())[reader].name(0) for reader in self._leaders]
+        return len(set(firsts)) < len(firsts)
 
     def reader_of(self, node: Node) -> int:
         """Which reader a node's data comes from."""

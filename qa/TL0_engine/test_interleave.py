@@ -193,3 +193,10 @@ def read(sampler=None):
 def test_mistakes_are_explained(graph, message):
     with pytest.raises((GraphError, DatasetError), match=message):
         next(itertools.islice(Loader(pipeline_def(graph, batch_size=2, num_threads=1)()), 1))
+
+
+@pytest.mark.filterwarnings("ignore::pipeflow.SampleWarning")
+def test_sources_that_name_their_samples_alike_are_told_apart():
+    pipe = mixed([3, 3], lambda numbers: apply(lambda number, _: 1 / (number % 1000), numbers), on_error="skip")
+    list(Loader(pipe))
+    assert sorted(error.source for error in pipe.failures) == ["Numbers[0] of source 0", "Numbers[0] of source 1"]

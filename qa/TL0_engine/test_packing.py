@@ -206,3 +206,12 @@ def test_a_loop_that_takes_a_longer_epoch_for_the_first_is_warned():
 def test_mistakes_are_explained(make, message):
     with pytest.raises((GraphError, DatasetError, ValueError), match=message):
         make()
+
+
+def test_a_single_sample_comes_with_the_row_that_it_is_in():
+    pipe = packed([3, 4, 2, 5, 3, 3, 9], graph=lambda tokens, ids: (fn.pack(fn.keep_if(tokens, ids != 2))[0], ids)).pipe
+    for index in (0, 1, 3, 4, 5, 6):
+        row, own = pipe.sample(index)
+        assert 100 * (index + 1) in row and own == index
+    with pytest.raises(IndexError, match="sample 2 is dropped"):
+        pipe.sample(2)
