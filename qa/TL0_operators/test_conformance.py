@@ -12,9 +12,10 @@ from pipeflow.testing import check_operator
 from qa.support.conformance import data_for
 
 BUILT_IN = {name: e for name, e in registry.entries.items() if e.function.__module__.startswith("pipeflow")}
+SHAPE_EPOCHS = ("interleave", "pack")  # they need readers of their own, so qa/TL0_engine checks them
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in SHAPE_EPOCHS])
 def test_built_in_operator(name):
     check_operator(name, **data_for(*BUILT_IN[name].examples))
 
