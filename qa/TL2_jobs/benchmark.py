@@ -101,8 +101,8 @@ def main():
     chosen = {name: job for name, job in JOBS.items() if re.search(options.only, name)}
     jobs = {name: replace(job, peers=tuple(filter(can_run, job.peers))) for name, job in chosen.items()}
     lines = [
-        "| Job | pipeflow | DALI | Other peers | Decoding alone | Speed-up | Goal |",
-        "|---|--:|--:|---|--:|--:|--:|",
+        "| Job | pipeflow | DALI | Other peers | Decoding alone | Speed-up |",
+        "|---|--:|--:|---|--:|--:|",
     ]
     print(*lines, sep="\n")
     speedups, missed = {}, False
@@ -118,8 +118,8 @@ def main():
         missed |= (ratio := speedups[name][rivals[0]]) < job.goal
         cells = [f"{ours:,.0f}", f"{rates['DALI']:,.0f}" if "DALI" in rates else ""]
         cells += [", ".join(f"{who} {rates[who]:,.0f}" for who in others), f"{floor:,.0f}", f"{ratio:.2f}x"]
-        lines.append(f"| {name} | {' | '.join(cells)} | {job.goal}x{', missed' * (ratio < job.goal)} |")
-        print(lines[-1], flush=True)
+        lines.append(f"| {name} | {' | '.join(cells)} |")
+        print(lines[-1], f"misses the goal of {job.goal}x" * (ratio < job.goal), flush=True)
     if options.write:
         page = options.write / "performance.md"
         page.write_text(
