@@ -55,8 +55,13 @@ def _member(prefix: str, name: str) -> Any:
     if callable(found):
         members = {"__module__": __name__, "__qualname__": prefix + name, "__doc__": found.__doc__}
         return type(name, (_Operator,), members | dict.fromkeys(("_function", "func"), staticmethod(found)))
-    module = sys.modules[f"{__name__}.{prefix}{name}"] = ModuleType(f"{__name__}.{prefix}{name}")
-    vars(module)["__getattr__"] = functools.partial(_member, f"{prefix}{name}.")
+    return _module(prefix + name)
+
+
+@functools.cache
+def _module(namespace: str) -> ModuleType:
+    module = sys.modules[f"{__name__}.{namespace}"] = ModuleType(f"{__name__}.{namespace}")
+    vars(module)["__getattr__"] = functools.partial(_member, f"{namespace}.")
     return module
 
 
@@ -66,4 +71,4 @@ def __getattr__(name: str) -> Any:
 
 _NAMESPACES = "decoders", "experimental", "noise", "random", "readers", "reductions", "segmentation", "transforms"
 for _namespace in _NAMESPACES:
-    _member("", _namespace)  # so that it can be imported from
+    _module(_namespace)  # so that it can be imported from, without loading any plugin

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeflow import fn, pipeline_def
+from pipeflow import DataWarning, fn, pipeline_def
 from qa.support.conformance import one_epoch
 from qa.support.imaging import exif
 
@@ -40,7 +40,7 @@ def read(tmp_path):
 
         with warnings.catch_warnings(record=True, action="always") as said:
             outputs = [samples[0] for samples in one_epoch(graph())]
-        return outputs, " ".join(str(warning.message) for warning in said if warning.category is UserWarning)
+        return outputs, " ".join(str(warning.message) for warning in said if warning.category is DataWarning)
 
     return read
 

@@ -142,6 +142,7 @@ def test_streaming_keeps_names_and_without_sizes_the_fingerprint(server, tmp_pat
 
 def test_the_hub_is_asked_once_for_each_shard(server, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # or it may call the real one
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # as other tests leave it; this hub is ours
 
     def serve(path):
         if "/resolve/" in path:

@@ -227,6 +227,7 @@ def test_the_hub(server, tmp_path, monkeypatch):
     """It redirects to a signed address on another host, which expires."""
     hub = SimpleNamespace(signature=0, resolved=0)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # or it may call the real one
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # as other tests leave it; this hub is ours
 
     def serve(path):
         if "/resolve/" in path:
