@@ -38,12 +38,10 @@ nav:
           - Epochs, resuming and bad files: guide.md
           - Frameworks: frameworks.md
           - Many ranks, and Ray: distributed.md
-          - Samplers: samplers.md
-          - Mixing, filtering and packing: mixing.md
+          - Samplers, mixing and packing: samplers.md
           - GPU: gpu.md
       - Read data:
-          - Files and labels: files.md
-          - Images: images.md
+          - Image files and labels: files.md
           - Video: video.md
           - Audio: audio.md
           - Text, JSON and scans: text.md
@@ -59,8 +57,7 @@ nav:
           - Arithmetic and conditions: expressions.md
           - Writing operators: writing-operators.md
       - Diagnose:
-          - Inspecting: inspecting.md
-          - Tuning: tuning.md
+          - Inspecting and tuning: inspecting.md
           - Troubleshooting: troubleshooting.md
           - Storage benchmark: iobench.md
   - Reference:

@@ -246,11 +246,19 @@ class Pipeline(DaliMethods):
         return reports.profile(self._runner, seconds)
 
     def sample(self, index: int, epoch: int = 0) -> Any:
-        """Make sample `index` of the data set exactly as training does in an epoch, as NumPy arrays."""
+        """Make sample `index` of the data set exactly as training does in an epoch, as NumPy arrays.
+
+        It follows the seeds of the loader that last used the pipeline. If operators mix samples, it makes the sample's
+        whole batch. A sample that a sampler draws several times is given as at its first draw.
+        """
         return reports.sample(self._runner, index, epoch)
 
     def preview(self, samples: int = 4, epoch: int = 0) -> "Image.Image":
-        """A picture of an epoch's first samples, up to a batch, after each operator. A notebook shows it inline."""
+        """A picture of an epoch's first samples, up to a batch, after each operator. A notebook shows it inline.
+
+        It guesses what each value is, such as an image, a mask, boxes or a spectrogram, and uses up no data. A dash
+        means that the sample took another branch or had failed.
+        """
         return reports.preview(self._runner, samples, epoch)
 
     @property

@@ -98,7 +98,7 @@ def members(name, kind):
 
 
 def is_shown(base):
-    return base.__name__ in {*pipeflow.__all__, *pipeflow.custom.__all__}
+    return base.__name__ in {*pipeflow.__all__, *pipeflow.custom.__all__, "Ordering"}
 
 
 def call(name, function):

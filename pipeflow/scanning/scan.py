@@ -44,6 +44,11 @@ def scan(pipe: Pipeline, *, version: str | None = None, cache: bool = True) -> A
 
     The result is kept on disk, and processes that share the cache directory share the work. It is used again only if
     the files, the graph, the user's functions and the installed libraries are known to be unchanged.
+    Files are compared by their sizes, times and ETags in every call, and one that changes during the scan is an error.
+    What `fn.io.file.read` reads, and what an HDF5 file keeps in other files, cannot be checked.
+
+    Random operators draw as in the first epoch of an unshuffled loader: with the pipeline's seed if it was given one
+    and there is a single rank, and otherwise with 0.
 
     A bad sample raises, unless `on_error` is "skip" or "replace". Under both it keeps its place, as NaN, 0, False or
     an empty sample, and every call warns of it and lists it in `pipe.failures`.

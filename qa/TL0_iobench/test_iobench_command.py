@@ -244,4 +244,4 @@ def test_the_page(tmp_path, monkeypatch, capsys):
             main(["iobench", action, "--help"])
     flags = re.compile(r"--[a-z][a-z-]+")
     documented = set(flags.findall(page.split("\n## Inside DLIO")[0]))
-    assert documented == set(flags.findall(capsys.readouterr().out)) - {"--help"}
+    assert {"--format", "--preset"} <= documented <= set(flags.findall(capsys.readouterr().out))

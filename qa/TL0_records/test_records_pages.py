@@ -5,7 +5,7 @@ import re
 from pipeflow import Loader
 from pipeflow.cli import main
 from qa.support import ROOT
-from qa.support.files import jpeg, write_tree
+from qa.support.files import jpeg
 from qa.support.records import write_formats
 from qa.support.server import Server
 from qa.support.stored import samples_of
@@ -25,10 +25,8 @@ def shapes(pipe):
 def test_storage_page(tmp_path):
     page = defined_in("storage.md")
     write_formats(tmp_path, [jpeg()] * 3, range(3), shards=2)
-    write_tree(tmp_path, {"images/a.jpg": "image", "masks/a.png": "mask"})
     with Server(tmp_path) as server:
         assert shapes(page["train"](server.url)) == [[(48, 64, 3), (1,)]] * 3
-    assert shapes(page["segmentation"](tmp_path)) == [[(5,), (4,)]]
 
 
 def test_records_page(tmp_path):

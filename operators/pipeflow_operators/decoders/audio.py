@@ -64,6 +64,9 @@ def audio(
 ) -> tuple[DataNode, DataNode]:
     """Decode WAV, FLAC, Ogg, MP3, M4A or a video's sound to (time, channels), and give its rate as a float32 scalar.
 
+    The content decides the format. Files that were joined end to end are read as one, at the rate and with the
+    channels of the first. An M4A has the length that it states, without the encoder's padding.
+
     >>> fn.decoders.audio(fn.readers.file(file_root=f"{data}/sounds")[0], downmix=True, sample_rate=11025)
 
     Args:

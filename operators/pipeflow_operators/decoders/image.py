@@ -65,6 +65,7 @@ def image(
         reduced_scale: Where a resize that follows directly shrinks a JPEG, decode it at a half, a quarter or an eighth
             of its size, but never below the size needed. It is faster, and changes the pixels a little.
         cache_size: Megabytes of host memory in which to keep decoded images for later epochs. The output is the same.
+            The first to arrive stay. They are known by their files' contents, so the files are still read.
         hw_decoder_load: For the GPU, the share of baseline JPEGs to give to its hardware engines, if it has any.
         hybrid_huffman_threshold: For the GPU, any value but the default gives nvJPEG the baseline JPEGs of more pixels.
         jpeg_backend: For the GPU, what decodes the other JPEGs. "cuda" is pipeflow's own decoder, which gives exactly

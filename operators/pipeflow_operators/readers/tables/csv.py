@@ -146,6 +146,10 @@ def csv(
 ) -> Any:
     """Read the rows of CSV files, which may be compressed: each as one vector, or as a dict of `columns`.
 
+    Titles, comments, blank rows and a nameless index column are left out, with a warning if a title could be data. A
+    first row without numbers, or pandas' `,0,1,2`, is a header; for one such as `0,1,2`, the reader asks for `header`.
+    A decimal comma is recognised unless it could be separating thousands, and so are nan, inf, true and false.
+
     >>> fn.readers.csv(files=f"{data}/table.csv")
     >>> fn.readers.csv(files=f"{data}/table.csv", columns={"x": "pixel.*", "y": "label"}, dtype={"x": types.UINT8})
 
