@@ -11,7 +11,7 @@ validation:
 theme:
   name: material
   font: false  # the site asks nothing of other hosts
-  features: [content.code.copy, navigation.footer, navigation.tabs, navigation.sections, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.tabs, navigation.sections, search.highlight, toc.integrate]
 
 extra_css: [site.css]
 
