@@ -77,6 +77,7 @@ def test_labels(epoch, root):
         ("a/ten 1.mp4 3 8 50", {"file_list_format": "frames"}, [8, 9]),
         ('\ufeff"a\\ten 1.mp4";"3";"0.1";"0.22"\r\n;;;\r\n', {}, [3, 4]),
         ("\n\na/ten 1.mp4,3.0,,0.08,,", {}, [0, 1]),
+        ("My videos\nvideo,label,start,end\na/ten 1.mp4,3,0,0.08", {}, [0, 1]),
         ("sep=,\na/ten 1.mp4,3,0,0.08", {}, [0, 1]),
         ("a/ten 1.mp4\t3\t\t0.08", {}, [0, 1]),
         ("b/se\u0301ven.MKV\t3\t0.2", {}, [5, 6]),
@@ -91,7 +92,9 @@ def test_file_lists(epoch, root, line, options, expected):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("My videos\na/ten 1.mp4 3", "line 1: expected a file name"),
+        ("a/ten 1.mp4 3\nMy videos", "line 2: expected a file name"),
+        ("b/absent.mp4\na/ten 1.mp4 3", "line 1: expected a file name"),
+        ("video,label", "lists no videos"),
         ("a/ten 1.mp4 3 0,1 0,2", "line 1: .*points for decimals"),
         ("a/ten 1.mp4;3;0,1;0,2", "line 1: .*points for decimals"),
         ('a/ten 1.mp4,"1,200",0,1', "line 1: expected"),

@@ -58,6 +58,9 @@ def read_parts(storage: Storage, path: str, encoding: str | None) -> list[Part]:
         # The shortest name wins.
         readings = sorted(filter(None, (form.fullmatch(line) for form in _LINES)), key=lambda match: match.end("name"))
         name = readings[0]["name"] if readings else ""
+        is_at_the_top = not readings and not parts and number <= listing.MOST_HEADINGS
+        if is_at_the_top and all(listing.is_heading(line, folder) for folder in folders):
+            continue
         path_found, exists = _locate(name, folders)
         if (
             not name
