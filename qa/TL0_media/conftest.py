@@ -1,6 +1,7 @@
 import pytest
 
 from pipeflow import Loader, Pipeline
+from pipeflow_operators.codecs.video.direct import DirectCursor
 
 
 @pytest.fixture
@@ -15,3 +16,16 @@ def epoch():
             return [sample for batch in loader for sample in zip(*batch, strict=True)]
 
     return run
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """For each clip that was tried without PyAV, whether that worked. The pixels would not show that it did not."""
+    results, write = [], DirectCursor.write
+
+    def noted(cursor, targets):
+        results.append(is_done := write(cursor, targets))
+        return is_done
+
+    monkeypatch.setattr(DirectCursor, "write", noted)
+    return results

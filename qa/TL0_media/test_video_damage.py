@@ -46,11 +46,11 @@ def made(tmp_path_factory):
     return make
 
 
-def read(path, data):
+def read(path, data, batch_size=64):
     """The frames that pass, by number, and how many fail."""
     path.write_bytes(data)
 
-    @pipeline_def(batch_size=64, num_threads=1, on_error="skip", error_budget=1000)
+    @pipeline_def(batch_size=batch_size, num_threads=1, on_error="skip", error_budget=1000)
     def frames():
         return fn.readers.video(filenames=path, sequence_length=1, enable_frame_num=True)
 
@@ -96,3 +96,15 @@ def test_frames_that_the_decoder_patches_up_fail(made, tmp_path):
         assert [n for n, frame in enumerate(container.decode(video=0)) if frame.is_corrupt] == [30]
     found, failures = read(tmp_path / "a.mp4", data)
     assert (failures, sorted(found), wrong(found, expected)) == (10, [*range(30), *range(40, 60)], [])
+
+
+def test_frames_that_need_a_later_one_that_is_patched_up_fail(tmp_path):
+    options = {"x264-params": "keyint=10:bframes=2:b-adapt=0:b-pyramid=0:scenecut=0:qp=15"}
+    data = write_video(tmp_path / "intact.mp4", FRAMES[:20], **options).read_bytes()
+    with av.open(io.BytesIO(data)) as container:
+        at, size = [(packet.pos, packet.size) for packet in container.demux(video=0)][4]  # frames 4 and 5 refer to it
+    data = data[: at + 40] + np.random.default_rng(0).bytes(size - 40) + data[at + size :]
+    with av.open(io.BytesIO(data)) as container:
+        assert [n for n, frame in enumerate(container.decode(video=0)) if frame.is_corrupt] == [6]
+    found, _ = read(tmp_path / "a.mp4", data, batch_size=1)
+    assert sorted(found) == [*range(4), *range(10, 20)]

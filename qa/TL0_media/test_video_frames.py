@@ -11,6 +11,7 @@ import pytest
 
 from pipeflow import Loader, SampleError, SampleWarning, fn, pipeline_def
 from pipeflow_operators.codecs.video import tracks, videos
+from pipeflow_operators.codecs.video.direct import DirectCursor
 from qa.support.conformance import assert_same, run_on
 from qa.support.datasets.media import moving_picture, write_video
 
@@ -76,7 +77,7 @@ def assert_exact(epoch, path, expected, batch_size, **options):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_every_start_in_an_encoded_video(epoch, made, name):
+def test_every_start_in_an_encoded_video(epoch, made, written, name):
     expected = checksums(sequential(made(name)))
     assert len(set(expected)) == (35 if "edit-list" in name else 40)
     assert_exact(epoch, made(name), expected, 1, sequence_length=2, stride=3, step=1, random_shuffle=True)
@@ -85,6 +86,8 @@ def test_every_start_in_an_encoded_video(epoch, made, name):
     chosen = [31, 2, 19, 19, 9, 34]
     (clip,) = run_on(lambda x: fn.decoders.video(x, frames=chosen), [np.fromfile(made(name), np.uint8)])
     assert checksums(clip) == [expected[n] for n in chosen]
+    if name.endswith(".mp4") and "mpeg4" not in name and "refresh" not in name:
+        assert written and all(written)
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -126,11 +129,25 @@ def test_a_late_frame_is_decoded_from_a_key_frame_near_it(made, fed, name):
 def test_neighbouring_clips_share_one_pass(made, fed):
     @pipeline_def(batch_size=1, num_threads=1, prefetch_queue_depth=1)
     def clips():
-        return fn.readers.video(filenames=made("h264.mp4"), sequence_length=4)
+        return fn.readers.video(filenames=made("h264-irregular.mkv"), sequence_length=4)
 
     with Loader(clips()) as loader:
         assert len(list(loader)) == 10
     assert fed[:40] == list(range(40))
+
+
+@pytest.mark.parametrize("name", ["h264.mp4", "hevc-open.mp4"])
+def test_neighbouring_clips_of_an_mp4_need_no_seek(epoch, made, written, monkeypatch, name):
+    reached, write = [], DirectCursor.write
+
+    def noted(cursor, targets):
+        reached.append(cursor.reaches(targets["frame"][0]))
+        return write(cursor, targets)
+
+    monkeypatch.setattr(DirectCursor, "write", noted)
+    settings = {"batch_size": 1, "num_threads": 1, "prefetch_queue_depth": 1}
+    epoch(lambda: fn.readers.video(filenames=made(name), sequence_length=2), **settings)
+    assert reached[:18] == [False] + [True] * 17 and all(written)
 
 
 def test_an_index_is_built_once_and_again_when_the_file_changes(epoch, tmp_path, monkeypatch):

@@ -1,8 +1,9 @@
 """Frames by time and by path, upright frames, and the pixels that a stage asks for."""
 
-import io
+import functools
 import os
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import fsspec
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from pipeflow import GraphError, SampleError, SampleWarning, fn
-from pipeflow_operators.codecs.video import clips, videos
+from pipeflow_operators.codecs.video import clips, direct, ffmpeg_abi, videos
 from qa.support.conformance import assert_same
 from qa.support.datasets.media import moving_picture, write_video
 
@@ -124,24 +125,19 @@ def test_a_bad_path_costs_one_sample_and_is_named(by_path, root, tmp_path):
         assert list(map(shown, found)) == [[0, 9]]
 
 
-def test_a_path_is_indexed_once_and_little_of_it_is_read(by_path, tmp_path, monkeypatch):
+@pytest.mark.parametrize("obstacle", [None, "PyAV is to decode, as it does for a URL"])
+def test_a_path_is_indexed_once_and_little_of_it_is_read(by_path, tmp_path, monkeypatch, obstacle):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    monkeypatch.setattr(clips, "obstacle", lambda: obstacle)
     noise = np.random.default_rng(0).integers(0, 256, (100, 96, 96, 3), np.uint8)
-    path, counts = write_video(tmp_path / "a.mp4", noise, g="2", qp="5", preset="ultrafast"), []
-    by_path(path, frames=[0])
-
-    class Counting(io.FileIO):
-        def read(self, size):
-            counts.append(len(data := super().read(size)))
-            return data
-
-        def readinto(self, target):
-            counts.append(len(target))
-            return super().readinto(target)
-
+    path = write_video(tmp_path / "a.mp4", noise, g="2", qp="5", preset="ultrafast")
+    by_path(path, timestamps=[0])
     monkeypatch.setattr(videos, "build_index", None)
-    monkeypatch.setattr(videos.Videos, "_opener", lambda self, name, data: lambda: Counting(name))
-    assert_same(by_path(path, timestamps=[3, 1]), [sequential(path)[[75, 25]]])
-    assert 0 < sum(counts) < path.stat().st_size / 4
+    expected, before = sequential(path)[[75, 25]], bytes_read()
+    assert_same(by_path(path, timestamps=[3, 1]), [expected])
+    assert 0 < bytes_read() - before < path.stat().st_size / 4
     assert not any(os.path.realpath(entry) == str(path) for entry in os.scandir("/proc/self/fd"))
 
 
@@ -166,13 +162,52 @@ def test_frames_are_upright(epoch, by_path, tmp_path, degrees, mirrored):
 @pytest.mark.parametrize("colours", [{}, {"colorspace": "bt709", "color_range": "pc"}, {"pixels": "yuv420p10le"}])
 def test_only_the_pixels_of_a_crop_are_converted(by_path, tmp_path, monkeypatch, colours):
     noise = np.random.default_rng(0).integers(0, 256, (1, 362, 646, 3), np.uint8)
-    path = write_video(tmp_path / "a.mp4", noise, preset="ultrafast", **colours)
+    path = write_video(tmp_path / "a.mkv", noise, preset="ultrafast", **colours)
     parts, crop = [], clips._cropped
     monkeypatch.setattr(clips, "_cropped", lambda *given: parts.append(crop(*given)) or parts[-1])
     for x, y in (0, 0), (1, 1), (0.5, 0.25):
         (clip,) = by_path(path, then=lambda clip, x=x, y=y: fn.crop(clip, crop=(102, 76), crop_pos_x=x, crop_pos_y=y))
         assert_same([clip], [sequential(path)[:, int(260 * y) :, int(570 * x) :][:, :102, :76]])
     assert "pixels" in colours or (parts and all(part.width * part.height < 104 * 140 for part in parts))
+
+
+@pytest.mark.parametrize(
+    ("width", "colours", "interpolates"),
+    [
+        (640, {}, False),
+        (646, {"colorspace": "bt709", "color_range": "pc"}, False),
+        (640, {"pixels": "yuv420p10le", "color_trc": "smpte2084", "color_primaries": "bt2020"}, False),
+        (640, {"x264-params": "interlaced=1"}, False),
+        (640, {}, True),
+    ],
+)
+def test_any_region_of_an_mp4_has_pyavs_pixels(epoch, written, tmp_path, width, colours, interpolates):
+    noise = np.random.default_rng(0).integers(0, 256, (1, 364, width, 3), np.uint8)
+    path = write_video(tmp_path / "a.mp4", noise, preset="ultrafast", **colours)
+    with av.open(str(path)) as container:
+        method = 0x42002 if interpolates else None  # swscale's bilinear, with full chroma and accurate rounding
+        whole = next(container.decode(video=0)).to_ndarray(format="rgb24", interpolation=method, threads=1)
+    boxes = [(0, 0, 364, width), (2, 32, 100, 64), (261, 563, 103, width - 563), (1, 1, 362, width - 2), (8, 64, 2, 32)]
+
+    def graph():
+        rows = [(np.frombuffer(os.fsencode(path), np.uint8), np.int32(box[:2]), np.int32(box[2:])) for box in boxes]
+        name, start, shape = fn.readers.dataset(rows)
+        clip = fn.decoders.video(path=name, interpolate_chroma=interpolates)
+        return fn.slice(clip, start=start, shape=shape, axis_names="HW")
+
+    expected = [whole[None, y : y + height, x : x + columns] for y, x, height, columns in boxes]
+    assert_same([clip for (clip,) in epoch(graph, batch_size=5)], expected)
+    assert written and all(written)
+
+
+def test_an_unknown_ffmpeg_is_left_to_pyav(by_path, root, written, monkeypatch):
+    monkeypatch.setattr(ffmpeg_abi, "_VERSIONS", ())
+    monkeypatch.setattr(ffmpeg_abi, "load", ffmpeg_abi.load.__wrapped__)
+    for module in clips, direct:
+        monkeypatch.setattr(module, "obstacle", functools.cache(direct.obstacle.__wrapped__))
+    with pytest.warns(UserWarning, match="more slowly.*does not know FFmpeg"):
+        assert_same(by_path(root / "regular.mp4", frames=[7, 2]), [sequential(root / "regular.mp4")[[7, 2]]])
+    assert not written
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.avi", "rawvideo"), ("a.mov", "rawvideo"), ("a.avi", "msrle")])

@@ -1,18 +1,23 @@
 """Numbered frames of videos to pixels, for the video decoder and the video readers."""
 
 import contextlib
+import itertools
 import os
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pipeflow.custom import Context, DataNode, Decoder, HostPixels, Ragged, Spec, Window, emit
+from pipeflow.custom import Context, DataNode, Decoder, HostPixels, Node, Ragged, Spec, Window, emit
 from pipeflow.types import Array
+from pipeflow_operators.codecs.video import direct
 from pipeflow_operators.codecs.video.clips import CLIP, FILLED, ClipFormat
 from pipeflow_operators.codecs.video.index import VideoIndex
 from pipeflow_operators.codecs.video.videos import Videos
+
+if TYPE_CHECKING:
+    from pipeflow.custom import Gpu
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +43,10 @@ class DecodeFrames(Decoder):
     def infer(self, *inputs: Spec) -> Spec:
         return CLIP
 
+    def prepare(self, node: Node, device: "Gpu | None") -> None:
+        if len(node.inputs) == 2 and not self.format.ycbcr:
+            direct.obstacle()
+
     def inspect(self, ctx: Context, *inputs: Ragged) -> tuple[Array, Array]:
         shapes, orientations = np.full((ctx.size, 3), 3), np.ones(ctx.size, np.int64)
         for clip in self._clips(ctx, *inputs):
@@ -47,11 +56,13 @@ class DecodeFrames(Decoder):
         return shapes, orientations
 
     def decode_cpu(self, ctx: Context, region: Window, *inputs: Ragged) -> HostPixels:
-        boxes = np.c_[region.start, region.start + region.size][:, [0, 2, 1, 3]].tolist()
+        count = len(region.size)
+        shapes, places = np.full((count, 3), 3), np.empty((count, 5), np.int64)
+        shapes[:, :2] = region.size
         # Keeping FFmpeg's frames would save a copy, but fresh memory costs more than that; this comes from a pool.
-        pixels = ctx.allocate(np.c_[region.size, np.full(len(boxes), 3)], np.uint8, on_gpu=False)
-        places = zip(pixels.offsets.tolist(), region.size.tolist(), strict=True)
-        images = [np.ndarray((*size, 3), np.uint8, pixels.data, offset) for offset, size in places]
+        pixels = ctx.allocate(shapes, np.uint8, on_gpu=False)
+        places[:, 0:4:2], places[:, 1:4:2], places[:, 4] = region.start, region.start + region.size, pixels.addresses
+        listed = places.tolist()  # the top, bottom, left and right of each region, and its address
         # Clips that are decoded from the same key frame share the work.
         groups = defaultdict(list)
         for clip in self._clips(ctx, *inputs):
@@ -62,15 +73,15 @@ class DecodeFrames(Decoder):
             ctx.per_thread(self.videos, lambda: contextlib.closing(self.videos))
             clips = led_by[leader]
             with contextlib.suppress(*[Exception] * (len(clips) > 1)):
-                return self._fill(clips, boxes, images)
+                return self._fill(clips, listed, pixels)
             for clip in clips:  # so that only the clips that need a damaged frame fail
                 try:
-                    self._fill([clip], boxes, images)
+                    self._fill([clip], listed, pixels)
                 except Exception as error:
                     ctx.fail(clip.sample, error)
 
         ctx.map(decode, led_by)
-        return HostPixels(pixels.addresses, np.zeros(len(boxes), bool), 3 * region.size[:, 1], (), 0, pixels)
+        return HostPixels(places[:, 4], np.zeros(count, bool), 3 * region.size[:, 1], (), 0, pixels)
 
     def _clips(self, ctx: Context, numbers: Ragged, names: Ragged, encoded: Ragged | None = None) -> list[_Clip]:
         clips, first_row = [], 0
@@ -87,7 +98,7 @@ class DecodeFrames(Decoder):
         ctx.stop_at_failures()
         return clips
 
-    def _fill(self, clips: list[_Clip], boxes: list[Any], images: list[Array]) -> None:
+    def _fill(self, clips: list[_Clip], places: list[list[int]], images: Ragged) -> None:
         """Decode clips of one video. A frame is decoded once, and converted once for each region of it."""
         rows_of = defaultdict(list)
         for clip in clips:
@@ -97,14 +108,17 @@ class DecodeFrames(Decoder):
             images[row][...] = self.format.fill_value
         if not (numbers := sorted(rows_of)):
             return
-        with self.videos.cursor(clips[0].name, clips[0].data, clips[0].index, numbers[0]) as cursor:
-            for number, frame in zip(numbers, cursor.frames(numbers), strict=True):
+        with self.videos.cursor(clips[0].name, clips[0].data, clips[0].index, numbers[0], self.format) as cursor:
+            runs = cursor.plan(numbers)
+            if cursor.write(runs, {number: [places[row] for row in rows] for number, rows in rows_of.items()}):
+                return
+            for number, frame in zip(numbers, itertools.chain.from_iterable(map(cursor.frames, runs)), strict=True):
                 converted = {}
                 for row in rows_of[number]:
-                    if images[row].size:
-                        if (box := tuple(boxes[row])) not in converted:
+                    if (image := images[row]).size:
+                        if (box := tuple(places[row][:4])) not in converted:
                             converted[box] = self.format.convert(cursor, frame, box)
-                        images[row][...] = converted[box]
+                        image[...] = converted[box]
 
 
 def decode_frames(videos: Videos, format: ClipFormat, *inputs: DataNode, name: str | None = None) -> DataNode:

@@ -10,6 +10,7 @@ from pipeflow.errors import import_extra
 from pipeflow.types import Array
 from pipeflow_operators.arguments import one_of, whole
 from pipeflow_operators.codecs.video.cursor import Cursor, damaged
+from pipeflow_operators.codecs.video.direct import COLUMNS, WORTH_CROPPING, DirectCursor, obstacle
 from pipeflow_operators.codecs.video.index import VideoIndex
 
 MAX_FRAMES, MAX_PIXELS = 10_000, 1_000_000_000
@@ -17,9 +18,8 @@ FILLED = -1  # the number of a frame of `fill_value`
 CLIP = Spec(np.dtype(np.uint8), 4, "FHWC")
 
 _PAD_MODES = ("none", "constant", "edge", "repeat", "reflect_1001", "symmetric", "reflect_101", "reflect")
-_WORTH_CROPPING = 100_000  # pixels that need not be converted
-_COLUMNS = 32  # that swscale converts at a time
-_CAREFUL = 0x2 | 0x2000 | 0x40000  # swscale's BILINEAR, FULL_CHR_H_INT and ACCURATE_RND
+_BILINEAR = 0x2  # swscale's flag
+_CAREFUL = _BILINEAR | 0x2000 | 0x40000  # with FULL_CHR_H_INT and ACCURATE_RND
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,22 @@ class ClipFormat:
         period = max(2 * (count - 1 + doubled), 1)
         return np.asarray(np.minimum(numbers % period, period - doubled - numbers % period))
 
-    def convert(self, cursor: Cursor, frame: Any, box: tuple[int, int, int, int]) -> Array:
+    @property
+    def _scaling(self) -> int:
+        return _CAREFUL if self.interpolate_chroma else _BILINEAR
+
+    def direct_cursor(self, path: str, index: VideoIndex) -> DirectCursor | None:
+        """For a local file, if it and this format allow."""
+        if self.ycbcr or not index.facts["plain_decoder"].item() or obstacle():
+            return None
+        return DirectCursor(path, index, self.max_pixels, self._scaling, not self.interpolate_chroma)
+
+    def convert(self, cursor: Cursor, frame: Any, box: tuple[int, ...]) -> Array:
         """The HWC pixels from a top to a bottom and from a left to a right."""
         (height, width), (top, bottom, left, right) = cursor.index.size, box
-        if height * width - (bottom - top) * (right - left) > _WORTH_CROPPING and self._may_crop(frame, height, width):
-            y, x = top & -2, left & -_COLUMNS
-            frame = _cropped(frame, y, bottom + bottom % 2, x, min(right + -right % _COLUMNS, width))
+        if height * width - (bottom - top) * (right - left) > WORTH_CROPPING and self._may_crop(frame, height, width):
+            y, x = top & -2, left & -COLUMNS
+            frame = _cropped(frame, y, bottom + bottom % 2, x, min(right + -right % COLUMNS, width))
             height, width, top, bottom, left, right = (
                 frame.height,
                 frame.width,
@@ -84,7 +94,7 @@ class ClipFormat:
                 left - x,
                 right - x,
             )
-        format, method = "yuv444p" if self.ycbcr else "rgb24", _CAREFUL if self.interpolate_chroma else None
+        format, method = "yuv444p" if self.ycbcr else "rgb24", self._scaling
         pixels = cursor.reformatter.reformat(frame, width, height, format, interpolation=method, threads=1).to_ndarray()
         return np.asarray(pixels.transpose(1, 2, 0) if self.ycbcr else pixels)[top:bottom, left:right]
 

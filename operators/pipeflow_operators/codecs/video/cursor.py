@@ -3,26 +3,36 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from pipeflow_operators.codecs.video.direct import TARGET, DirectCursor
+from pipeflow_operators.codecs.video.ffmpeg_abi import I_FRAME
 from pipeflow_operators.codecs.video.index import Opener, VideoIndex, checksum
 from pipeflow_operators.codecs.video.tracks import DemuxedTrack, Lost, PlainTrack
-
-_I_FRAME = 1  # AV_PICTURE_TYPE_I
 
 
 def damaged(number: int) -> ValueError:
     return Lost(f"frame {number} cannot be decoded: the video is cut short or damaged")
 
 
+class Run(NamedTuple):
+    """Frames that are decoded without a seek between them."""
+
+    numbers: Sequence[int]
+    end: int  # no packet from this one on is decoded
+    skips_before: int  # frames that nothing needs are skipped up to this one
+
+
 class Cursor:
     """Packets are known by their number in the index, and are given it as their time, which their frames then carry."""
 
-    def __init__(self, opener: Opener, index: VideoIndex, max_pixels: int) -> None:
+    def __init__(self, opener: Opener, index: VideoIndex, max_pixels: int, direct: DirectCursor | None) -> None:
         import av
 
-        self.index = index
+        self.index, self._direct = index, direct
         self.reformatter = av.video.reformatter.VideoReformatter()
         self._opener, self._max_pixels, self._av_error = opener, max_pixels, av.FFmpegError
         self._shows, self._disposable = index.packets["frame"], index.packets["disposable"]
@@ -36,40 +46,61 @@ class Cursor:
         self._last_given = -1
         self._drained = False
         self._wanted: set[int] = set()
-        self._end = self._skips_before = 0  # as `_run` sets them
+        self._end = self._skips_before = 0  # as in `Run`
 
     def close(self) -> None:
         self._next = len(self.index)
         self._ready.clear()
+        if self._direct is not None:
+            self._direct.close()
+            self._direct = None
         if self._track is not None:
             self._track.close()
             self._track = None
 
     def reaches(self, frame: int) -> bool:
         """Whether decoding on is the quickest way to a frame."""
+        if self._direct is not None:
+            return self._direct.reaches(frame)
         return not self._drained and self._next <= frame and self.index.start_of.item(frame) <= self._fed
 
-    def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
-        """PyAV's frames, for ascending numbers."""
+    def plan(self, numbers: Sequence[int]) -> list[Run]:
+        """How to get to ascending frames."""
         start_of, packet_of = self.index.start_of.item, self.index.packet_of.item
         # A caller that goes on from where it stopped will probably do so again.
         before, self._last_given = self._last_given, numbers[-1]
         goes_on = before < numbers[0] and (
-            start_of(numbers[0]) <= packet_of(before) + 1 if before >= 0 else not numbers[0]
+            start_of(numbers[0]) == start_of(before + 1) if before >= 0 else not numbers[0]
         )
-        first = end = 0
+        runs, first, end = [], 0, 0
         for n, number in enumerate(numbers, 1):
             end, is_last = max(end, packet_of(number) + 1), n == len(numbers)
             if is_last or start_of(numbers[n]) > end:  # the next frame needs a seek
                 # Draining gives at once the frames that the decoder holds back, but then it cannot go on.
-                drains = self._is_timed and not (goes_on and is_last)
-                yield from self._run(numbers[first:n], end if drains else len(self._shows))
+                drains = self._is_timed and not (goes_on and is_last) and end < len(self._shows)
+                limits = (end, len(self.index)) if drains else (len(self._shows), number)  # the next call may want more
+                runs.append(Run(numbers[first:n], *limits))
                 first = n
+        return runs
 
-    def _run(self, numbers: Sequence[int], end: int) -> Iterator[Any]:
-        """No packet from `end` on is decoded."""
-        self._wanted, self._end, given = set(numbers), end, 0
-        self._skips_before = numbers[-1] if end == len(self._shows) else len(self.index)  # the next call may want more
+    def write(self, runs: Sequence[Run], places: Mapping[int, Sequence[Sequence[int]]]) -> bool:
+        """Whether each frame's regions could be written as RGB without Python. A place is a box and an address."""
+        if self._direct is None:
+            return False
+        rows = [
+            (number, n, end, skips_before, *place)
+            for n, (numbers, end, skips_before) in enumerate(runs)
+            for number in numbers
+            for place in places[number]
+        ]
+        if not (is_done := self._direct.write(np.array(rows, TARGET))):
+            self.close()
+        return is_done
+
+    def frames(self, run: Run) -> Iterator[Any]:
+        """PyAV's frames, where `write` could not be used."""
+        numbers, self._end, self._skips_before = run
+        self._wanted, given = set(numbers), 0
         try:
             if not self.reaches(numbers[0]):
                 self._start_at(self.index.start_of.item(numbers[0]))
@@ -91,7 +122,7 @@ class Cursor:
         if start:
             key, expected = self._peek(self._next), self.index.packets["checksum"].item(start)
             # A decoder may need more than the key frame, such as a palette from the first packet.
-            if checksum(key) != expected if expected else not key.key_frame and key.pict_type != _I_FRAME:
+            if checksum(key) != expected if expected else not key.key_frame and key.pict_type != I_FRAME:
                 raise Lost
 
     def _peek(self, number: int) -> Any:

@@ -114,7 +114,7 @@ class VideoIndex:
 
 def open_video(source: str | BinaryIO, max_pixels: int, **options: str) -> tuple[Any, Any]:
     """The container and its video stream, whose decoder runs on the calling thread."""
-    container = open_container(source, None, **_limit(max_pixels), **options)
+    container = open_container(source, None, **pixel_limit(max_pixels), **options)
     streams = [stream for stream in container.streams.video if not stream.disposition & stream.disposition.attached_pic]
     if not streams or streams[0].codec_context is None:
         container.close()
@@ -127,10 +127,10 @@ def open_video(source: str | BinaryIO, max_pixels: int, **options: str) -> tuple
 
 
 def restrain(decoder: Any, max_pixels: int) -> None:
-    decoder.thread_count, decoder.options = 1, _limit(max_pixels)
+    decoder.thread_count, decoder.options = 1, pixel_limit(max_pixels)
 
 
-def _limit(max_pixels: int) -> dict[str, str]:
+def pixel_limit(max_pixels: int) -> dict[str, str]:
     """For sizes that no header shows. FFmpeg counts the padding of rows too, so its limit is looser than ours."""
     return {"max_pixels": str(min(2 * max_pixels + 2**20, 2**31 - 1))}
 

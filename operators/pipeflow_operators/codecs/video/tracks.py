@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from pipeflow_operators.codecs.video.ffmpeg_abi import PADDING
 from pipeflow_operators.codecs.video.index import SETTINGS, Opener, VideoIndex, as_file, open_video, restrain
 from pipeflow_operators.codecs.video.packets import NO_TIME, packets_of
-
-_PADDING = 64  # zeros that decoders may read beyond a packet
 
 
 class Lost(ValueError):
@@ -40,7 +39,7 @@ class PlainTrack:
 
     def packet(self, number: int) -> Any:
         size = self._sizes.item(number)
-        data = memoryview(bytearray(size + _PADDING))[:size]
+        data = memoryview(bytearray(size + PADDING))[:size]
         self._file.seek(self._positions.item(number))
         if self._file.readinto(data) != size:
             raise _unreadable()

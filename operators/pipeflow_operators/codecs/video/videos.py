@@ -14,6 +14,7 @@ import numpy as np
 
 from pipeflow.errors import import_extra
 from pipeflow.types import Array
+from pipeflow_operators.codecs.video.clips import ClipFormat
 from pipeflow_operators.codecs.video.cursor import Cursor, Cursors
 from pipeflow_operators.codecs.video.index import Opener, VideoIndex, build_index
 from pipeflow_operators.storage import Index, Storage, display, file_indexes, is_url
@@ -46,11 +47,14 @@ class Videos:
             return self._memory.index(name, lambda: build_index(self._opener(name, data), self.max_pixels))
         return self._memory.index((name, self.storage.stamp(name)), lambda: self._load(name))
 
-    def cursor(self, name: str, data: Array | None, index: VideoIndex, frame: int) -> AbstractContextManager[Cursor]:
+    def cursor(
+        self, name: str, data: Array | None, index: VideoIndex, frame: int, format: ClipFormat
+    ) -> AbstractContextManager[Cursor]:
         """The best placed for a frame."""
 
         def make() -> Cursor:
-            return Cursor(self._opener(name, data), index, self.max_pixels)
+            direct = format.direct_cursor(name, index) if data is None and not is_url(name) else None
+            return Cursor(self._opener(name, data), index, self.max_pixels, direct)
 
         return self._memory.cursors.borrow(index, frame, make) if data is None else contextlib.closing(make())
 
