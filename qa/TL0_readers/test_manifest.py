@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeflow import DatasetError, Loader, SampleError, StateError, fn, samplers
+from pipeflow import DatasetError, GraphError, Loader, SampleError, StateError, fn, samplers
 from qa.support.files import write_tree
 from qa.support.reading import as_lists, as_texts, pipeline, read, read_skipping
 from qa.support.stored import cache  # noqa: F401
@@ -29,6 +29,7 @@ TABLES = {
     "a.csv": CSV,
     "excel.csv": "\ufeffMy photos;;;;\r\n" + CSV.replace(",", ";").replace("x;", "x,").replace("1.5", "1,5"),
     "windows.csv": CSV.replace("/", "\\").replace("photo,animal", "Photo,ANIMAL").encode("utf-16"),
+    "touched.csv": CSV.replace("\n", ",,,\r\n").replace(",", ",,", 1).replace("jpg,", "jpg,,") + ",,,,,,,,\r\n",
     "a.jsonl": JSONL,
     "a.jsonl.gz": gzip.compress(("\n" + JSONL.replace("\n", "\r\n")).encode()),
     "a.json": json.dumps(RECORDS, indent=2),
@@ -108,6 +109,17 @@ def test_a_bad_row_costs_one_sample_and_makes_no_class(table):
 def test_mistakes_are_named(table, arguments, message):
     with pytest.raises(DatasetError, match=rf"a\.csv: .*{message}"):
         read(table(CSV, **arguments))
+
+
+def test_where_is_no_query(table):
+    with pytest.raises(GraphError, match="where must be a dict such as"):
+        read(table(CSV, path="photo", where="split == 'train'"))
+
+
+@pytest.mark.parametrize(("name", "path", "root"), [("a.csv", "1.jpg", "a"), ("tables/a.csv", "a/1.jpg", "")])
+def test_the_folder_that_has_the_files_is_named(table, tmp_path, name, path, root):
+    with pytest.raises(DatasetError, match=f"such a file with file_root='{tmp_path / root}'"):
+        read(table(f"path\n{path}\n", name))
 
 
 @pytest.mark.parametrize(

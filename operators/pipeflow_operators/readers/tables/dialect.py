@@ -143,10 +143,11 @@ def sniff(text: str, settings: Settings) -> Dialect:
         index = header and len(names) > 1 and names[0] in ("", "Unnamed: 0")
     if index and not header:
         names = ["", *names[:-1]]
-    unused = len(names) > 1 and data and all(fields[len(names) - 1 :][:1] == [""] for fields in data)
-    unused = unused and not (header and names[-1])
-    names = [name or number for name, number in zip(names, _counting(len(names)), strict=True)]
-    names[0], names[-1] = "" if index else names[0], "" if unused or (index and len(names) == 1) else names[-1]
+    # A spreadsheet saves every column that was ever touched. Without a header, only a last delimiter is that plain.
+    spare = [n for n in range(1, len(names)) if (not names[n] if header else n == len(names) - 1)]
+    unused = {n for n in spare if data and all(fields[n : n + 1] == [""] for fields in data)}
+    unused |= {0} if index else set()
+    names = ["" if n in unused else name or str(n) for n, name in enumerate(names)]
     if len(set(names)) < len(names) and (repeated := [k for k, count in Counter(names).items() if k and count > 1]):
         raise ValueError(f"line {line}: the header has {repeated[0]!r} twice; if that is data, give header=False")
     start = (found[1][0] if len(found) > 1 else line + 1 + sum(name.count("\n") for name in first)) if header else line

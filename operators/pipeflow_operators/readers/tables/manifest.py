@@ -1,5 +1,6 @@
 """A table that names files."""
 
+import glob
 import os
 import string
 import unicodedata
@@ -108,6 +109,8 @@ def manifest(
         fill_value: Stands in for missing numbers, or a dict with a value for each of some columns. Without one, such a
             row is a bad sample. Missing text is empty.
     """
+    if not isinstance(where, Mapping | None):
+        raise TypeError(f'where must be a dict such as {{"split": "train"}}, not {where!r:.60}')
     rest = dict[str, Any](options)
     settings, storage, table = take_options(Settings, rest), take_options(Storage, rest), absolute(file)
     try:
@@ -229,11 +232,19 @@ def _paths(sheet: Sheet, pattern: str, rows: Array, root: str, faults: dict[int,
                 names[n] += format(value, form or "")
     names = [listing.as_on_disk(name, root) for name in names]
     if not any(listing.may_exist(root, name) for name in names if name):
+        first = next(filter(None, names), "")
         raise ValueError(
-            f"none of its files exists; the first would be {display(join(root, names[0]))!r}. Is file_root right? "
-            'A folder or an ending can be added as in path={"image": "train/{id}.jpg"}'
+            f"none of its files exists; the first would be {display(join(root, first))!r}. {_advice(first, root)}"
         )
     return names
+
+
+def _advice(missing: str, root: str) -> str:
+    """A table is often kept one folder away from the one that its paths start in."""
+    nearby = [os.path.dirname(root), os.getcwd(), *sorted(glob.glob(f"{glob.escape(root)}/*/"))]
+    if found := next((folder for folder in nearby if os.path.isfile(os.path.join(folder, missing))), None):
+        return f"There is such a file with file_root={os.path.normpath(found)!r}"
+    return 'Is file_root right? A folder or an ending can be added as in path={"image": "train/{id}.jpg"}'
 
 
 def _default_label(sheet: Sheet, columns: Names | None) -> str | None:
