@@ -34,6 +34,7 @@ _HOLD_ONLY_DATA = ("tokenizers", "sentencepiece", "pyarrow.lib", "pyarrow._parqu
 _BOOKKEEPING = {  # of a class
     *("__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "__firstlineno__", "__slotnames__"),
     *("__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__", "_abc_impl"),
+    *("__annotate_func__", "__annotations_cache__"),  # Python 3.14
 }
 
 

@@ -1,7 +1,10 @@
 """A scan's parts, which are runs of samples, and how any number of processes make them together."""
 
+import contextlib
 import json
+import os
 import random
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +20,7 @@ from pipeflow_operators.storage.versions import is_lasting
 
 PATIENCE_SECONDS = 60.0  # with a process that holds a part and gets nowhere. One that dies lets go at once
 _POLL_SECONDS = 0.05
+_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 @dataclass
@@ -38,6 +42,16 @@ class Folder:
     def __init__(self, path: Path, *, with_failures: bool) -> None:
         self._path, self._with_failures = path, with_failures
         self._is_full = False
+        with contextlib.suppress(OSError):  # keeping a part says so
+            path.mkdir(exist_ok=True)
+            os.utime(path)
+
+    def remove_unused_siblings(self) -> None:
+        """Only age tells that a scan is superseded: another script or environment may still ask for it."""
+        for other in self._path.parent.glob("*"):
+            with contextlib.suppress(OSError):  # another rank has removed it
+                if other != self._path and time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
+                    shutil.rmtree(other)
 
     def gather(self, numbers: list[int], make: Callable[[int], Part]) -> Iterator[tuple[int, Part]]:
         """These parts, in any order."""

@@ -45,7 +45,8 @@ def scan(pipe: Pipeline, *, version: str | None = None, cache: bool = True) -> A
     The result is kept on disk, and processes that share the cache directory share the work. It is used again only if
     the files, the graph, the user's functions and the installed libraries are known to be unchanged.
     Files are compared by their sizes, times and ETags in every call, and one that changes during the scan is an error.
-    What `fn.io.file.read` reads, and what an HDF5 file keeps in other files, cannot be checked.
+    What `fn.io.file.read` reads, and what an HDF5 file keeps in other files, cannot be checked. A new scan deletes
+    those that have not been used for 30 days.
 
     Random operators draw as in the first epoch of an unshuffled loader: with the pipeline's seed if it was given one
     and there is a single rank, and otherwise with 0.
@@ -142,8 +143,6 @@ class _Run:
             )
             return self.afresh()
         path = cache_folder("scans") / evidence.key
-        with contextlib.suppress(OSError):  # keeping a part says so
-            path.mkdir(exist_ok=True)
         folder = Folder(path, with_failures=self._user.log.on_error != "raise")
 
         def parts() -> Iterator[tuple[int, Part]]:
@@ -154,6 +153,7 @@ class _Run:
                 else:
                     missing.append(number)
             if missing:
+                folder.remove_unused_siblings()
                 # Any write from now on shows in its file's times, and any earlier one in what is read.
                 time.sleep(max([0.0, *(found.settled - time.time() for _, found in evidence.files)]))
                 yield from folder.gather(missing, self._make)

@@ -388,6 +388,21 @@ def test_another_version_of_pipeflow_or_of_a_library(made, tmp_path, monkeypatch
     assert len(made) == 4
 
 
+def test_a_new_scan_deletes_those_unused_for_a_month(files, made, cache):  # noqa: F811
+    def scanned(version, days_ago=0):
+        before = set(cache.glob("scans/*"))
+        pipeflow.scan(of(lambda: scores(files[:2])), version=version)
+        for folder in (new := set(cache.glob("scans/*")) - before):
+            os.utime(folder, (time.time() - days_ago * 86400,) * 2)
+        return new
+
+    recent, used_again = scanned("recent", 29), scanned("used again", 31)
+    assert not scanned("used again") and len(made) == 2
+    (superseded,) = scanned("superseded", 31)
+    assert scanned("new") | recent | used_again == set(cache.glob("scans/*"))
+    assert not superseded.exists()
+
+
 def test_a_damaged_part_is_made_again(files, made, cache):  # noqa: F811
     pipeflow.scan(of(lambda: scores(files)))
     (part,) = cache.glob("scans/*/1.npz")
