@@ -12,12 +12,12 @@ from unittest import mock
 import numpy as np
 
 from pipeflow import cuda, fn, types
-from pipeflow.custom import DataNode, DeviceName
-from pipeflow.errors import GraphError
+from pipeflow.custom import DataNode, DeviceName, emit
+from pipeflow.errors import GraphError, SampleError
 from pipeflow.graph import deferred, trace
 from pipeflow.graph.registry import Entry, entries
 from pipeflow.pipeline import runner_of
-from pipeflow.testing.inputs import FILES, make_folder
+from pipeflow.testing.inputs import FILES, Given, make_folder
 from pipeflow.testing.running import Example, example_pipeline, one_epoch
 from pipeflow.types import Array
 
@@ -68,7 +68,8 @@ class _Case:
 
     @property
     def checks(self) -> list[Callable[[], None]]:
-        return [self.batches, self.optimisation, self.arguments, self.unknown_argument, self.devices]
+        arguments = [self.arguments, self.varying_arguments, self.unknown_argument]
+        return [self.batches, self.optimisation, *arguments, self.devices]
 
     def batches(self) -> None:
         """A sample must not depend on the threads, nor on its batch unless the operator says `mixes=True`."""
@@ -86,15 +87,22 @@ class _Case:
 
     def arguments(self) -> None:
         """A node must do as an argument what a constant does."""
-        tree = ast.parse(self.example, mode="eval")
-        if not self.example.startswith("fn.") or not isinstance(call := tree.body, ast.Call):
-            return
-        parameters = inspect.signature(eval(ast.unparse(call.func), {"fn": fn})).parameters
-        words = [w for w in call.keywords if w.arg and "DataNode" in str(parameters.get(w.arg))]
-        for word in words:
-            word.value = ast.Call(ast.Name("as_node"), [word.value], [])
-        if words:
-            _compare(self._run(lambda names: eval(ast.unparse(tree), names | {"as_node": _as_node})), self._run())
+        if example := self._wrapped(lambda value, _: _as_node(value), lambda p: "DataNode" in str(p)):
+            _compare(self._run(example), self._run())
+
+    def varying_arguments(self) -> None:
+        """Each sample must get its own value of an argument."""
+
+        def is_number(parameter: inspect.Parameter) -> bool:
+            kind = str(parameter.annotation)
+            return type(parameter.default) in (int, float) and ("DataNode" in kind or kind == str(parameter.empty))
+
+        if not self.entry.mixes and (example := self._wrapped(_alternating, is_number)):
+            try:
+                alone = self._run(example, batch_size=1)
+            except (GraphError, SampleError):  # it takes no node, or its default does not suit the example
+                return
+            _compare(self._run(example, batch_size=len(FILES)), alone)
 
     def unknown_argument(self) -> None:
         """An unknown argument must be refused by name."""
@@ -110,6 +118,18 @@ class _Case:
             _compare(self._run(device="gpu"), on_cpu, 1 if on_cpu[0][0].dtype.kind in "iu" else 1e-2)
         elif (traced := self._traces_on_a_gpu()) is not None:
             _require(traced == declared, "it has none" if declared else "it has one")
+
+    def _wrapped(self, wrap: Callable[[Any, Any], Any], chosen: Callable[[inspect.Parameter], bool]) -> Example | None:
+        """The example with `wrap(value, default)` for the chosen keyword arguments, if it has any."""
+        tree = ast.parse(self.example, mode="eval")
+        if not self.example.startswith("fn.") or not isinstance(call := tree.body, ast.Call):
+            return None
+        parameters = inspect.signature(eval(ast.unparse(call.func), {"fn": fn})).parameters
+        words = [word for word in call.keywords if (found := parameters.get(word.arg or "")) and chosen(found)]
+        for word in words:
+            word.value = ast.Call(ast.Name("wrap"), [word.value, ast.Constant(word.arg)], [])
+        more = {"wrap": lambda value, name: wrap(value, parameters[name].default)}
+        return (lambda names: eval(ast.unparse(tree), names | more)) if words else None
 
     def _traces_on_a_gpu(self) -> bool | None:
         """None if tracing cannot tell, because it would have to run something there."""
@@ -155,6 +175,13 @@ def _as_node(value: Any) -> DataNode:
         return value
     array = np.array(value)
     return fn.cast(types.Constant(array, dtype=array.dtype), dtype=array.dtype)  # the cast keeps it from being folded
+
+
+def _alternating(value: Any, default: float) -> Any:
+    if type(value) not in (int, float):
+        return value
+    both = np.array([value, default])
+    return emit(Given("", lambda n: both[n % 2, ...]))
 
 
 def _no_device(device_id: int | None) -> None:

@@ -54,7 +54,13 @@ def example_pipeline(example: Example, root: Any, device: DeviceName, more_names
     nodes = {"images": fn.decoders.image(encoded), "labels": labels, **made_up(labels)}
     names = {"fn": fn, "types": types, "root": root, "device": device, "np": np, "pipeflow": pipeflow}
     names |= {"encoded": encoded, **{name: node.to(device) for name, node in nodes.items()}, **more_names}
-    outputs = example(names) if callable(example) else eval(example, names)
+    try:
+        outputs = example(names) if callable(example) else eval(example, names)
+    except NameError as error:
+        if callable(example) or not error.name or error.name not in example:
+            raise
+        known = ", ".join(name for name in names if not name.startswith("_"))
+        raise NameError(f"{example}: {error}. An example may use {known}; check_operator takes others") from error
     outputs = list(outputs.values()) if isinstance(outputs, dict) else outputs
     # The labels give an epoch to examples that read nothing.
     return labels, *(outputs if isinstance(outputs, tuple | list) else [outputs])

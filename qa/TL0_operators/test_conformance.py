@@ -38,6 +38,16 @@ class Scale(Pointwise):
         return gain.reshape(-1, 1), 0
 
 
+@dataclass(frozen=True)
+class ScaleByFirst(Pointwise):
+    def plan(self, ctx, channels, gain):
+        return gain[0], 0
+
+
+def scale_by_first(images, /, *, gain=1.0):
+    return emit(ScaleByFirst(), images, gain=gain)
+
+
 def scale(images, /, *, gain: float | DataNode = 1.0):
     return emit(Scale(), images, gain=gain)
 
@@ -53,6 +63,7 @@ def ignores_nodes(images, /, *, gain: float | DataNode = 1.0):
         (lambda images: emit(OnHost(), images), True, "fn.faulty(images)", "it has none"),
         (scale, False, "fn.faulty(images)", "it has one"),
         (ignores_nodes, True, "fn.faulty(images, gain=0.5)", "what a constant does"),
+        (scale_by_first, True, "fn.faulty(images, gain=0.5)", "its own value"),
         (lambda images, **options: scale(images), True, "fn.faulty(images)", "refused by name"),
         (scale, True, "fn.flip(images)", "needs a summary"),
     ],
@@ -63,3 +74,11 @@ def test_a_faulty_operator_is_caught(monkeypatch, function, gpu, example, compla
     function.__doc__ = f"Faulty.\n\n>>> {example}"
     with pytest.raises(AssertionError, match=complaint):
         check_operator(operator(name="faulty", gpu=gpu)(function))
+
+
+def test_an_example_with_an_unknown_name_is_told_the_known_ones(monkeypatch):
+    monkeypatch.setitem(registry.entries, "faulty", None)
+    del registry.entries["faulty"]
+    monkeypatch.setattr(scale, "__doc__", "Faulty.\n\n>>> fn.faulty(img)")
+    with pytest.raises(NameError, match=r"'img' is not defined. An example may use .*images"):
+        check_operator(operator(name="faulty")(scale))
