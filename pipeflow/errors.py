@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any
@@ -68,15 +69,36 @@ class SampleWarning(UserWarning):
     """A sample was skipped or replaced."""
 
 
+_PACKAGES = {"google": "protobuf", "paddle": "paddlepaddle", "pillow_heif": "pillow-heif"}  # by module, if they differ
+_TORCH_ARGUMENTS = {
+    "batch_size": "Give it to the pipeline",
+    "collate_fn": "Return the structure that you want from the pipeline's function",
+    "device": 'Give device="auto" to the decoder, or call .gpu() on a node',
+    "drop_last": 'Give the Loader last_batch="drop"',
+    "num_workers": "Give the pipeline num_threads, or py_num_workers for processes that run your own Python",
+    "prefetch_factor": "Give the pipeline prefetch_queue_depth",
+    "sampler": "Give the reader a sampler from pipeflow.samplers",
+    "shuffle": "Give the reader random_shuffle=True",
+}
+
+
+def refuse_torch_arguments(given: Collection[str]) -> None:
+    """Say where the arguments of torch's `DataLoader` go in a pipeline."""
+    for name in given:
+        if name in _TORCH_ARGUMENTS:
+            raise TypeError(f"the argument {name!r} is not supported here. {_TORCH_ARGUMENTS[name]}")
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra provides it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name not in (module, module.partition(".")[0]):
+        if not f"{module}.".startswith(f"{error.name}."):
             raise
+        package = _PACKAGES.get(top := module.partition(".")[0], top)
         raise ModuleNotFoundError(
-            f"{module} is not installed. It comes with pipeflow's {extra!r} extra: "
+            f"{package} is not installed. Run pip install {package}, or get all of pipeflow's {extra!r} extra: "
             f'in the pipeflow checkout, run pip install ".[{extra}]"',
             name=module,
         ) from None
@@ -88,5 +110,8 @@ def printable(text: str) -> str:
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
+    """The known name that is spelt most alike, or else the shortest that has this one at the start of a word."""
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+    if not close and len(name) > 2:
+        close = sorted((k for k in known if re.search(rf"(^|[\W_]){re.escape(name)}", k)), key=lambda k: (len(k), k))
     return f". Did you mean {close[0]!r}?" if close else ""

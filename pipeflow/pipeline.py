@@ -14,7 +14,7 @@ from pipeflow.dali import modules
 from pipeflow.dali.backend import layout_of
 from pipeflow.dali.checkpoints import CheckpointedRunner
 from pipeflow.dali.methods import DaliMethods
-from pipeflow.errors import GraphError, SampleError
+from pipeflow.errors import GraphError, SampleError, refuse_torch_arguments
 from pipeflow.graph.conversion import do_not_convert as do_not_convert
 from pipeflow.graph.node import DataNode, Node
 from pipeflow.graph.registry import refuse_unknown
@@ -110,6 +110,7 @@ class Pipeline(DaliMethods):
         **hints: Any,
     ) -> None:
         with calling("Pipeline"):
+            refuse_torch_arguments(hints)
             refuse_unknown(hints, SETTINGS)
             expected = {"dtype": output_dtype, "ndim": output_ndim, "layout": output_layout}
             self._settings = Settings(
@@ -271,11 +272,14 @@ class Pipeline(DaliMethods):
 
     @functools.cached_property  # which lets a subclass set its own
     def class_names(self) -> list[str]:
-        """The names of the class folders that a reader found, by label."""
+        """The names of the classes that a reader found, by label: its folders, or the words in a table."""
         for dataset in self.program.datasets.values():
             if dataset.class_names:
                 return list(dataset.class_names)
-        raise ValueError("class names come from the class folders of a reader's file_root, and this pipeline has none")
+        raise ValueError(
+            "this pipeline has no class names. They come from the class folders of a reader's file_root, or from "
+            "labels that are words; labels that are numbers are given as they are"
+        )
 
     def reader_meta(self, name: str | None = None) -> dict[str, Any]:
         """A named reader's size and shard, or a dict of all readers'."""
