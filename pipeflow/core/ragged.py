@@ -1,12 +1,17 @@
 """A batch as operators see it."""
 
+import ctypes
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pipeflow.core.dtypes import Array
+
+_pointer_at = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__  # NumPy's binary interface puts an array's pointer right after the object's header
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +30,7 @@ class Ragged:
     @classmethod
     def dense(cls, array: Any) -> "Ragged":
         """The rows of an `[N, ...]` array."""
-        shapes = np.empty((len(array), array.ndim - 1), np.int64)
-        shapes[:] = array.shape[1:]
-        return cls(array.ravel(), shapes, np.arange(len(array)) * math.prod(array.shape[1:]))
+        return _Dense.of(array.ravel(), array.shape)
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -51,10 +54,10 @@ class Ragged:
 
     @property
     def is_packed(self) -> bool:
-        if not self.shapes.shape[1]:  # a short cut for scalars, of which a table has many
-            return bool(self.data.size == len(self) and self.offsets.tobytes() == np.arange(len(self)).tobytes())
-        sizes = self.sizes
-        return bool(self.data.size == sizes.sum() and (self.offsets == starts(sizes)).all())
+        if not len(sizes := self.sizes):
+            return not self.data.size
+        ends = sizes.cumsum()
+        return bool(self.data.size == ends[-1] and self.offsets.tobytes() == (ends - sizes).tobytes())
 
     def as_dense(self) -> Any:
         """The `[N, ...]` array of a uniform, packed batch, without a copy."""
@@ -74,6 +77,46 @@ class Ragged:
 
     def with_data(self, data: Any) -> "Ragged":
         return Ragged(data, self.shapes, self.offsets)
+
+
+class _Dense(Ragged):
+    """Stays a plain array until something asks for its shapes or offsets. A table's columns seldom need them."""
+
+    _shape: tuple[int, ...]
+    _plain = False  # an operator that has the shapes or offsets may change them
+
+    @classmethod
+    def of(cls, data: Any, shape: tuple[int, ...]) -> "_Dense":
+        batch = object.__new__(cls)
+        vars(batch).update(data=data, _shape=shape, _plain=True)
+        return batch
+
+    @cached_property
+    def shapes(self) -> Array:
+        vars(self)["_plain"] = False
+        return np.array([self._shape[1:]], np.int64).repeat(self._shape[0], axis=0)
+
+    @cached_property
+    def offsets(self) -> Array:
+        vars(self)["_plain"] = False
+        return np.arange(self._shape[0]) * math.prod(self._shape[1:])
+
+    def __len__(self) -> int:
+        return self._shape[0] if self._plain else len(self.offsets)
+
+    @property
+    def is_uniform(self) -> bool:
+        return self._plain or super().is_uniform
+
+    @property
+    def is_packed(self) -> bool:
+        return self._plain or super().is_packed
+
+    def as_dense(self) -> Any:
+        return self.data.reshape(self._shape) if self._plain else super().as_dense()
+
+    def with_data(self, data: Any) -> Ragged:
+        return self.of(data, self._shape) if self._plain and data.size == self.data.size else super().with_data(data)
 
 
 def sizes_of(shapes: Array) -> Array:
@@ -98,7 +141,9 @@ def columns(*values: Array) -> Array:
 
 def address(array: Any) -> int:
     """The address of a NumPy or CuPy array's first element."""
-    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+    if isinstance(array, np.ndarray):
+        return _pointer_at(id(array) + _DATA_FIELD).value  # `array.ctypes.data` takes ten times as long
+    return int(array.data.ptr)
 
 
 def unrolled(counts: Array) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """What an operator can ask of the engine while it runs one batch."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -179,13 +180,17 @@ class Context:
 
     def allocate(self, shapes: Array, dtype: Any, *, on_gpu: bool | None = None) -> Ragged:
         """An unfilled, packed batch, by default on the node's device."""
-        counts, itemsize = shapes.prod(axis=1, dtype=float), np.dtype(dtype).itemsize  # integers could wrap round
-        size = int(counts.sum()) * itemsize
+        itemsize, first = np.dtype(dtype).itemsize, shapes[:1]
+        if uniform := len(shapes) and shapes.tobytes() == first.tobytes() * len(shapes):
+            size = (count := int(math.prod(first[0].tolist()))) * len(shapes) * itemsize
+        else:
+            size = int((counts := shapes.prod(axis=1, dtype=float)).sum()) * itemsize  # integers could wrap round
         if size > self.resources.max_sample_bytes and len(shapes) == self.size:
-            self.require_room(counts * itemsize)
+            self.require_room(shapes.prod(axis=1, dtype=float) * itemsize)
         on_gpu = self.node.device == "gpu" if on_gpu is None else on_gpu
         data = self.gpu.allocate(size) if on_gpu else self.resources.pool.host_array(size)
-        return Ragged(data.view(dtype), shapes, starts(counts.astype(np.int64)))
+        offsets = np.arange(len(shapes)) * count if uniform else starts(counts.astype(np.int64))
+        return Ragged(data.view(dtype), shapes, offsets)
 
     def stack(self, samples: Sequence[Any], output: int = 0) -> Ragged:
         """Copy arrays, all on one device, into a batch for one of the node's outputs. None is a failed sample."""

@@ -49,8 +49,10 @@ class Counters:
         self._lane.ended = ended = _clocks()
         shared_wall, shared_cpu = self._lane.shared
         wall, cpu = ended[0] - started[0] - shared_wall, ended[1] - started[1] - shared_cpu
-        self._add(stage, {"planning": cpu, "blocked": max(wall - cpu, 0)}, started[0])
+        self.spans.append(Span(stage, threading.current_thread().name, started[0], ended[0]))
         with self._lock:
+            self.seconds[stage, "planning"] += cpu
+            self.seconds[stage, "blocked"] += max(wall - cpu, 0)
             self.output_bytes[stage] += output_bytes
             self.runs[stage] += 1
 
@@ -68,9 +70,11 @@ class Counters:
         started = _clocks()
         shares = work() or {phase: 1}
         wall, cpu = _since(started)
-        self._add(
-            stage, {"blocked": max(wall - cpu, 0), **{key: cpu * share for key, share in shares.items()}}, started[0]
-        )
+        self.spans.append(Span(stage, threading.current_thread().name, started[0], started[0] + wall))
+        with self._lock:
+            self.seconds[stage, "blocked"] += max(wall - cpu, 0)
+            for measure, share in shares.items():
+                self.seconds[stage, measure] += cpu * share
 
     def tally(self, stage: Node, label: str, count: int) -> None:
         with self._lock:
@@ -84,12 +88,6 @@ class Counters:
             self.waited += now - asked
         self.first, self.last = self.first or now, now
         self.spans.append(Span("waiting for a batch", threading.current_thread().name, asked, now))
-
-    def _add(self, stage: Node, seconds: Mapping[str, float], start: float) -> None:
-        self.spans.append(Span(stage, threading.current_thread().name, start, time.perf_counter()))
-        with self._lock:
-            for measure, value in seconds.items():
-                self.seconds[stage, measure] += value
 
 
 def _clocks() -> tuple[float, float]:

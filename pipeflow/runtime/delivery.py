@@ -64,17 +64,20 @@ def produce(program: Program, step: Step, on_error: OnError, resources: Resource
         samples = _fitted_to_streams(program, sampler, samples, program.streams.count(step.turn, resources.cancelled))
         if sampler.last_batch == "drop" and len(samples) < sampler.batch_size:
             return Delivery([], [], BatchInfo(step.epoch, samples.picks[:0], 0, program.source_name), [])
-    epoch, result = int(samples.epochs[0]), evaluate(program, sampler, samples, resources)
+    epoch, located = int(samples.epochs[0]), program.locate(sampler, samples)
+    result = evaluate(program, sampler, samples, resources, located)
     if len(result.rows) < len(samples):
         samples, result = mended(program, sampler, samples, result, resources, replaces=on_error == "replace")
-    readers, indices = program.locate(sampler, samples)
+        located = program.locate(sampler, samples)
     packing = sampler.ordering._packing
     in_rows = packing is not None and packing.of_rows
     rows = np.unique(samples.groups, return_inverse=True)[1] if in_rows and samples.groups is not None else None
-    valid, sources = int(samples.valid.sum()), sampler.sources(samples)
-    info = BatchInfo(epoch, indices, valid, program.source_name, sources, rows, readers)
-    contexts = (Context(resources.unlimited, output.node, samples, sampler.seed) for output in program.graph.outputs)
-    outputs = [ctx.pack(batch) for ctx, batch in zip(contexts, result.outputs, strict=False)]
+    valid = int(np.count_nonzero(samples.valid))
+    info = BatchInfo(epoch, located.indices, valid, program.source_name, located.sources, rows, located.readers)
+    outputs = [
+        batch if batch.is_packed else Context(resources.unlimited, output.node, samples, sampler.seed).gather(batch)
+        for output, batch in zip(program.graph.outputs, result.outputs, strict=False)
+    ]
     exports = resources.gpu.publish([batch.data for batch in outputs]) if resources.gpu else [None] * len(outputs)
     return Delivery(outputs, exports, info, [error for _, error in sorted(result.failures.items())])
 

@@ -16,7 +16,7 @@ from pipeflow.graph.node import DataNode, Graph, Node, Slot
 from pipeflow.graph.registry import entries
 from pipeflow.runtime import strided
 from pipeflow.runtime.context import Cancelled, Context, Rejected, Resources, Uneven
-from pipeflow.runtime.program import Program
+from pipeflow.runtime.program import Located, Program
 from pipeflow.runtime.scopes import ROWS
 from pipeflow.sampling.sampler import Sampler, Samples
 
@@ -50,30 +50,42 @@ class _Value(NamedTuple):
         return batch
 
 
-def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Resources) -> Result:
+class _Pass(NamedTuple):
+    """What all nodes share."""
+
+    program: Program
+    sampler: Sampler
+    indices: Array  # of the requested rows, as `Program.locate` gives them
+    values: dict[Slot, _Value]
+
+
+def evaluate(
+    program: Program, sampler: Sampler, samples: Samples, resources: Resources, located: Located | None = None
+) -> Result:
     """Run every node on the samples of its branch. No operator sees a sample again once it has failed.
 
     A packed row counts as its first sample. If it fails, all of its samples do, since any may be the cause.
     """
-    result, alive = Result(np.arange(len(samples))), np.ones(len(samples), bool)
+    count, (_, indices, sources) = len(samples), located or program.locate(sampler, samples)
+    result, alive, packed = Result(np.arange(count)), np.ones(count, bool), False
     values: dict[Slot, _Value] = {}
-    sources, packed = sampler.sources(samples), False
+    shared = _Pass(program, sampler, indices, values)
     for node, kept, freed in _schedule(program.graph):
         outputs: Sequence[_Value] | None = None
         started = resources.counters.start_stage()
         while outputs is None:
             rows = result.rows if node.guard is None else values[node.guard.slot].rows
-            rows = rows if len(result.rows) == len(samples) else rows[alive[rows]]
+            rows = rows if len(result.rows) == count else rows[alive[rows]]
             scope = program.scopes.get(node)
             if on_rows := scope == ROWS and not isinstance(node.operator, Pack):
                 rows = np.intersect1d(rows, _leaders(samples, result.rows), assume_unique=True)
             elif scope is not None and scope != ROWS and sources is not None:
                 rows = rows[sources[rows] == scope]
-            ctx = Context(resources, node, samples if len(rows) == len(samples) else samples.take(rows), sampler.seed)
+            ctx = Context(resources, node, samples if len(rows) == count else samples.take(rows), sampler.seed)
             try:
-                outputs = _run_node(program, ctx, sampler, rows, values)
+                outputs = _run_node(shared, ctx, rows)
             except MemoryError:
-                if not _blame_for_memory(program, ctx, sampler, rows, values):
+                if not _blame_for_memory(shared, ctx, rows):
                     raise
             if ctx.failures:
                 for i in ctx.failures:
@@ -105,8 +117,9 @@ def evaluate(program: Program, sampler: Sampler, samples: Samples, resources: Re
             del values[slot]
     taken: set[int] = set()  # reshaping shares memory, and writing to one output must not change another
     for output in program.graph.outputs:
-        value = values[output.slot]
-        batch = value.batch if program.scopes.get(output.node) == ROWS else value.at(result.rows)
+        rows, batch = value = values[output.node, output.index]
+        if len(rows) != len(result.rows) and program.scopes.get(output.node) != ROWS:
+            batch = value.at(result.rows)
         if (start := address(batch.data)) in taken:
             batch = strided.copied(Context(resources.unlimited, output.node, samples, sampler.seed), batch)
         taken.add(start)
@@ -159,21 +172,19 @@ def _mixes(node: Node) -> bool:
     return isinstance(node.operator, Pack) or (entry is not None and entry.mixes)
 
 
-def _run_node(
-    program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]
-) -> list[_Value] | None:
-    node = ctx.node
+def _run_node(shared: _Pass, ctx: Context, rows: Array) -> list[_Value] | None:
+    node, (program, sampler, indices, values) = ctx.node, shared
     if not len(rows):
         return [_Value(rows)] * len(node.specs)
     try:
         given = {name: _per_sample(ctx, name, value, rows, values) for name, value in node.arguments.items()}
         if node in program.sources:
-            outputs: Any = program.fetch(ctx, sampler, **ctx.checked(given))
+            outputs: Any = program.fetch(ctx, sampler, indices[rows], **ctx.checked(given))
         else:
             run = node.operator.run_gpu if node.device == "gpu" else node.operator.run_cpu
-            outputs = run(ctx, *_inputs(program, ctx, sampler, rows, values), **ctx.checked(given))
+            outputs = run(ctx, *_inputs(shared, ctx, rows), **ctx.checked(given))
     except Uneven as uneven:
-        return _run_in_groups(program, ctx, sampler, rows, values, uneven.shapes)
+        return _run_in_groups(shared, ctx, rows, uneven.shapes)
     except Rejected:
         return None
     except Cancelled:
@@ -183,12 +194,17 @@ def _run_node(
         raise
     if isinstance(node.operator, Split):
         return [_Value(rows[taken]) for taken in outputs]
-    return [_Value(rows, batch) for batch in (outputs if isinstance(outputs, tuple) else (outputs,))]
+    batches = outputs if isinstance(outputs, tuple) else (outputs,)
+    if wrong := [type(batch).__name__ for batch in batches if not isinstance(batch, Ragged)]:
+        method = "fetch" if node in program.sources else f"run_{node.device}"
+        raise TypeError(
+            f"{node.origin}: {method} must return a Ragged, such as ctx.stack(samples), or a tuple of them, "
+            f"not {wrong[0]}"
+        )
+    return [_Value(rows, batch) for batch in batches]
 
 
-def _run_in_groups(
-    program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value], shapes: Array
-) -> list[_Value] | None:
+def _run_in_groups(shared: _Pass, ctx: Context, rows: Array, shapes: Array) -> list[_Value] | None:
     """Run the samples whose arguments are alike in shape together. Those that the operator refuses fail alone."""
     node, groups = ctx.node, dict[bytes, list[int]]()
     for index, shape in enumerate(shapes):
@@ -197,7 +213,7 @@ def _run_in_groups(
     for group in groups.values():
         part = Context(ctx.resources, node, ctx.samples.take(np.array(group)), ctx.seed)
         try:
-            outputs = _run_node(program, part, sampler, rows[group], values) or []
+            outputs = _run_node(shared, part, rows[group]) or []
         except ValueError as error:
             outputs = []
             part.fail_all(dict.fromkeys(range(len(group)), error))
@@ -213,15 +229,13 @@ def _run_in_groups(
     return [_Value(rows, ctx.stack([made[i][n] for i in range(ctx.size)], n)) for n in range(len(node.specs))]
 
 
-def _blame_for_memory(
-    program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]
-) -> bool:
+def _blame_for_memory(shared: _Pass, ctx: Context, rows: Array) -> bool:
     """Fail the samples that find no room even alone. If all or none do, the machine is at fault instead."""
     errors: dict[int, BaseException] = {}
     for index in range(ctx.size):
         alone = Context(ctx.resources, ctx.node, ctx.samples.take(np.array([index])), ctx.seed)
         try:
-            _run_node(program, alone, sampler, rows[index : index + 1], values)
+            _run_node(shared, alone, rows[index : index + 1])
         except MemoryError as error:
             errors[index] = error.with_traceback(None)
     if guilty := 0 < len(errors) < ctx.size:
@@ -229,8 +243,8 @@ def _blame_for_memory(
     return guilty
 
 
-def _inputs(program: Program, ctx: Context, sampler: Sampler, rows: Array, values: dict[Slot, _Value]) -> list[Any]:
-    node = ctx.node
+def _inputs(shared: _Pass, ctx: Context, rows: Array) -> list[Any]:
+    node, (program, sampler, _, values) = ctx.node, shared
     if isinstance(node.operator, SourceNames):
         return program.names(sampler, ctx.samples, node)
     inputs = [values[value.slot] for value in node.inputs]
@@ -247,7 +261,7 @@ def _inputs(program: Program, ctx: Context, sampler: Sampler, rows: Array, value
 def _errors(
     program: Program, sampler: Sampler, samples: Samples, node: Node, culprit: Node, cause: BaseException
 ) -> Iterator[SampleError]:
-    readers, indices = program.locate(sampler, samples, node)
+    readers, indices, _ = program.locate(sampler, samples, node)
     for reader, index, epoch in zip(readers.tolist(), indices.tolist(), samples.epochs.tolist(), strict=True):
         source, origin = program.source_name(index, reader), culprit.origin
         error = SampleError(source, index, epoch, origin.operator, origin.location, str(cause) or repr(cause))

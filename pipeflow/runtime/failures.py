@@ -51,7 +51,8 @@ class FailureLog:
         last = f" The last failure was {next(reversed(self._latest.values()))}" if self._latest else ""
         if filters:
             return ErrorBudgetExceeded(
-                f"fn.keep_if left nothing of a batch, or of the samples tried in its place.{last}"
+                f"fn.keep_if left nothing of a batch, or of the samples tried in its place. "
+                f"Is its condition ever true?{last}"
             )
         return ErrorBudgetExceeded(f"a whole batch failed, and so did every sample tried in its place.{last}")
 

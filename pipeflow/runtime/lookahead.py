@@ -1,11 +1,23 @@
 """Telling slow storage which samples come next."""
 
 from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 
+from pipeflow.core.dtypes import Array
 from pipeflow.runtime.program import Program
-from pipeflow.sampling.sampler import Step
+from pipeflow.sampling.sampler import Samples, Step
+
+
+@dataclass
+class _Coming:
+    """A step after those in flight. It is worked out once for all readers."""
+
+    step: Step
+    samples: Samples
+    sources: Array | None
+    announced: dict[int, int]  # how many of its samples each reader has heard of
 
 
 class Lookahead:
@@ -13,23 +25,32 @@ class Lookahead:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._announced: list[deque[tuple[Step, int]]] = [deque() for _ in program.datasets]
-        self._ahead = [0] * len(program.datasets)  # the samples in those steps
+        self._coming: deque[_Coming] = deque()
+        self._steps = [0] * len(program.datasets)  # how many of those each reader has heard of
+        self._samples = [0] * len(program.datasets)
 
     def announce_from(self, first: Step) -> None:
-        for reader, ((node, dataset), steps) in enumerate(
-            zip(self._program.datasets.items(), self._announced, strict=True)
-        ):
+        while self._coming and self._coming[0].step != first:  # now in flight, or left behind by a jump
+            for reader, count in self._coming.popleft().announced.items():
+                self._steps[reader] -= 1
+                self._samples[reader] -= count
+        for reader, (node, dataset) in enumerate(self._program.datasets.items()):
             if first.sampler.quotas and not first.sampler.quotas[self._program.scopes[node]]:
                 continue  # its weight is 0, so no step has a sample of it
-            while steps and steps[0][0] != first:  # now in flight, or left behind by a jump
-                self._ahead[reader] -= steps.popleft()[1]
-            while self._ahead[reader] < dataset.lookahead and len(steps) < dataset.lookahead:
-                step = steps[-1][0].next if steps else first
-                samples = step.samples()
-                if (sources := step.sampler.sources(samples)) is not None:
-                    samples = samples.take(np.flatnonzero(sources == self._program.scopes[node]))
-                steps.append((step, len(samples)))
-                self._ahead[reader] += len(samples)
-                if len(samples):
-                    dataset.anticipate(step.sampler.indices(samples, reader))
+            while max(self._samples[reader], self._steps[reader]) < dataset.lookahead:
+                coming = self._after(first, self._steps[reader])
+                samples = coming.samples
+                if coming.sources is not None:
+                    samples = samples.take(np.flatnonzero(coming.sources == self._program.scopes[node]))
+                coming.announced[reader] = count = len(samples)
+                self._steps[reader] += 1
+                self._samples[reader] += count
+                if count:
+                    dataset.anticipate(first.sampler.indices(samples, reader))
+
+    def _after(self, first: Step, steps: int) -> _Coming:
+        while len(self._coming) <= steps:
+            step = self._coming[-1].step.next if self._coming else first
+            samples = step.samples()
+            self._coming.append(_Coming(step, samples, step.sampler.sources(samples), {}))
+        return self._coming[steps]

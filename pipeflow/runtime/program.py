@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -36,12 +36,21 @@ if TYPE_CHECKING:
 _ENDLESS = 1 << 62  # the length of an epoch in a pipeline without readers
 
 
+class Located(NamedTuple):
+    """Where each of some samples is stored."""
+
+    readers: Array
+    indices: Array  # in those readers' data sets
+    sources: Array | None = None  # if sources are interleaved
+
+
 class OpenDatasets:
     """A pipeline's data sets. Its trial runs share them, so that each is listed only once."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._datasets: dict[int, tuple[Source, Dataset]] = {}  # by the identity of the source, which this keeps alive
+        self.others = contextlib.ExitStack()  # what else ends with the pipeline, such as an operator's processes
 
     def open(self, node: Node, source: Source) -> Dataset:
         if id(source) not in self._datasets:
@@ -53,6 +62,8 @@ class OpenDatasets:
         while self._datasets and self._pid == os.getpid():  # a forked child leaves them to its parent
             _, (_, dataset) = self._datasets.popitem()
             dataset.close()
+        if self._pid == os.getpid():
+            self.others.close()
 
 
 class Program:
@@ -66,6 +77,7 @@ class Program:
         self.packs = any(isinstance(node.operator, Pack) for node in graph.nodes)
         self.filters = any(isinstance(node.operator, Keep) for node in graph.nodes)
         self.sources = {node: node.operator for node in graph.nodes if isinstance(node.operator, Source)}
+        self._readers = {node: number for number, node in enumerate(self.sources)}
         self.options = {node: source.reader_options for node, source in self.sources.items()}
         self.datasets: dict[Node, Dataset] = {node: opened.open(node, source) for node, source in self.sources.items()}
         self.streams = Streams([node.operator.stream for node in graph.nodes if isinstance(node.operator, Streamed)])
@@ -117,29 +129,36 @@ class Program:
         finally:
             self._leader = None
 
-    def locate(self, sampler: Sampler, samples: Samples, node: Node | None = None) -> tuple[Array, Array]:
-        """The reader of each sample, as a node or else the outputs have it, and the index in that reader's data set."""
+    def locate(self, sampler: Sampler, samples: Samples, node: Node | None = None) -> Located:
+        """As a node has the samples, or else as the outputs do."""
         reader = 0 if node is None else self.reader_of(node)
         own_reader = node is not None and self._root(node) in self.sources
         if own_reader or (sources := sampler.sources(samples)) is None:
-            return np.full(len(samples), reader), sampler.indices(samples, reader) if self.sources else samples.picks
+            indices = sampler.indices(samples, reader) if self.sources else samples.picks
+            return Located(np.full(len(samples), reader), indices)
         indices = np.empty_like(sources)
         for source in set(sources.tolist()):
             rows = np.flatnonzero(sources == source)
             indices[rows] = sampler.indices(samples.take(rows), self._leaders[source])
-        return np.array(self._leaders)[sources], indices
+        return Located(np.array(self._leaders)[sources], indices, sources)
 
     def names(self, sampler: Sampler, samples: Samples, node: Node | None = None) -> list[str]:
-        readers, indices = self.locate(sampler, samples, node)
+        readers, indices, _ = self.locate(sampler, samples, node)
         return list(map(self.source_name, indices.tolist(), readers.tolist()))
 
-    def fetch(self, ctx: Context, sampler: Sampler, **arguments: Array) -> Ragged | tuple[Ragged, ...]:
-        """What the reader `ctx.node` gives for the context's samples."""
+    def fetch(
+        self, ctx: Context, sampler: Sampler, located: Array, /, **arguments: Array
+    ) -> Ragged | tuple[Ragged, ...]:
+        """What the reader `ctx.node` gives for the context's samples, whose indices `locate` gave as `located`."""
         if packing := sampler.ordering._packing:
             lengths, limit = sampler.lengths(ctx.samples), "capacity" if packing.of_rows else "max_total"
             complaint = f"its length, {{:.10g}}, is more than the sampler's {limit} of {packing.capacity:.10g}"
             ctx.require(lengths <= packing.capacity, lambda i: complaint.format(lengths[i]))
-        return self.datasets[ctx.node].fetch(ctx, sampler.indices(ctx.samples, self.reader_of(ctx.node)), **arguments)
+        reader = self._readers[ctx.node]
+        indices = (
+            located if reader in (sampler.leaders if sampler.quotas else (0,)) else sampler.indices(ctx.samples, reader)
+        )
+        return self.datasets[ctx.node].fetch(ctx, indices, **arguments)
 
     def reader_meta(self) -> dict[str, dict[str, Any]]:
         readers = {}
@@ -169,7 +188,7 @@ class Program:
 
     def reader_of(self, node: Node) -> int:
         """Which reader a node's data comes from."""
-        return list(self.sources).index(root) if (root := self._root(node)) in self.sources else 0
+        return self._readers.get(self._root(node), 0)
 
     def _root(self, node: Node) -> Node:
         while node not in self.sources and node.inputs and not isinstance(node.operator, Interleave):

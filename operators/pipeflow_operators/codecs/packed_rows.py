@@ -88,20 +88,17 @@ def unpack(ctx: Context, records: Array, specs: Sequence[Spec]) -> list[Ragged]:
     """A batch for each column, from the records at these addresses. Tables are wide, so a column must cost little."""
     header = fetched(records, sum(spec.ndim for spec in specs))
     counts = np.empty((header.shape[1], len(records)), np.int64)  # a column has the row of its first axis
-    scalars = np.empty((len(records), 0), np.int64), np.arange(len(records)), len(records)
     columns: list[int] = []
     outputs, axis, total = [], 0, 0
     for spec in specs:
         if spec.ndim:
             shapes = header[:, axis : axis + spec.ndim].copy()
             ends = shapes.prod(axis=1, out=counts[axis]).cumsum()
-            offsets, count = ends - counts[axis], int(ends[-1])
+            outputs.append(Ragged(data := allocate(ctx, int(ends[-1]), spec.dtype), shapes, ends - counts[axis]))
         else:
-            shapes, offsets, count = scalars
-        size = count * spec.dtype.itemsize
-        outputs.append(Ragged(data := allocate(ctx, count, spec.dtype), shapes, offsets))
+            outputs.append(Ragged.dense(data := allocate(ctx, len(records), spec.dtype)))
         columns += address(data), spec.dtype.itemsize, axis if spec.ndim else -1
-        axis, total = axis + spec.ndim, total + size + 8 * len(records)
+        axis, total = axis + spec.ndim, total + data.nbytes + 8 * len(records)
     take = _take_short if total <= SHORT_COPY else _take_long
     take(np.array(columns, np.int64), records + 8 * header.shape[1], counts.ravel())
     return outputs

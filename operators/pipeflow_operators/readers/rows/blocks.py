@@ -109,7 +109,6 @@ class Blocks:
         spill = self._spill
         distinct, which = _distinct(numbers)
         blocks = self._obtain(ctx, distinct.tolist())
-        self._read_ahead(ctx, int(ctx.samples.epochs[-1]))
         for n, block in enumerate(blocks):
             if isinstance(block, Exception):
                 ctx.fail_all(dict.fromkeys(np.flatnonzero(which == n).tolist(), block))
@@ -152,6 +151,7 @@ class Blocks:
             found: dict[int, _Kept | Exception | None] = {number: self._kept(number) for number in numbers}
         missing = [number for number in numbers if found[number] is None]
         unclaimed, epoch = iter(missing), int(ctx.samples.epochs[-1])
+        self._read_ahead(ctx, epoch)  # before waiting for these, so that the next are decoded meanwhile
 
         def work() -> None:
             for number in unclaimed:

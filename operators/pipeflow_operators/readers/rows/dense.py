@@ -48,16 +48,15 @@ def prepare_dense() -> None:
 
 def gather_dense(ctx: Context, blocks: Sequence[Dense], which: Array, rows: Array) -> list[Ragged]:
     """For each sample, row `rows[i]` of `blocks[which[i]]`."""
-    outputs, layouts, size = [], {}, len(rows)
-    for shape, count, dtype in blocks[0].cells:
-        if shape not in layouts:
-            layouts[shape] = np.array([shape], np.int64).repeat(size, axis=0), np.arange(size) * count
-        outputs.append(Ragged(packed_rows.allocate(ctx, size * count, dtype), *layouts[shape]))
-    targets = np.array([address(output.data) for output in outputs], np.int64)
+    size = len(rows)
+    arrays = [
+        packed_rows.allocate(ctx, size * count, dtype).reshape(size, *shape) for shape, count, dtype in blocks[0].cells
+    ]
+    targets = np.array(list(map(address, arrays)), np.int64)
     sources = np.concatenate([block.addresses for block in blocks])
     is_short = size * (blocks[0].size // len(blocks[0].columns[0])) <= packed_rows.SHORT_COPY
     (_gather_short if is_short else _gather_long)(targets, blocks[0].row_bytes, sources, which, rows)
-    return outputs
+    return list(map(Ragged.dense, arrays))
 
 
 def _gather(targets: Array, sizes: Array, sources: Array, which: Array, rows: Array) -> None:
