@@ -4,6 +4,7 @@ import re
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pipeflow.graph.trace import current_trace
 from qa.support import DATA
 
 # The same examples on every run, and no limit on time: the first example may compile kernels.
@@ -38,6 +39,12 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _judged((yield))
+
+
+@pytest.fixture(autouse=True)
+def _no_nodes_from_other_tests():
+    """Nodes made outside any pipeline are numbered together, and a random node's draws depend on its number."""
+    current_trace.set(None)
 
 
 @pytest.fixture(scope="session")
