@@ -8,7 +8,7 @@ import llvmlite.binding
 from numba import types
 
 from pipeflow.native.intrinsics import address_of, big_endian, call, intrinsic, setjmp
-from pipeflow.native.jit import callback
+from pipeflow.native.jit import callback, once_compiled
 
 __all__ = [
     "INT",
@@ -22,6 +22,7 @@ __all__ = [
     "call",
     "callback",
     "intrinsic",
+    "once_compiled",
     "setjmp",
 ]
 

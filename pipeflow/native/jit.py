@@ -116,6 +116,7 @@ class _Backlog:
 
     def __init__(self, processes: int) -> None:
         self.kernels: set[Kernel] = set()
+        self.trials: list[Callable[[], object]] = []
         self._processes = min(processes, _MOST_PROCESSES) if sys.platform == "linux" else 1
 
     def work_off(self) -> None:
@@ -151,6 +152,16 @@ def compiling_together(processes: int) -> Iterator[None]:
     finally:
         _backlog.reset(token)
     backlog.work_off()
+    for trial in backlog.trials:
+        trial()
+
+
+def once_compiled(trial: Callable[[], object]) -> None:
+    """Put off something that uses kernels until all that are wanted have been compiled together."""
+    if backlog := _backlog.get():
+        backlog.trials.append(trial)
+    else:
+        trial()
 
 
 def compiled(*parameters: Any, nogil: bool = False) -> Callable[[Callable[..., Any]], Kernel]:

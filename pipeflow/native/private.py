@@ -59,7 +59,8 @@ def start_compiler() -> None:
 
 def build(function: Callable[..., Any], signature: Any, options: dict[str, Any], code: bytes | None, save: Save) -> Any:
     """A kernel from `code`, or else compiled and its code given to `save`. A tuple as the signature means `njit`."""
-    start_compiler()
+    if not code:
+        start_compiler()
     with _without_collections(), contextlib.nullcontext() if code else _lean_helpers(function.__qualname__):
         if isinstance(signature, tuple):
             kernel = CPUDispatcher(function, {}, {"nopython": True, **options})

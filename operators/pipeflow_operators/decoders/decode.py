@@ -43,7 +43,7 @@ class DecodeImage(Decoder):
         return Spec(self.dtype, 3, "HWC")
 
     def prepare(self, node: Node, device: "Gpu | None") -> None:
-        libjpeg.fast_huffman()
+        libjpeg.prepare()
         if self.cache:
             self.cache.prepare()
             HostPixels.prepare(self.dtype)

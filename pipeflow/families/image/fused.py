@@ -88,7 +88,7 @@ class Fused(Operator):
             tasks += cpu.kernels(source, target) if renders else []
             for task in tasks + [copy_kernels.on_cpu(target.itemsize)] * copies:
                 task.load()
-        for member in self.members:  # last, since a decoder's self-test starts the compilation of all that is queued
+        for member in self.members:
             member.operator.prepare(member, device)
 
     def describe(self, node: Node, device: "Gpu | None") -> str:

@@ -12,7 +12,7 @@ from PIL import Image, _imaging, features
 from pipeflow import types
 from pipeflow.custom import Row, Window, address, helper, record
 from pipeflow.custom.kernels import Chain, Task, array_at, task
-from pipeflow.native.foreign import INT, POINTER, VOID, address_of, c_function, call, callback, setjmp
+from pipeflow.native.foreign import INT, POINTER, VOID, address_of, c_function, call, callback, once_compiled, setjmp
 from pipeflow.types import Array, DALIImageType
 from pipeflow_operators.codecs.jpeg import huffman
 from pipeflow_operators.codecs.jpeg import libjpeg_abi as abi
@@ -57,24 +57,31 @@ _JOB = record(
 _longjmp = c_function("_longjmp", VOID, POINTER, INT)
 
 
+def prepare() -> None:
+    """Load the kernels, and announce it if JPEGs will take a slower path."""
+    _load()
+    once_compiled(fast_huffman)
+
+
 @functools.cache
 def obstacle() -> str | None:
     """Why JPEGs must go through Pillow instead, or None."""
+    return _load() or _try_out(fast=False)
+
+
+def _load() -> str | None:
     try:
         abi.library.bind(ctypes.CDLL(_imaging.__file__))
     except (OSError, AttributeError) as error:
         return f"this Pillow does not expose libjpeg-turbo ({error})"
     for kernel in (_decode, huffman.decode_mcu, _on_error, _on_warning, _keep_decompressor):
-        kernel.load()  # so that they compile side by side, and not as the trial reaches each
-    return _try_out(fast=False)
+        kernel.load()
+    return None
 
 
 @functools.cache
 def fast_huffman() -> bool:
-    """Whether to replace libjpeg's Huffman stage. That writes to a private structure, so only in versions known.
-
-    Every decoder asks as it is built, so this is where a slower path is announced.
-    """
+    """Whether to replace libjpeg's Huffman stage. That writes to a private structure, so only in versions known."""
     version = features.version("libjpeg_turbo") or ""
     if reason := obstacle():
         remedy = "Pillow from PyPI or conda-forge has the library that the fast path needs"
