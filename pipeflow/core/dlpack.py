@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.core.dtypes import BFLOAT16, Array
+from pipeflow.core.dtypes import Array, bfloat16, is_bfloat16
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, and kDLCUDAHost for pinned memory
 _CUDA = 2
@@ -78,13 +78,13 @@ def view(producer: Any) -> Array:
     except (RuntimeError, BufferError) as error:
         advice = ". Convert 8-bit floats to float16 or float32" if "dtype" in str(error) else ""
         if advice and (capsule := _Capsule(producer.__dlpack__())).retype(_BFLOAT, _UNSIGNED):
-            return np.from_dlpack(capsule).view(BFLOAT16)
+            return np.from_dlpack(capsule).view(bfloat16())
         raise TypeError(f"the tensor cannot be taken through DLPack: {str(error).rstrip('.')}{advice}") from error
 
 
 def exported(array: Array, **options: Any) -> Any:
     """The capsule of a host array."""
-    if array.dtype != BFLOAT16:
+    if not is_bfloat16(array.dtype):
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
     _Capsule(capsule).retype(_UNSIGNED, _BFLOAT)

@@ -4,7 +4,6 @@ import contextlib
 from enum import IntEnum
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -48,12 +47,33 @@ CPU_ONLY_DEVICE_ID = -99999
 
 DataType: TypeAlias = DALIDataType | npt.DTypeLike
 
-BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)  # its `kind` is not "f"; see graph/bfloat.py
-_NUMPY_TYPES = [*map(np.dtype, ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "?")), BFLOAT16]
+_NUMPY_TYPES = [*map(np.dtype, ("u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "?"))]
+
+
+def bfloat16() -> np.dtype[Any]:
+    """Its `kind` is not "f"; see graph/bfloat.py. The library that defines it can take a second to import."""
+    import ml_dtypes
+
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def names_bfloat16(dtype: object) -> bool:
+    """Whether a `dtype` argument is one of the spellings of bfloat16."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+    return dtype is DALIDataType.BFLOAT16 or name in ("bfloat16", "torch.bfloat16")
 
 
 def as_dtype(dtype: DataType) -> np.dtype[Any]:
     """The NumPy dtype for one of the constants above, for a dtype of torch, or for anything that NumPy accepts."""
+    if isinstance(dtype, np.dtype) and dtype in _NUMPY_TYPES:  # `str` of one is slow
+        return dtype
+    if names_bfloat16(dtype):
+        return bfloat16()
     with contextlib.suppress(TypeError):
         named: Any = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
         result = _NUMPY_TYPES[dtype] if isinstance(dtype, DALIDataType) else np.dtype(named)
@@ -70,7 +90,8 @@ def to_numpy_type(dtype: DALIDataType) -> type[Any]:
 
 def to_dali_type(dtype: DataType) -> DALIDataType:
     """The data type for a NumPy dtype."""
-    return DALIDataType(_NUMPY_TYPES.index(as_dtype(dtype)))
+    dtype = as_dtype(dtype)
+    return DALIDataType.BFLOAT16 if is_bfloat16(dtype) else DALIDataType(_NUMPY_TYPES.index(dtype))
 
 
 def fits_float32(dtype: np.dtype[Any]) -> bool:
@@ -80,9 +101,9 @@ def fits_float32(dtype: np.dtype[Any]) -> bool:
 
 def saturated(xp: Any, values: Any, dtype: np.dtype[Any]) -> Any:
     """An array in another type, clamped, and with halves rounded away from zero. `xp` is NumPy or CuPy."""
-    if values.dtype == BFLOAT16:
+    if is_bfloat16(values.dtype):
         values = values.astype(np.float32)
-    if dtype.kind == "f" or dtype == BFLOAT16 or values.dtype.kind == "b":
+    if dtype.kind == "f" or is_bfloat16(dtype) or values.dtype.kind == "b":
         with np.errstate(over="ignore"):
             return values.astype(dtype)
     if values.dtype.kind != "f":

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from pipeflow.core.dtypes import BFLOAT16, DALIDataType
+from pipeflow.core.dtypes import DALIDataType, is_bfloat16, names_bfloat16
 from pipeflow.graph.node import DataNode
 from pipeflow.graph.syntax import _use
 
@@ -14,7 +14,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # These only pass values on, or their `dtype` says what the data already is.
 _UNTOUCHED = {"cast", "cast_like", "reinterpret", "external_source", "ragged", "decoders.numpy", "keep_if", "pack"}
-_SPELLINGS = ("bfloat16", "torch.bfloat16", str(BFLOAT16.type))
 
 
 def takes_bfloat16(operator: str) -> bool:
@@ -27,7 +26,7 @@ def through_float32(function: F) -> F:
     @functools.wraps(function)
     def widened(*inputs: Any, **arguments: Any) -> Any:
         dtype = arguments.get("dtype")
-        asked = dtype is DALIDataType.BFLOAT16 or (dtype is not None and str(dtype) in _SPELLINGS)
+        asked = names_bfloat16(dtype)
         if not (asked or any(map(_is_bfloat16, (*inputs, *arguments.values())))):
             return function(*inputs, **arguments)
         # As in torch, a wider array among the inputs keeps the result wide, and a scalar does not.
@@ -44,7 +43,7 @@ def through_float32(function: F) -> F:
 
 
 def _is_bfloat16(value: Any) -> bool:
-    return isinstance(value, DataNode) and value.spec.dtype == BFLOAT16
+    return isinstance(value, DataNode) and is_bfloat16(value.spec.dtype)
 
 
 def _wide(value: Any) -> Any:
@@ -53,4 +52,4 @@ def _wide(value: Any) -> Any:
 
 def _narrow(value: Any) -> Any:
     is_single = isinstance(value, DataNode) and value.spec.dtype == np.float32
-    return _use("cast", value, dtype=BFLOAT16) if is_single else value
+    return _use("cast", value, dtype=DALIDataType.BFLOAT16) if is_single else value

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeflow.core.dtypes import BFLOAT16
+from pipeflow.core.dtypes import is_bfloat16
 from pipeflow.native.intrinsics import from_half, to_half
 from pipeflow.native.jit import helper
 from pipeflow.native.maths import _bits, _from_bits, shifted
@@ -15,7 +15,7 @@ _ALMOST_HALF = np.float32(0.49999997)  # adding 0.5 itself would round the float
 
 def storage_type(dtype: np.dtype[Any]) -> type[Any]:
     """The type that kernels see: Numba has no arrays of 16-bit floats on the CPU."""
-    return np.uint16 if dtype in (np.float16, BFLOAT16) else dtype.type
+    return np.uint16 if dtype == np.float16 or is_bfloat16(dtype) else dtype.type
 
 
 def converters(dtype: np.dtype[Any]) -> tuple[Any, Any]:
@@ -25,7 +25,7 @@ def converters(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """
     if dtype == np.float16:
         return from_half, to_half
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         return _from_bfloat, _to_bfloat
     if dtype.kind == "f":
         return _as_float, _as_float

@@ -10,7 +10,7 @@ from PIL import Image
 
 from pipeflow import cuda
 from pipeflow.core import dlpack
-from pipeflow.core.dtypes import BFLOAT16, Array, as_dtype
+from pipeflow.core.dtypes import Array, as_dtype, is_bfloat16
 from pipeflow.core.ragged import Ragged
 from pipeflow.core.spec import Spec
 from pipeflow.cuda.copying import handle
@@ -38,7 +38,7 @@ class Converter:
                 return self._on_gpu(producer)
             value = dlpack.view(producer)
         array = np.asarray(value)
-        if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
+        if array.dtype.kind not in "biuf" and not is_bfloat16(array.dtype):
             raise TypeError(f"a sample must be real numbers, bytes or a string, not {_describe(value, array)}")
         plain = type(value) in (int, float, bool, list, tuple)
         if plain and dtype is not None and (dtype.kind not in "biu" or (array.astype(dtype) == array).all()):

@@ -1,5 +1,7 @@
 """What goes in and comes out as PyTorch users write it: nested items, text, lists, bfloat16 and torch's types."""
 
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -131,3 +133,14 @@ def test_statistics_for_0_to_1_on_uint8_are_warned_of():
             fn.crop_mirror_normalize(images)
             fn.crop_mirror_normalize(images, mean=124, std=58)
             fn.crop_mirror_normalize(images / 255, mean=0.5, std=0.5)
+
+
+def test_the_library_of_bfloat16_is_imported_only_for_that_type():
+    script = """
+import sys
+from pipeflow import fn, pipeline_def, types
+pipeline_def(lambda: fn.cast(types.Constant([1]), dtype=types.FLOAT), batch_size=1)().run()
+assert "ml_dtypes" not in sys.modules
+assert types.as_dtype("bfloat16").itemsize == 2
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,7 +8,6 @@ from functools import cached_property
 from json import loads
 from typing import Any, NamedTuple, get_args, get_origin
 
-import ml_dtypes
 import numpy as np
 
 from pipeflow import types
@@ -18,6 +17,7 @@ from pipeflow.types import as_dtype
 
 _BYTES = Spec(np.dtype(np.uint8), 1)
 _NUMBERS = {int, float, bool}
+_LARGEST_BFLOAT16 = (2 - 2.0**-7) * 2.0**127
 
 
 class Cell(NamedTuple):
@@ -95,7 +95,7 @@ class Field:
         dtype = self.spec.dtype
         if dtype.kind in "biu":
             return (0, 1, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max, True)
-        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        largest = float(np.finfo(dtype).max) if dtype.kind == "f" else _LARGEST_BFLOAT16
         return -largest, largest, False
 
     def _refusal(self, value: Any, wanted: str) -> ValueError:

@@ -33,7 +33,6 @@ from pipeflow.families.expression import cast as cast_term
 from pipeflow.graph.syntax import implements
 from pipeflow.types import Array, DataType, as_dtype
 
-_BFLOAT16 = as_dtype("bfloat16")
 _RUN = record(source=np.uint64, target=np.uint64, height=np.int64, width=np.int64)
 
 
@@ -98,11 +97,11 @@ def cast(data: DataNode, /, *, dtype: DataType, device: DeviceName | None = None
     >>> fn.cast(labels, dtype=types.INT64)
     """
     data, target = as_node(data), as_dtype(dtype)
-    if data.spec.dtype == _BFLOAT16:
+    if data.spec.dtype.name == "bfloat16":
         if target == FLOAT:
             return emit(CastBfloat(FLOAT), data, device=device, name=name)
         data, device = cast(data, dtype=FLOAT, device=device), None
-    if target == _BFLOAT16:
+    if target.name == "bfloat16":
         if isinstance(data.node.operator, ImageOperator) and fits_float32(data.spec.dtype) and data.spec.is_image:
             return emit(StoreImage(target), data, device=device, name=name)  # which joins the stage before it
         wide = data if data.spec.dtype == FLOAT else cast(data, dtype=FLOAT, device=device)
