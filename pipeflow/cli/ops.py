@@ -33,9 +33,7 @@ def run(options: argparse.Namespace) -> int:
     name = options.name
     importlib.import_module("pipeflow.fn")  # registers the built-in operators
     registry.load_plugins()
-    known = dict(sorted(registry.entries.items()))
-    if name or not (options.json or options.markdown):
-        known |= _policies()
+    known = dict(sorted(registry.entries.items())) | _policies()
     names = list(known) if name is None else [name.removeprefix("fn.")]
     names = [key if key in known else f"auto_aug.{key}" for key in names]
     if names[0] not in known:
@@ -54,11 +52,7 @@ def run(options: argparse.Namespace) -> int:
         (entry,) = entries
         documentation = inspect.getdoc(entry.function) or ""
         lines = "".join(f"    {part},\n" for part in _parameters(entry))
-        call = f"fn.{entry.name}"
-        if entry.name not in registry.entries:
-            module, function = entry.function.__module__.rpartition(".")[2], entry.function.__name__
-            call = f"from pipeflow.auto_aug.{module} import {function}\n\n{function}"
-        print(f"{call}(\n{lines})\n\n{documentation}\n\nBack ends: {', '.join(entry.backends)}")
+        print(f"{_spelling(entry)}(\n{lines})\n\n{documentation}\n\nBack ends: {', '.join(entry.backends)}")
     return 0
 
 
@@ -68,6 +62,14 @@ def _policies() -> dict[str, registry.Entry]:
 
     functions = auto_augment.auto_augment, rand_augment.rand_augment, trivial_augment.trivial_augment_wide
     return {(name := f"auto_aug.{f.__name__}"): registry.Entry(name, f, ("cpu", "gpu")) for f in functions}
+
+
+def _spelling(entry: registry.Entry) -> str:
+    """What comes before a call's brackets."""
+    if entry.name in registry.entries:
+        return f"fn.{entry.name}"
+    module, function = entry.function.__module__.rpartition(".")[2], entry.function.__name__
+    return f"from pipeflow.auto_aug.{module} import {function}\n\n{function}"
 
 
 def _record(entry: registry.Entry) -> dict[str, Any]:
@@ -110,8 +112,8 @@ def _section(entry: registry.Entry) -> str:
     prose, _, arguments = (inspect.getdoc(entry.function) or "").partition("\nArgs:\n")
     prose = re.sub(r"(?m)^>>> .*\n?", "", prose).strip()
     arguments = re.sub(r"(?m)^    (\S[^:\n]*):", r"- `\1`:", arguments).replace("\n        ", "\n  ")
-    call = f"fn.{entry.name}({', '.join(_parameters(entry))})"
-    signature = textwrap.fill(call, 116, subsequent_indent="    ", break_on_hyphens=False)
+    *imports, call = f"{_spelling(entry)}({', '.join(_parameters(entry))})".split("\n")
+    signature = "\n".join([*imports, textwrap.fill(call, 116, subsequent_indent="    ", break_on_hyphens=False)])
     examples = "\n".join(entry.examples)
     parts = f"## {entry.name}", f"```py\n{signature}\n```", prose, arguments, examples and f"```py\n{examples}\n```"
     return "\n\n".join(filter(None, parts))

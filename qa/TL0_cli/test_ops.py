@@ -18,6 +18,9 @@ def command(*arguments, path=(), **options):
     return subprocess.run([sys.executable, "-m", "pipeflow", *arguments], env=environment, **options)
 
 
+POLICIES = ("auto_augment", "rand_augment", "trivial_augment_wide")
+
+
 def exported(namespace):
     for name in namespace.__all__:
         member = getattr(namespace, name)
@@ -28,11 +31,18 @@ def test_json_lists_every_exported_operator():
     from pipeflow import fn
 
     listed = {entry["name"]: entry for entry in json.loads(command("ops", "--json").stdout)}
-    assert set(listed) == set(exported(fn))
+    assert set(listed) == set(exported(fn)) | {f"auto_aug.{name}" for name in POLICIES}
     assert listed["decoders.image"]["backends"] == ["cpu", "gpu"]
     assert listed["readers.file"]["backends"] == ["cpu"]
     assert listed["flip"]["inputs"] == ["images"]
     assert "vertical" in listed["flip"]["arguments"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"], ["--markdown"]])
+def test_every_format_has_the_policies(capsys, flags):
+    assert main(["ops", *flags]) == 0
+    text = capsys.readouterr().out
+    assert all(f"auto_aug.{name}" in text for name in POLICIES) and "fn.auto_aug." not in text
 
 
 def test_table_has_back_ends_and_summary(capsys):
