@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -25,7 +26,7 @@ from pipeflow.runtime.delivery import Delivery, OnError, produce
 from pipeflow.runtime.lookahead import Lookahead
 from pipeflow.runtime.program import Program
 from pipeflow.runtime.streams import Ended
-from pipeflow.runtime.workers import Threads, thread_resource
+from pipeflow.runtime.workers import Threads, on_pipeline_thread, thread_resource
 from pipeflow.sampling.sampler import Step
 
 if TYPE_CHECKING:
@@ -132,8 +133,12 @@ class Executor:
         with self._lock:
             if self._closed:
                 raise RuntimeError("the pipeline is closed")
-            self._lanes.submit(partial(self._run, request))
+            self.launch(partial(self._run, request))
         return request.result()
+
+    def launch(self, work: Callable[[], None]) -> None:
+        """Have a lane make a batch. A subclass without a GPU or a depth may call `work` at once instead."""
+        self._lanes.submit(work)
 
     def produce(self, step: Step, cancelled: Array) -> Delivery:
         """What a lane does for a step. A subclass may have it done elsewhere."""
@@ -165,14 +170,15 @@ class Executor:
     def _submit(self, step: Step, depth: int) -> None:
         while len(self._requests) < depth:
             request = _Request(replace(step, turn=self._program.streams.turn + len(self._requests)))
-            self._lanes.submit(partial(self._run, request))
+            self.launch(partial(self._run, request))
             self._requests.append(request)  # last, so that Ctrl-C cannot leave one that never runs
             step = step.next
         if self._depth:
             self.anticipate(step)
 
     def _run(self, request: _Request) -> None:
-        if not self._program.streams:  # those may wait for ever, and cannot be used after a fork in any case
+        # Streams may wait for ever, and cannot be used after a fork in any case. A caller would wait for itself.
+        if not self._program.streams and on_pipeline_thread():
             forking.begin_batch(self)
         try:
             if request.cancelled[0]:

@@ -219,6 +219,13 @@ class Step:
     def next(self) -> "Step":
         return self.sampler.step(self.epoch, self.end, self.segments)
 
+    @property
+    def run(self) -> range | None:
+        """This rank's positions, if it takes turns with the others and has no padding."""
+        if self.segments or (end := self.end) > min(self._stop, self.sampler.length):
+            return None
+        return range(self._first, end, self.sampler.ranks)
+
     def samples(self) -> Samples:
         sampler = self.sampler
         if self.segments:

@@ -16,7 +16,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeflow import GraphError, Loader
-from pipeflow_plugins.dataloader.loader import DataLoader, Loop, Share
+from pipeflow.samplers import Ordering
+from pipeflow_plugins.dataloader import orders
+from pipeflow_plugins.dataloader.loader import DataLoader
+from pipeflow_plugins.dataloader.loop import Loop
 from pipeflow_plugins.dataloader.memory import moved
 from pipeflow_plugins.dataloader.steps import InBlocks
 from pipeflow_plugins.pytorch import torch
@@ -73,7 +76,7 @@ class Prepared:
     def _sampler(self) -> Any:
         loader = self.loader
         if isinstance(loader, DataLoader):
-            return loader._sampler() if loader._reader() else None
+            return orders.sampler_of(loader) if orders.reader_keywords(loader) else None
         return loader._position.step.sampler if loader.pipe.program.sources else None
 
     def _batches(self) -> Iterator[Any]:
@@ -145,13 +148,14 @@ def _batch_size(accelerator: Any, given: int, ranks: int) -> int:
 
 def _shared_data_loader(accelerator: Any, loader: DataLoader, rank: int, ranks: int) -> DataLoader:
     loader._seed = _common_seed(accelerator, loader._seed, loader._key)
-    if ranks > 1 and not isinstance(loader.sampler, torch.utils.data.DistributedSampler):
-        even, size = accelerator.even_batches, getattr(loader._index_batches, "batch_size", None)
+    shards = ranks > 1 and not isinstance(loader.sampler, torch.utils.data.DistributedSampler)
+    if shards or isinstance(loader.sampler, Ordering):  # which would shard itself, even over ranks that share a model
+        even, size = accelerator.even_batches and shards, getattr(orders.index_batches(loader), "batch_size", None)
         batches = sys.modules["accelerate.data_loader"].BatchSamplerShard(
-            loader._index_batches, ranks, rank, accelerator.split_batches, even
+            orders.index_batches(loader), ranks, rank, accelerator.split_batches, even
         )
         last_batch = "drop" if batches.drop_last else "pad" if even else "partial"
-        loader._share = Share(rank, ranks, size and _batch_size(accelerator, size, ranks), last_batch, batches)  # type: ignore[arg-type]
+        loader._share = orders.Share(rank, ranks, size and _batch_size(accelerator, size, ranks), last_batch, batches)  # type: ignore[arg-type]
     return loader
 
 

@@ -13,11 +13,14 @@ import pytest
 import torch
 from torch.utils import data
 
-from pipeflow import SampleError, SampleWarning, StateError
+from pipeflow import SampleError, SampleWarning, StateError, samplers
+from pipeflow.pipeline import runner_of
 from pipeflow.plugin.pytorch import DataLoader
+from pipeflow.runtime import forking
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 workers = pytest.mark.parametrize("num_workers", [0, 2])
+KINDS = DataLoader, data.DataLoader
 
 
 class Made(data.Dataset):
@@ -105,6 +108,113 @@ def test_a_data_set_that_draws_only_at_times_is_seeded_all_the_same():
     sometimes = Made(lambda n: random.random() if n in (6, 9) else 0.0)
     always = Made(lambda n: random.random() * (n in (6, 9)))
     assert rows(DataLoader(sometimes, 4, seed=0)) == rows(DataLoader(always, 4, seed=0))
+
+
+DRAWS = {
+    "Python": random.random,
+    "Python's spare normal": lambda: random.gauss(0, 1),
+    "NumPy": np.random.rand,
+    "NumPy's spare normal": np.random.randn,
+    "torch": lambda: torch.rand(()).item(),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_one_late_draw_is_seeded_and_takes_nothing_from_the_script(draw):
+    def seen(item, **options):
+        return rows(DataLoader(Made(item), 4, seed=0, **options))
+
+    def scripts_next(between):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1), draw()
+        return between(), draw()
+
+    def late(n):
+        return draw() if n == 6 else 0.0
+
+    expected = seen(lambda n: (late(n), drawing(n))[0])
+    _, undisturbed = scripts_next(list)
+    assert expected[6] and scripts_next(lambda: seen(late)) == (expected, undisturbed)
+    first = scripts_next(lambda: seen(float, collate_fn=lambda items: np.array([draw()])))
+    assert first == (seen(float, collate_fn=lambda items: np.array([draw()])), undisturbed) and len(set(first[0])) == 3
+
+
+def test_each_item_is_read_once_even_if_it_draws_or_fails():
+    read = []
+    with pytest.warns(SampleWarning):
+        list(DataLoader(Made(lambda n: (read.append(n), drawing(n), failing(n))[2]), 4, on_error="skip"))
+    assert read == list(range(11))
+
+
+def test_a_data_set_may_fork(monkeypatch):
+    def item(n):
+        if (child := os.fork()) == 0:
+            os._exit(forking.is_torn(runner_of(loader._current().pipe).executor))
+        return failing(n) * 0 + os.waitpid(child, 0)[1]
+
+    monkeypatch.setattr(forking, "WAIT_SECONDS", 0)
+    loader = DataLoader(Made(item, 4), 4, on_error="replace")
+    with pytest.warns(SampleWarning):
+        assert rows(loader) == [0] * 4
+
+
+@workers
+def test_the_rows_of_a_tensor_data_set_are_gathered_as_torch_stacks_them(num_workers):
+    table = data.TensorDataset(torch.rand(3, 9).T, torch.arange(9), torch.ones(9, 2, 0).bfloat16())
+    subset = data.Subset(data.Subset(table, range(8, 0, -1)), torch.tensor([5, 0, 2, 7, -1]))
+    for dataset, sampler in ((table, None), (table, [3, 8, -2]), (subset, None)):
+        ours, theirs = (kind(dataset, 2, sampler=sampler, num_workers=num_workers) for kind in KINDS)
+        assert plain(list(ours)) == plain(list(theirs))
+    with pytest.raises(SampleError, match=r"TensorDataset\[9\]"):
+        list(DataLoader(table, 2, sampler=[0, 9], num_workers=num_workers))
+
+
+@pytest.mark.parametrize("batch_size", [700, 5000])
+def test_long_epochs_have_torchs_order(batch_size):
+    sampler = data.DistributedSampler(range(20_001), 2, 1)
+    ours, theirs = (kind(range(20_001), batch_size, sampler=sampler) for kind in KINDS)
+    assert rows(ours) == rows(theirs)
+
+
+@workers
+def test_a_budget_fills_batches_and_resumes(num_workers):
+    lengths = [n % 7 + 1 for n in range(30)] + [99]
+
+    def loader(size=4):
+        options = {"sampler": samplers.Budget(lengths, max_total=10), "num_workers": num_workers, "on_error": "skip"}
+        return DataLoader(range(31), size, shuffle=True, seed=1, collate_fn=list, **options)
+
+    first, second, third = loader(), loader(), loader(2)
+    with pytest.warns(SampleWarning, match=r"range\[30\].*max_total"):
+        batches = list(loader())
+        seen = list(itertools.islice(first, 3))
+        second.load_state_dict(state := json.loads(json.dumps(first.state_dict())))
+        assert seen + list(second) == batches and len(first) == len(batches)
+        third.load_state_dict(state)
+        assert sorted(itertools.chain(*seen, *third)) == sorted(itertools.chain(*batches)) == list(range(30))
+    assert all(len(batch) <= 4 and sum(lengths[n] for n in batch) <= 10 for batch in batches)
+
+
+def test_pipeflows_samplers_are_sharded_over_the_process_group(monkeypatch):
+    def loader():
+        return DataLoader(range(12), 2, sampler=samplers.Indices([5, 4, 3, 2, 1, 0]))
+
+    assert rows(loader()) == [5, 4, 3, 2, 1, 0]
+    for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    assert rows(loader()) == [4, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"sampler": samplers.Packed([1, 2], capacity=3), "batch_size": 2}, "fn.pack.*samplers.Budget"),
+        ({"batch_sampler": samplers.Budget([1, 2], max_total=3)}, "as sampler="),
+        ({"sampler": samplers.Budget([1, 2], max_total=3)}, "needs a batch_size"),
+    ],
+)
+def test_a_misplaced_sampler_gets_advice(options, advice):
+    with pytest.raises((TypeError, ValueError), match=advice):
+        DataLoader(range(2), **options)
 
 
 def test_without_workers_it_reads_on_this_thread_and_leaves_the_generators_alone():

@@ -9,7 +9,7 @@ from torch.utils.data import Subset, default_collate
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
-from pipeflow import SampleWarning
+from pipeflow import SampleWarning, samplers
 from pipeflow.cli.demo import generate
 from pipeflow.plugin.pytorch import DataLoader
 
@@ -45,6 +45,12 @@ def test_an_image_folder_is_one_fused_stage_with_torchs_batches(root, options):
     with warnings.catch_warnings(action="error"):
         loader = assert_alike(Subset(Subset(folder, range(11, 0, -1)), torch.tensor([7, 0, 2, 9, 4, 5])), **options)
     assert "decoders.image + " in loader.explain() and "Python" not in loader.explain()
+
+
+def test_a_balanced_sampler_knows_the_folders_classes(root):
+    subset = Subset(ImageFolder(root, EVALUATION), [0, 1, 2, 3])
+    loader = DataLoader(subset, 4, sampler=samplers.ClassBalanced(num_samples=8))
+    assert sorted(torch.cat([labels for _, labels in loader]).tolist()) == [0] * 4 + [1] * 4
 
 
 def test_a_changed_transform_takes_effect_in_the_next_epoch(root):

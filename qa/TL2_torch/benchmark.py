@@ -6,8 +6,21 @@ import os
 from qa.support import DATA
 from qa.support.race import race
 
-GOALS = {"torchvision": 4, "DeiT": 2.5, "Python data set": 1, "small tensors": 1}  # times torch's rate
-EPOCH = 1 << 18  # so long that no turn meets its end, where both would start new workers
+SMALL = ("TensorDataset", "small items", "small random items")  # these also run without workers, as by default
+GOALS = {"torchvision": 4, "DeiT": 2.5, "Python data set": 1} | dict.fromkeys(SMALL, 1)  # times torch's rate
+EPOCH = 1 << 18  # so long that few turns with workers meet its end, where both start new ones
+
+
+class Rows:
+    def __init__(self, values, labels, noise):
+        self.values, self.labels, self.noise = values, labels, noise
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        row = self.values[index]
+        return row + self.noise(row) if self.noise else row, self.labels[index]
 
 
 def dataset(job, root):
@@ -16,8 +29,9 @@ def dataset(job, root):
     from torchvision import transforms as T
     from torchvision.datasets import ImageFolder
 
-    if job == "small tensors":
-        return torch.utils.data.TensorDataset(torch.rand(EPOCH, 32), torch.arange(EPOCH))
+    if job in SMALL:
+        table, noise = (torch.rand(EPOCH, 32), torch.arange(EPOCH)), torch.randn_like if "random" in job else None
+        return torch.utils.data.TensorDataset(*table) if job == "TensorDataset" else Rows(*table, noise)
     recipe = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic", "re_prob": 0.25, "re_mode": "pixel"}
     steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ColorJitter(0.4, 0.4, 0.4, 0.1), T.ToTensor()]
     steps += [T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), T.RandomErasing()]
@@ -54,13 +68,16 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.5)
     options = parser.parse_args()
-    print(f"{options.workers} workers, batches of {options.batch_size}, samples per second")
-    print("| Job | torch | pipeflow | Ratio | Goal |\n|---|---|---|---|---|")
+    print(f"Batches of {options.batch_size}, samples per second")
+    print("| Job | Workers | torch | pipeflow | Ratio | Goal |\n|---|---|---|---|---|---|")
     for job in options.jobs:
-        shared = {"job": job, "root": options.root, "workers": options.workers, "batch_size": options.batch_size}
-        contenders = {name: (contender, {"library": name, **shared}) for name in ("torch", "pipeflow")}
-        (theirs, _), (ours, _) = race(contenders, options.rounds, options.seconds).values()
-        print(f"| {job} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f} | {GOALS[job]} |", flush=True)
+        for workers in sorted({options.workers, 0 if job in SMALL else options.workers}):
+            shared = {"job": job, "root": options.root, "workers": workers, "batch_size": options.batch_size}
+            contenders = {name: (contender, {"library": name, **shared}) for name in ("torch", "pipeflow")}
+            (theirs, _), (ours, _) = race(contenders, options.rounds, options.seconds).values()
+            print(
+                f"| {job} | {workers} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f} | {GOALS[job]} |", flush=True
+            )
 
 
 if __name__ == "__main__":

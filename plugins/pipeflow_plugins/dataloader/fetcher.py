@@ -1,76 +1,157 @@
 """Reading and collating one batch of a data set, in whichever process."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-from pipeflow_plugins.dataloader.generators import seed_all, states
+import numpy as np
+
+from pipeflow_plugins.dataloader.generators import GENERATORS, Generator, States, moved, restore, seed_all, states
+from pipeflow_plugins.dataloader.subsets import behaves_as, unwrapped
 from pipeflow_plugins.pytorch import torch
+
+data = torch.utils.data
+
+Failures: TypeAlias = dict[int, Exception]  # by row
+
+_STRIDE = 0x13C6EF372FE94F  # odd, so that no two samples of an epoch share the 32 bits that torch keeps
+
+
+class Seeds(NamedTuple):
+    """Those of a batch's samples. Most data sets need none, so they are computed only when asked for."""
+
+    key: int  # the epoch's
+    positions: Sequence[int]
+
+    def at(self, row: int) -> int:
+        return (self.key + self.positions[row] * _STRIDE) % (1 << 53)
 
 
 class Fetcher:
     """Items stay here until they are collated, so that only whole batches travel between processes.
 
-    Seeding costs more than a cheap item does. So it is left out for as long as the data set is seen to draw nothing.
+    Seeding costs more than a cheap item does. So a generator is seeded only once the data set has been seen to use it,
+    and a batch that shows this is read again. The generators are left as they were found.
     """
 
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], batched: bool) -> None:
         self._dataset, self._collate_fn, self._batched = dataset, collate_fn, batched
-        self._reads_batches = batched and _reads_batches(dataset)
-        self._draws: bool | None = None
+        self._inner, self._selections = unwrapped(dataset)
+        self._reads_batches = batched and callable(getattr(self._inner, "__getitems__", None))
+        self._gathers = batched and collate_fn is data.default_collate and _has_only_tensors(self._inner)
+        self._tried = self._reads_batches  # whether an item has shown which generators are used, or none can
+        self._splits = self._reads_batches  # whether a batch that draws can be read item by item
+        self._used: list[Generator] = []
+        self._unused: Sequence[Generator] = GENERATORS
+        self._outer: States = {}
         self._items: list[Any] = []
-        self._seed = 0
+        self._seeds = Seeds(0, [])
 
-    def load(self, keys: list[Any], seeds: list[int]) -> tuple[dict[int, Exception], Any]:
+    def load(self, keys: list[Any], seeds: Seeds) -> tuple[Failures, Any]:
         """The failures by row, and the batch if there are none. Otherwise `add` and `collate` follow."""
-        self._seed = seeds[0] + 1
+        if self._gathers and (batch := self._gathered(keys)):
+            return {}, batch
+        self._seeds, self._outer = seeds, states(self._outer)
         items, failures = self._read(keys, seeds)
         self._items = items if failures else []
         return failures, None if failures else self._collated(items)
 
-    def add(self, keys: list[Any], seeds: list[int]) -> tuple[dict[int, Exception], None]:
+    def add(self, keys: list[Any], seeds: Seeds) -> tuple[Failures, None]:
         """Read stand-ins, whose rows follow the others'."""
-        items, failures = self._one_by_one(keys, seeds)
+        self._outer = states(self._outer)
+        items, failures = self._watched(self._one_by_one, keys, seeds)
         self._items += items
         return failures, None
 
-    def collate(self, rows: Sequence[int]) -> tuple[dict[int, Exception], Any]:
-        items, self._items = self._items, []
+    def collate(self, rows: Sequence[int]) -> tuple[Failures, Any]:
+        items, self._items, self._outer = self._items, [], states(self._outer)
         return {}, self._collated([items[row] for row in rows])
 
-    def _collated(self, items: Any) -> Any:
-        if self._collate_fn is not torch.utils.data.default_collate:
-            seed_all(self._seed)
-        return self._collate_fn(items if self._batched else items[0])
+    def _gathered(self, keys: list[Any]) -> list[Any] | None:
+        """What reading and stacking the rows of a `TensorDataset` would give."""
+        try:
+            for indices in self._selections:
+                keys = [indices[key] for key in keys]
+            rows = torch.from_numpy(np.fromiter(map(operator.index, keys), np.int64, len(keys)))
+            return [tensor.index_select(0, rows) for tensor in self._inner.tensors]
+        except Exception:  # reading one by one tells which key it is
+            return None
 
-    def _read(self, keys: list[Any], seeds: list[int]) -> tuple[Any, dict[int, Exception]]:
-        if self._draws is False or (self._draws is None and self._reads_batches):
-            seed_all(seeds[0])
-            before = states()
+    def _collated(self, items: Any) -> Any:
+        items = items if self._batched else items[0]
+        if self._collate_fn is data.default_collate:
+            return data.default_collate(items)
+        try:  # it may change the items, so it cannot be run again if it turns out to draw
+            seed_all(self._seeds.at(0) + 1)
+            return self._collate_fn(items)
+        finally:
+            restore(self._outer)
+
+    def _read(self, keys: list[Any], seeds: Seeds) -> tuple[Any, Failures]:
+        if self._tried:
+            return self._watched(self._together if self._reads_batches else self._one_by_one, keys, seeds)
+        self._tried = True
+        first, failed = self._first(keys[0], seeds)
+        rest, failures = self._watched(self._one_by_one, keys[1:], Seeds(seeds.key, seeds.positions[1:]))
+        return first + rest, failed | {row + 1: error for row, error in failures.items()}
+
+    def _first(self, key: Any, seeds: Seeds) -> tuple[list[Any], Failures]:
+        """With all generators seeded, so that a data set that always draws has nothing read twice."""
+        try:
+            seed_all(seeds.at(0))
+            seeded = states()
+            result = self._one_by_one([key], seeds)
+            self._learn(seeded)
+            return result
+        finally:
+            restore(self._outer)
+
+    def _watched(
+        self, read: Callable[..., tuple[Any, Failures]], keys: list[Any], seeds: Seeds
+    ) -> tuple[Any, Failures]:
+        try:
+            result = read(keys, seeds)
+            while self._learn(self._outer):
+                result = read(keys, seeds)
+            return result
+        finally:
+            restore(self._outer, self._used)
+
+    def _learn(self, before: States) -> bool:
+        """Whether a generator that was thought unused has been drawn from."""
+        if drawn := moved(before, self._unused):
+            self._used += drawn
+            self._unused = [generator for generator in self._unused if generator not in drawn]
+        return bool(drawn)
+
+    def _together(self, keys: list[Any], seeds: Seeds) -> tuple[Any, Failures]:
+        if not (self._used and self._splits):
+            for generator in self._used:
+                generator.seed(seeds.at(0))
             with contextlib.suppress(Exception):  # reading one by one tells which item it is
-                dataset = self._dataset
-                items = dataset.__getitems__(keys) if self._reads_batches else [dataset[key] for key in keys]
-                self._draws = isinstance(items, list) and states() != before  # what is no list cannot be split
-                if not self._draws:
-                    return items, {}
+                items = self._dataset.__getitems__(keys)
+                self._splits = isinstance(items, list)
+                return items, {}
         return self._one_by_one(keys, seeds)
 
-    def _one_by_one(self, keys: list[Any], seeds: list[int]) -> tuple[list[Any], dict[int, Exception]]:
+    def _one_by_one(self, keys: list[Any], seeds: Seeds) -> tuple[list[Any], Failures]:
+        dataset, used, in_lists = self._dataset, self._used, self._reads_batches
         items: list[Any] = [None] * len(keys)
         failures = {}
-        for row, (key, seed) in enumerate(zip(keys, seeds, strict=True)):
-            seed_all(seed)
-            before = states() if self._draws is None else None
+        for row, key in enumerate(keys):
+            if used:
+                seed = seeds.at(row)
+                for generator in used:
+                    generator.seed(seed)
             try:
-                items[row] = self._dataset.__getitems__([key])[0] if self._reads_batches else self._dataset[key]
+                items[row] = dataset.__getitems__([key])[0] if in_lists else dataset[key]
             except Exception as error:
                 failures[row] = error
-            if before:
-                self._draws = states() != before
         return items, failures
 
 
-def _reads_batches(dataset: Any) -> bool:
-    while type(dataset) is torch.utils.data.Subset:  # whose `__getitems__` only passes the keys on
-        dataset = dataset.dataset
-    return callable(getattr(dataset, "__getitems__", None))
+def _has_only_tensors(dataset: Any) -> bool:
+    return behaves_as(dataset, data.TensorDataset) and all(
+        type(tensor) is torch.Tensor and tensor.layout is torch.strided for tensor in dataset.tensors
+    )

@@ -4,16 +4,17 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from pipeflow import Batch, BatchInfo, Pipeline, fn
 from pipeflow.building.structure import flatten, map_leaves
 from pipeflow.custom import derive_key
 from pipeflow.pipeline import runner_of
+from pipeflow.samplers import ClassBalanced
 from pipeflow.sampling.sampler import Step
 from pipeflow_plugins.dataloader.generators import Aside
 from pipeflow_plugins.dataloader.memory import pinned, pinning_device
+from pipeflow_plugins.dataloader.subsets import behaves_as, unwrapped
 from pipeflow_plugins.handover import require_gpu
 from pipeflow_plugins.pytorch import _to_torch, torch
 from pipeflow_plugins.transforms import convert_transform
@@ -21,19 +22,9 @@ from pipeflow_plugins.transforms.containers import flattened, name_of
 from pipeflow_plugins.transforms.known import converter_of
 from pipeflow_plugins.transforms.picture import Unknown
 
-_READING = ("__getitem__", "__getitems__", "__len__")
-
 
 class NotConverted(Exception):
     """The data set must run as Python. The message says why."""
-
-
-def unwrapped(dataset: Any) -> tuple[Any, list[Sequence[int]]]:
-    """What lies inside any `Subset`s, and their indices from the outermost on."""
-    selections: list[Sequence[int]] = []
-    while _behaves_as(dataset, torch.utils.data.Subset):
-        dataset, selections = dataset.dataset, [*selections, dataset.indices]
-    return dataset, selections
 
 
 class FolderBatches:
@@ -59,7 +50,9 @@ class FolderBatches:
             **settings,
         )
         with self.pipe, Aside(0):  # Python steps are tried out
-            files, _ = fn.readers.file(file_root=root or None, files=[path[len(root) :] for path in paths], **reader)
+            names = [path[len(root) :] for path in paths]
+            labels = _numbered(self._targets) if isinstance(loader.sampler, ClassBalanced) else None
+            files, _ = fn.readers.file(file_root=root or None, files=names, labels=labels, **reader)
             images = fn.decoders.image(files, adjust_orientation=False, device="mixed" if on_gpu else "cpu")
             result = convert_transform(folder.transform, images)
             if any(node.spec.layout == "HWC" for node in flatten(result)[0]):
@@ -106,7 +99,7 @@ def _check(folder: Any, loader: Any) -> None:
     if reason := next((reason for reason, applies in obstacles.items() if applies), None):
         raise NotConverted(reason)
     unexpected = {
-        f"{type(folder).__name__} overrides how items are read": not _behaves_as(folder, library.DatasetFolder),
+        f"{type(folder).__name__} overrides how items are read": not behaves_as(folder, library.DatasetFolder),
         "it has a loader of its own": folder.loader not in (library.pil_loader, library.default_loader),
         f"torchvision's image backend is {backend}": backend != "PIL",
         f"no step of its transform is known: {', '.join(map(name_of, steps))}": not any(map(_is_known, steps)),
@@ -116,12 +109,12 @@ def _check(folder: Any, loader: Any) -> None:
         raise NotConverted(reason)
 
 
+def _numbered(targets: list[Any]) -> list[int]:
+    numbers: dict[Any, int] = {}
+    return [numbers.setdefault(target, len(numbers)) for target in targets]
+
+
 def _is_known(step: Any) -> bool:
     with contextlib.suppress(Unknown):
         return converter_of(step) is not None
     return False
-
-
-def _behaves_as(dataset: Any, base: type) -> bool:
-    kind = type(dataset)
-    return isinstance(dataset, base) and all(getattr(kind, n, None) is getattr(base, n, None) for n in _READING)

@@ -1,13 +1,13 @@
 """Any map-style data set as a pipeline.
 
-Items may be any objects, so they stay with their worker. The graph carries their rows, which lets the engine order,
-seed, skip and replace them as it does for any reader.
+Items may be any objects, so they stay with their worker. The graph carries their rows, which lets the engine skip and
+replace them as it does for any reader. That costs more than cheap items do, so it runs only once one has failed.
 """
 
 import threading
-from collections.abc import Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,12 @@ from pipeflow.pipeline import runner_of
 from pipeflow.runtime.delivery import Delivery
 from pipeflow.runtime.executor import Executor
 from pipeflow.sampling.sampler import Step
+from pipeflow_plugins.dataloader.fetcher import Failures, Seeds
 from pipeflow_plugins.dataloader.memory import pinned, pinning_device
+from pipeflow_plugins.dataloader.steps import RowFinder
 from pipeflow_plugins.dataloader.workers import InProcess, Line, Workers
+
+_epoch_key = lru_cache(8)(partial(derive_key, "items"))
 
 
 class _Lane(threading.local):
@@ -32,6 +36,7 @@ class _Lane(threading.local):
     keys: list[Any] | None = None  # of a step that a torch sampler chose
     rows = 0  # how many items its worker has been asked for
     batch: Any = None
+    failures: Failures | None = None  # of a batch that has been read, until the graph asks for it
 
 
 class _Items(Dataset):
@@ -40,7 +45,7 @@ class _Items(Dataset):
         self.pins: int | None = None
         self.workers: Workers | InProcess | None = None
         self.epoch = -1  # the one that the workers serve
-        self._source = source
+        self._source, self._finder = source, RowFinder()
 
     def __len__(self) -> int:
         return len(self._source) if isinstance(self._source, Sized) else 0
@@ -52,17 +57,38 @@ class _Items(Dataset):
     def identity(self) -> bytes:
         return repr((len(self), type(self._source).__name__, fingerprint(self._source))).encode()
 
+    def attempt(self, step: Step) -> BatchInfo | None:
+        """Leave the step's batch with the lane and describe it, unless the graph has something to do."""
+        lane, sampler = self.lane, step.sampler
+        lane.keys, lane.rows, lane.batch, lane.failures = getattr(step, "keys", None), 0, None, None
+        if sampler.ordering._packing:  # the graph fails samples that are too long
+            return None
+        indices, positions, valid = self._finder.rows(step)
+        lane.failures, lane.batch = self._read("load", indices, sampler.seed, positions)
+        return None if lane.failures else BatchInfo(step.epoch, indices, valid, self.name)
+
     def fetch(self, ctx: Context, indices: Array) -> Ragged:
-        lane, keys = self.lane, indices.tolist()
-        keys = keys if min(keys) >= 0 else list(map(self._key, keys))
-        failures, lane.batch = lane.line("add" if lane.rows else "load", keys, ctx.streams().tolist())
+        lane = self.lane
+        failures, lane.failures = lane.failures, None
+        if not failures:
+            method = "add" if lane.rows else "load"
+            failures, lane.batch = self._read(method, indices, ctx.seed, ctx.samples.positions.tolist())
         ctx.fail_all(failures)
-        lane.rows += len(keys)
-        return Ragged.dense(np.arange(lane.rows - len(keys), lane.rows))
+        lane.rows += len(indices)
+        return Ragged.dense(np.arange(lane.rows - len(indices), lane.rows))
+
+    def take(self) -> Any:
+        batch, self.lane.batch = self.lane.batch, None
+        return pinned(batch, self.pins)
 
     def close(self) -> None:
         if self.workers:
             self.workers.stop()
+
+    def _read(self, method: str, indices: Array, seed: int, positions: Sequence[int]) -> tuple[Failures, Any]:
+        keys = indices.tolist()
+        keys = keys if keys[0] >= 0 else list(map(self._key, keys))
+        return self.lane.line(method, keys, Seeds(_epoch_key(seed, self.epoch), positions))
 
     def _key(self, index: int) -> Any:
         return self.lane.keys[~index] if index < 0 and self.lane.keys else index
@@ -85,22 +111,26 @@ class _Collating(Executor):
     def __init__(self, items: _Items, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._items = items
-        if not self._depth:  # torch reads on the caller's thread then, which connections and debuggers rely on
-            self._lanes.submit = lambda call: call()  # type: ignore[method-assign]
+
+    def launch(self, work: Callable[[], None]) -> None:
+        if isinstance(self._items.workers, InProcess):  # connections and debuggers rely on torch's using this thread
+            work()
+        else:
+            super().launch(work)
 
     def produce(self, step: Step, cancelled: Array) -> Delivery:
         items, lane = self._items, self._items.lane
         if step.epoch != items.epoch or not items.workers:  # the script may change the data set before the next epoch
             raise Cancelled
         with items.workers.line() as lane.line:
-            lane.keys, lane.rows, lane.batch = getattr(step, "keys", None), 0, None
-            delivery = super().produce(step, cancelled)
-            if not delivery.outputs:
+            if not lane.failures and (info := items.attempt(step)):
+                delivery = Delivery([], [None], info, [])
+            elif not (delivery := super().produce(step, cancelled)).outputs:
                 return delivery
-            if lane.batch is None:
+            elif lane.batch is None:
                 _, lane.batch = lane.line("collate", delivery.outputs[0].data.tolist())
         holder = np.empty(1, object)
-        holder[0], lane.batch = pinned(lane.batch, items.pins), None
+        holder[0] = items.take()
         return replace(delivery, outputs=[Ragged.dense(holder)])
 
 
@@ -118,6 +148,7 @@ class ItemBatches:
             self.pipe.set_outputs(*emit_reader(ItemReader(self._items), **reader))
         self._runner = runner_of(self.pipe)
         self._runner.executor_type = partial(_Collating, self._items)
+        self._mended: Step | None = None  # its delivery is with the executor, and outlasts a `SampleError`
 
     def batch(self, loader: Any, step: Step) -> tuple[Any, BatchInfo]:
         items = self._items
@@ -127,12 +158,17 @@ class ItemBatches:
                 seed = derive_key("workers", step.sampler.seed, step.epoch, step.sampler.rank) >> 2
                 items.workers = Workers(loader, seed) if loader.num_workers else InProcess(loader)
             items.epoch = step.epoch
+        if isinstance(items.workers, InProcess) and step is not self._mended:  # there is nothing to prefetch
+            items.lane.line = items.workers.call
+            if info := items.attempt(step):
+                return items.take(), info
+            self._mended = step
         (output,), info = self._runner.fetch(step)
         return output.at(0).item(), info
 
     def rest(self, loader: Any) -> None:
         """A loop has ended."""
-        self._items.epoch = -1
+        self._items.epoch, self._items.lane.failures, self._mended = -1, None, None
         if self._runner.executor:
             self._runner.executor.cancel()
         if not loader.persistent_workers:

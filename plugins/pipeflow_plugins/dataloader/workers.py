@@ -21,11 +21,11 @@ from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 from pipeflow.external.processes import portable
-from pipeflow_plugins.dataloader.fetcher import Fetcher
-from pipeflow_plugins.dataloader.generators import restore, seed_all, states
+from pipeflow_plugins.dataloader.fetcher import Failures, Fetcher
+from pipeflow_plugins.dataloader.generators import seed_all
 from pipeflow_plugins.pytorch import torch
 
-Line: TypeAlias = Callable[..., tuple[dict[int, Exception], Any]]  # calls a method of one `Fetcher`, by its name
+Line: TypeAlias = Callable[..., tuple[Failures, Any]]  # calls a method of one `Fetcher`, by its name
 
 _POLL_SECONDS = 0.5
 _EXIT_SECONDS = 2.0
@@ -39,13 +39,11 @@ class InProcess:
         self._fetcher = Fetcher(loader.dataset, loader.collate_fn, loader.batch_sampler is not None)
         self.running = True
 
-    @contextlib.contextmanager
-    def line(self) -> Iterator[Line]:
-        outer = states()
-        try:
-            yield lambda method, *arguments: getattr(self._fetcher, method)(*arguments)
-        finally:
-            restore(outer)
+    def line(self) -> contextlib.AbstractContextManager[Line]:
+        return contextlib.nullcontext(self.call)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._fetcher, method)(*arguments)
 
     def stop(self) -> None:
         self.running = False

@@ -71,7 +71,7 @@ def _tried(function: _Steps, images: DataNode) -> tuple[Any, bool]:
         return 0
 
     emit_call(Call(trial, [Declared(None, None, "")]), images, device=None, name=None, seed=None)
-    draws = generators.states() != before
+    draws = bool(generators.moved(before))
     generators.restore(before)
     return results[0], draws
 
