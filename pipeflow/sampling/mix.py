@@ -33,7 +33,7 @@ def _check_orderings(orderings: list[Ordering]) -> None:
     """The sources share their steps, so their samplers must agree on what a step is."""
     shapes = set()
     for ordering in orderings:
-        has_buckets = ordering.buckets(np.arange(0)) is not None
+        has_buckets = ordering._has_buckets
         if ordering.rounding or (ordering.deals and not (has_buckets or ordering._reach or ordering._packing)):
             raise DatasetError(f"{type(ordering).__name__} shards one data set, so it cannot order a source")
         shapes.add((ordering._packing, has_buckets and np.ravel(getattr(ordering, "boundaries", ())).tobytes()))

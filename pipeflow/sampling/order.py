@@ -112,6 +112,10 @@ class Ordering:
         return 0
 
     @property
+    def _has_buckets(self) -> bool:
+        return self.buckets(np.arange(0)) is not None
+
+    @property
     def _reach(self) -> int:
         """About how many samples are mixed at a time, if each rank takes a run of positions. Otherwise 0."""
         return 0

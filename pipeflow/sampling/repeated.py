@@ -1,8 +1,8 @@
 """Repeated augmentation (Hoffer et al., 2020), as DeiT trains with it."""
 
-import operator
 from dataclasses import dataclass
 
+from pipeflow.sampling.fields import keep_count
 from pipeflow.sampling.order import Draws, Listing, Ordering
 
 
@@ -23,10 +23,8 @@ class RepeatedAugmentation(Ordering):
     num_samples: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("repeats", "num_samples")[: 1 if self.num_samples is None else 2]:
-            if not hasattr(value := getattr(self, name), "__index__") or value < 1:
-                raise ValueError(f"{name} must be a positive integer, not {value!r}")
-            object.__setattr__(self, name, operator.index(value))
+        keep_count(self, "repeats", required=True)
+        keep_count(self, "num_samples")
 
     def length(self, size: int) -> int:
         if (self.num_samples or 0) > size * self.repeats:

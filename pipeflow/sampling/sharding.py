@@ -211,7 +211,7 @@ class Groups(Tabled):
 
 
 def has_buckets(order: GlobalOrder) -> bool:
-    return order.ordering is not None and order.ordering.buckets(np.arange(0)) is not None
+    return order.ordering is not None and order.ordering._has_buckets
 
 
 def bucket_of(order: GlobalOrder, epoch: int, positions: Array) -> Array:
