@@ -1,3 +1,4 @@
+import contextvars
 import inspect
 import re
 import threading
@@ -34,7 +35,7 @@ def test_every_way_of_defining_a_pipeline_agrees():
     with Pipeline(4, 1, seed=3) as block:
         block.set_outputs(*define())
     loose = Pipeline(4, 1, seed=3)
-    loose.set_outputs(*define())
+    contextvars.Context().run(lambda: loose.set_outputs(*define()))  # without the loose nodes of other tests
     pipes = block, loose, Subclass(), pipeline_def(define)(batch_size=4, seed=3)
     first, *others = ([[batch.as_array().tolist() for batch in pipe.run()] for _ in range(4)] for pipe in pipes)
     assert others == [first] * 3
