@@ -21,7 +21,9 @@ def keep_array(sampler: Ordering, name: str, kinds: str, dtype: Any) -> Array:
     array = array[:, 0] if array.shape[1:] == (1,) else array  # as `scan` gives shapes and labels
     if array.ndim != 1 or not array.size or array.dtype.kind not in kinds:
         what = "numbers" if "f" in kinds else "integers"
-        raise ValueError(f"{name} must be a flat list of one or more {what}, not {array.dtype} of shape {array.shape}")
+        hint = ". For a mask, give np.flatnonzero(mask)" if name == "indices" else ""
+        given = f"{array.dtype} of shape {array.shape}"
+        raise ValueError(f"{name} must be a flat list of one or more {what}, not {given}{hint}")
     object.__setattr__(sampler, name, array := np.array(array, dtype))
     return array
 

@@ -16,6 +16,7 @@ timm = pytest.importorskip("timm")
 import torch  # noqa: E402
 from timm.data import auto_augment, create_transform, random_erasing  # noqa: E402
 from torchvision import transforms as v1  # noqa: E402
+from torchvision.models import get_weight  # noqa: E402
 from torchvision.transforms import InterpolationMode as Mode  # noqa: E402
 from torchvision.transforms import v2  # noqa: E402
 
@@ -124,6 +125,13 @@ def test_conversions_of_type(photos):
 @pytest.mark.parametrize("options", [{}, {"crop_mode": "squash"}, {"crop_mode": "border"}, {"input_size": (3, 48, 64)}])
 def test_timms_evaluation(options, photos):
     assert_close(create_transform(**{"input_size": 64, "interpolation": "bicubic", "std": (1, 1, 1)} | options), photos)
+
+
+@pytest.mark.parametrize("first", [[], [v1.PILToTensor()], [v1.ToTensor()]], ids=["PIL", "uint8", "float"])
+def test_the_transforms_of_pretrained_weights(first, photos):
+    for weights in ("ResNet50_Weights.IMAGENET1K_V2", "EfficientNet_B0_Weights.IMAGENET1K_V1"):
+        preset = get_weight(weights).transforms(crop_size=45, resize_size=52)
+        assert_close(v1.Compose([*first, preset]), photos, levels=1 / min(STD))
 
 
 @pytest.mark.parametrize("name", sorted(auto_augment.NAME_TO_OP.keys() - {"GaussianBlurRand"}))
@@ -246,6 +254,12 @@ def test_a_python_step_may_give_several_images(photos):
     with pytest.warns(UserWarning, match="FiveCrop"):
         corners = pipeline(v1.FiveCrop(9), photos).run()
     assert len(corners) == 5 and np.array_equal(corners[3][1], photos[1][-9:, -9:])
+
+
+def test_a_python_step_must_keep_to_the_kind_of_image_that_the_next_were_converted_for(photos):
+    steps = [lambda image: image.convert("HSV") if image.width == 120 else image, v1.Grayscale()]
+    with pytest.warns(UserWarning, match="lambda"), pytest.raises(SampleError, match=r"mode=HSV.*convert=False"):
+        ours(v1.Compose(steps), photos)
 
 
 def test_a_chw_node_stands_for_a_tensor(photos):

@@ -78,6 +78,15 @@ def test_what_is_not_known_runs_as_python_and_is_named(root):
         assert len(caught) == 1
 
 
+@pytest.mark.parametrize(("extra", "collate_fn"), [("text", None), (None, list), (3, list)])
+def test_what_a_transform_gives_beside_tensors_keeps_its_type(root, extra, collate_fn):
+    folder = ImageFolder(root, T.Compose([EVALUATION, lambda image: (image, extra)]))
+    with pytest.warns(UserWarning, match=f"gives {type(extra).__name__}") as caught:
+        batch = next(iter(DataLoader(folder, 1, collate_fn=collate_fn)))
+    given = batch[0][0][1] if collate_fn else batch[0][1][0]
+    assert (type(given), given, len(caught)) == (type(extra), extra, 1)
+
+
 def test_random_recipes_resume_and_skip_bad_files(tmp_path):
     generate(tmp_path, per_class=3)
     recipe = T.Compose([T.RandomResizedCrop(16), T.RandomHorizontalFlip(), T.ToTensor()])

@@ -4,7 +4,10 @@ import contextlib
 import os
 import sys
 import warnings
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
 
 from pipeflow import Batch, BatchInfo, Pipeline, fn
 from pipeflow.building.structure import flatten, map_leaves
@@ -17,10 +20,11 @@ from pipeflow_plugins.dataloader.memory import pinned, pinning_device
 from pipeflow_plugins.dataloader.subsets import behaves_as, unwrapped
 from pipeflow_plugins.handover import require_gpu
 from pipeflow_plugins.pytorch import _to_torch, torch
-from pipeflow_plugins.transforms import convert_transform
 from pipeflow_plugins.transforms.containers import flattened, name_of
+from pipeflow_plugins.transforms.convert import nodes_of, warn_of
 from pipeflow_plugins.transforms.known import converter_of
 from pipeflow_plugins.transforms.picture import Unknown
+from pipeflow_plugins.transforms.python import leaves
 
 
 class NotConverted(Exception):
@@ -54,10 +58,11 @@ class FolderBatches:
             labels = _numbered(self._targets) if isinstance(loader.sampler, ClassBalanced) else None
             files, _ = fn.readers.file(file_root=root or None, files=names, labels=labels, **reader)
             images = fn.decoders.image(files, adjust_orientation=False, device="mixed" if on_gpu else "cpu")
-            result = convert_transform(folder.transform, images)
+            result, in_python = nodes_of(folder.transform, images, partial(_check_result, loader))
             if any(node.spec.layout == "HWC" for node in flatten(result)[0]):
                 raise NotConverted("its transform gives no tensor")
             self.pipe.set_outputs([result])
+        warn_of(in_python)
         require_gpu(self.pipe, "PyTorch", torch.cuda.device_count)
         self._runner = runner_of(self.pipe)
 
@@ -105,8 +110,21 @@ def _check(folder: Any, loader: Any) -> None:
         f"no step of its transform is known: {', '.join(map(name_of, steps))}": not any(map(_is_known, steps)),
     }
     if reason := next((reason for reason, applies in unexpected.items() if applies), None):
-        warnings.warn(f"pipeflow runs this ImageFolder as Python, which is slower, because {reason}", stacklevel=2)
-        raise NotConverted(reason)
+        _give_up(reason)
+
+
+def _check_result(loader: Any, result: Any) -> None:
+    """What a Python step gives comes out of the graph as tensors, which is all that torch's collating makes of some."""
+    usual = loader.collate_fn is torch.utils.data.default_collate
+    for leaf in leaves(result):
+        is_array = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biuf"
+        if not (isinstance(leaf, torch.Tensor) or (usual and (is_array or isinstance(leaf, int | float)))):
+            _give_up(f"its transform gives {type(leaf).__name__}, which is no tensor")
+
+
+def _give_up(reason: str) -> NoReturn:
+    warnings.warn(f"pipeflow runs this ImageFolder as Python, which is slower, because {reason}", stacklevel=3)
+    raise NotConverted(reason)
 
 
 def _numbered(targets: list[Any]) -> list[int]:

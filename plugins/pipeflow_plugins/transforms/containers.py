@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from pipeflow.custom import DataNode, Fork, calling
 from pipeflow_operators.random.choice import choice
-from pipeflow_plugins.transforms import values
+from pipeflow_plugins.transforms import geometry, values
 from pipeflow_plugins.transforms.known import converter_of, converts
 from pipeflow_plugins.transforms.picture import Picture, Unknown
 
@@ -37,6 +38,15 @@ def flattened(step: Any) -> list[Any]:
 @converts("Compose", "nn.Sequential")
 def compose(step: Any, picture: Picture) -> Picture:
     return _in_turn([step], picture)
+
+
+@converts("ImageClassification")
+def weights_preset(step: Any, picture: Picture) -> Picture:
+    """What `transforms()` of torchvision's pretrained weights gives."""
+    sampling = {"interpolation": step.interpolation, "antialias": step.antialias}
+    picture = geometry.resize(SimpleNamespace(size=step.resize_size, max_size=None, **sampling), picture)
+    picture = values.pil_to_tensor(step, geometry.center_crop(SimpleNamespace(size=step.crop_size), picture))
+    return values.normalize(step, values.to_dtype(SimpleNamespace(dtype="torch.float32"), picture))
 
 
 def _in_turn(steps: Sequence[Any], picture: Picture) -> Picture:

@@ -1,6 +1,8 @@
 """From a transform to the nodes that do its work."""
 
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,14 +12,14 @@ from pipeflow_plugins.transforms import geometry, policies, values  # noqa: F401
 from pipeflow_plugins.transforms.containers import converted, flattened, name_of
 from pipeflow_plugins.transforms.known import converter_of
 from pipeflow_plugins.transforms.picture import Picture, Unknown
-from pipeflow_plugins.transforms.python import run_as_python
+from pipeflow_plugins.transforms.python import Trial
 
 
 def convert_transform(transform: Any, images: DataNode) -> Any:
     """Do what a transform of torchvision's (v1 or v2) or timm's does, with pipeflow's operators.
 
     Steps that are not known run as Python. One warning names them, and so does `explain()`. They are tried on the first
-    sample while tracing. If they draw from Python's, NumPy's or torch's global generator then, they run in
+    batch while tracing. If they draw from Python's, NumPy's or torch's global generator then, they run in
     `py_num_workers` processes, which seed those for each sample. The transform's settings are read once, while tracing.
 
     Args:
@@ -28,6 +30,20 @@ def convert_transform(transform: Any, images: DataNode) -> Any:
         A node that holds what the transform returns: CHW for a tensor, and HWC for a PIL image. If a Python step
         returns a list, a tuple or a dict, then nodes that are nested likewise.
     """
+    result, in_python = nodes_of(transform, images)
+    warn_of(in_python)
+    return result
+
+
+def warn_of(in_python: list[str]) -> None:
+    if in_python:
+        warnings.warn(
+            f"pipeflow runs these transforms as Python, which is slower: {', '.join(in_python)}", stacklevel=3
+        )
+
+
+def nodes_of(transform: Any, images: DataNode, check: Callable[[Any], None] | None = None) -> tuple[Any, list[str]]:
+    """Also names the steps that run as Python. If the last one does, `check` is first shown what it returns."""
     with calling("convert_transform"):
         value: Any = _picture(images)
         steps = [] if transform is None else flattened(transform)
@@ -39,16 +55,18 @@ def convert_transform(transform: Any, images: DataNode) -> Any:
             value, steps = converted(steps[0], value), steps[1:]
         except Unknown as reason:
             names = [_explained(steps[0], reason), *_unknown_at_start(steps[1:])]
-            result = _in_python(steps[: len(names)], names, value)
-            if not isinstance(result, Picture) and steps[len(names) :]:  # only Python can go on from there
+            with _calling(steps[: len(names)]):
+                trial = Trial.of(steps[: len(names)], value)
+            if steps[len(names) :] and not trial.kind:  # only Python can go on from there
                 names += [f"{name_of(step)} (its input is no image)" for step in steps[len(names) :]]
-                result = _in_python(steps, names, value)
-            value, steps, in_python = result, steps[len(names) :], in_python + names
-    if in_python:
-        warnings.warn(
-            f"pipeflow runs these transforms as Python, which is slower: {', '.join(in_python)}", stacklevel=2
-        )
-    return value.result() if isinstance(value, Picture) else value
+                with _calling(steps):
+                    trial = Trial.of(steps, value)
+            own, steps, in_python = steps[: len(names)], steps[len(names) :], in_python + names
+            if check and not steps:
+                check(trial.result)
+            with _calling(own):
+                value = trial.emit(names, is_last=not steps)
+    return value.result() if isinstance(value, Picture) else value, in_python
 
 
 def _picture(images: DataNode) -> Picture:
@@ -77,6 +95,5 @@ def _unknown_at_start(steps: list[Any]) -> list[str]:
     return names
 
 
-def _in_python(steps: list[Any], names: list[str], picture: Picture) -> Any:
-    with calling(" + ".join(map(name_of, steps))):
-        return run_as_python(steps, picture, names)
+def _calling(steps: list[Any]) -> AbstractContextManager[Any]:
+    return calling(" + ".join(map(name_of, steps)))

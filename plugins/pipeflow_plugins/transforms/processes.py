@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeflow.external.declared import current_definition
 from pipeflow.types import Array
 from pipeflow_plugins.dataloader.generators import seed_all
 from pipeflow_plugins.pytorch import torch
@@ -18,11 +19,12 @@ _function: Callable[[Array], Any]  # a worker's own
 
 
 def in_processes(function: Callable[[Array], Any], count: int) -> Callable[..., Any]:
-    """The function, with the generators seeded for each sample. The processes end when nothing refers to it.
+    """The function, with the generators seeded for each sample. The processes end with the pipeline being traced.
 
     They start as torch's workers do, by default with `fork`, so that they see what the script has set up.
     """
     pool = ProcessPoolExecutor(count, initializer=_start, initargs=(function,))
+    current_definition().opened.others.callback(pool.shutdown, cancel_futures=True)
     pool.submit(int).result()  # fork now, before the pipeline has threads
 
     def call(array: Array, rng: np.random.Generator) -> Any:

@@ -1,16 +1,18 @@
 """Steps that run as Python, on the type that they expect."""
 
+import contextlib
 import importlib
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from PIL import Image
 
 from pipeflow.custom import DataNode, Node, Spec, emit_all
 from pipeflow.external.declared import Declared, current_definition
+from pipeflow.external.forms import as_text
 from pipeflow.external.function import Call, PythonFunction, emit_call
 from pipeflow.runtime.inputs import Converter
 from pipeflow_plugins.dataloader import generators
@@ -34,6 +36,7 @@ class PythonSteps(PythonFunction):
 class _Steps:
     steps: Sequence[Any]
     kind: Kind
+    gives: Kind | None = None  # what the steps after these were converted for
 
     def result(self, array: Any) -> Any:
         value = _as_kind(array, self.kind)
@@ -42,38 +45,66 @@ class _Steps:
         return value
 
     def arrays(self, array: Any) -> tuple[Any, ...]:
-        return tuple(Converter(copy=False).sample(leaf) for leaf in _leaves(self.result(array)))
+        result = self.result(array)
+        if self.gives and _kind_of(result) != self.gives:
+            raise TypeError(
+                f"it gave {result!r:.80}, which the next steps cannot take as they do the first sample's {self.gives}. "
+                "Make it give one kind of image, or give the DataLoader convert=False"
+            )
+        return tuple(Converter(copy=False).sample(leaf) for leaf in leaves(result))
 
 
-def run_as_python(steps: Sequence[Any], picture: Picture, names: Sequence[str]) -> Any:
-    """A `Picture` if the steps give an image that others can take. Otherwise nodes, nested as their result is."""
-    given, function = picture.result(), _Steps(steps, picture.kind)
-    result, draws = _tried(function, given.cpu())
-    specs, workers = tuple(map(_spec, _leaves(result))), current_definition().settings.py_num_workers
-    declared = [Declared(spec.dtype, spec.ndim, spec.layout) for spec in specs]
-    if draws and workers:
-        call, where = Call(in_processes(function.arrays, workers), declared), "in worker processes"
-    else:  # they may keep state, so the threads take turns
-        call, where = Call(function.arrays, declared, lock=threading.Lock()), "one sample at a time"
-    remark = f"runs as Python on each {picture.kind}, {where}: {', '.join(names)}"
-    nodes = [node.to(given.device) for node in emit_all(PythonSteps(call, specs, remark), given.cpu())]
-    if (kind := _kind_of(result)) and specs[0].dtype.kind in "biuf":
-        return Picture(nodes[0], kind, specs[0].dtype)
-    return _nested(result, iter(nodes))
+@dataclass(frozen=True)
+class Trial:
+    """Steps that have been tried on the first batch."""
 
+    function: _Steps
+    given: DataNode
+    result: Any  # for the first sample that has one
+    draws: bool  # from the global generators
 
-def _tried(function: _Steps, images: DataNode) -> tuple[Any, bool]:
-    """The result for the first sample that has one, and whether it took draws from the global generators."""
-    results, before = [], generators.states()
+    @classmethod
+    def of(cls, steps: Sequence[Any], picture: Picture) -> Self:
+        given, function, before = picture.result(), _Steps(steps, picture.kind), generators.states()
+        results = []
 
-    def trial(array: Any) -> int:
-        results.append(function.result(array))
-        return 0
+        def first(array: Any) -> int:
+            results.append(function.result(array))
+            return 0
 
-    emit_call(Call(trial, [Declared(None, None, "")]), images, device=None, name=None, seed=None)
-    draws = bool(generators.moved(before))
-    generators.restore(before)
-    return results[0], draws
+        def all_of(arrays: list[Any]) -> list[int]:  # a step may draw only for some images, such as large ones
+            for array in arrays[1:]:
+                with contextlib.suppress(Exception):
+                    function.result(array)
+            return [0] * len(arrays)
+
+        try:
+            for trial in (first, all_of):
+                if not generators.moved(before):
+                    call = Call(trial, [Declared(None, None, "")], batched=trial is all_of)
+                    emit_call(call, given.cpu(), device=None, name=None, seed=None)
+            return cls(function, given, results[0], bool(generators.moved(before)))
+        finally:
+            generators.restore(before)
+
+    @property
+    def kind(self) -> Kind | None:
+        """That of the result, if it is an image that other steps can take."""
+        return kind if (kind := _kind_of(self.result)) and _spec(self.result).dtype.kind in "biuf" else None
+
+    def emit(self, names: Sequence[str], *, is_last: bool) -> Any:
+        """A `Picture` if the result has a `kind`. Otherwise nodes, nested as the result is."""
+        function, given, kind = self.function, self.given, self.kind
+        arrays = replace(function, gives=None if is_last else kind).arrays
+        specs, workers = tuple(map(_spec, leaves(self.result))), current_definition().settings.py_num_workers
+        declared = [Declared(spec.dtype, spec.ndim, spec.layout) for spec in specs]
+        if self.draws and workers:
+            call, where = Call(in_processes(arrays, workers), declared), "in worker processes"
+        else:  # they may keep state, so the threads take turns
+            call, where = Call(arrays, declared, lock=threading.Lock()), "one sample at a time"
+        remark = f"runs as Python on each {function.kind}, {where}: {', '.join(names)}"
+        nodes = [node.to(given.device) for node in emit_all(PythonSteps(call, specs, remark), given.cpu())]
+        return Picture(nodes[0], kind, specs[0].dtype) if kind else _nested(self.result, iter(nodes))
 
 
 def _as_kind(array: Any, kind: Kind) -> Any:
@@ -101,10 +132,10 @@ def _spec(leaf: Any) -> Spec:
     return Spec(array.dtype, array.ndim, "" if not kind else "CHW" if "tensor" in kind else "HWC")
 
 
-def _leaves(value: Any) -> list[Any]:
+def leaves(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         value = list(value.values())
-    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list | tuple) else [value]
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list | tuple) else [value]
 
 
 def _nested(like: Any, nodes: Any) -> Any:
@@ -112,6 +143,6 @@ def _nested(like: Any, nodes: Any) -> Any:
         return {key: _nested(item, nodes) for key, item in like.items()}
     if isinstance(like, list | tuple):
         items = [_nested(item, nodes) for item in like]
-        return items if isinstance(like, list) else tuple(items)
+        return getattr(like, "_make", list if isinstance(like, list) else tuple)(items)
     node: DataNode = next(nodes)
-    return node
+    return as_text(node) if isinstance(like, str) else node
