@@ -6,12 +6,15 @@ If a release lacks one of them, `obstacle` says so, and kernels are compiled thr
 import contextlib
 import gc
 import pickle
+import re
 import threading
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 Save: TypeAlias = Callable[[bytes], None] | None
+
+_NEEDS_COMPILER = rb"NRT_|_hashsecret"  # symbols that Numba only provides once it has started
 
 obstacle: str | None = None
 try:
@@ -59,7 +62,7 @@ def start_compiler() -> None:
 
 def build(function: Callable[..., Any], signature: Any, options: dict[str, Any], code: bytes | None, save: Save) -> Any:
     """A kernel from `code`, or else compiled and its code given to `save`. A tuple as the signature means `njit`."""
-    if not code:
+    if not code or re.search(_NEEDS_COMPILER, code):
         start_compiler()
     with _without_collections(), contextlib.nullcontext() if code else _lean_helpers(function.__qualname__):
         if isinstance(signature, tuple):

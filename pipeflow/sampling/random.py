@@ -76,7 +76,7 @@ def _fill_uniform(key: np.uint64, epochs: Array, positions: Array, counts: Array
     for i in range(len(counts)):
         stream = _hash(_hash(key, epochs[i]), positions[i])
         for n in range(counts[i]):
-            draws[filled + n] = (_hash(stream, n) >> np.uint64(11)) * 2.0**-53
+            draws[np.uint64(filled + n)] = np.int64(_hash(stream, n) >> np.uint64(11)) * 2.0**-53
         filled += counts[i]
 
 

@@ -11,6 +11,7 @@ import statistics
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import nvidia.dali
@@ -77,6 +78,15 @@ def seconds_per_sample(pipe, seconds, clock):
     return spent / samples
 
 
+def normal_beside_numpy(rounds, seconds, clock, shape=(3, 224, 224)):
+    """How many times as fast as NumPy `random.normal` is, on one thread."""
+    pipe = pipeline(pipeflow, f"fn.random.normal(shape={shape})", {}, threads=1)
+    plain = SimpleNamespace(run=lambda: [np.random.default_rng().standard_normal((BATCH, *shape), np.float32)])
+    ours, theirs = np.median([[seconds_per_sample(p, seconds, clock) for p in (pipe, plain)] for _ in range(rounds)], 0)
+    pipe.close()
+    return theirs / ours
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the labels")
@@ -99,7 +109,9 @@ def main():
                 print(f"| {label} | {ours:,.0f} | {theirs:,.0f} | {ratios[label]:.1f}x |", flush=True)
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
     print(f"\nGeometric mean {mean:.2f}x (goal 1.5x); the lowest is {worst} at {ratios[worst]:.2f}x (goal 0.8x).")
-    return mean < 1.5 or ratios[worst] < 0.8
+    normal = normal_beside_numpy(options.rounds, options.seconds, clock)
+    print(f"Image-sized random.normal is {normal:.2f}x as fast as NumPy (goal 1x).")
+    return int(mean < 1.5 or ratios[worst] < 0.8 or normal < 1)
 
 
 if __name__ == "__main__":

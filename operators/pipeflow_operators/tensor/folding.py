@@ -12,6 +12,7 @@ from pipeflow.types import Array
 # `width` counts the results of all blocks, and `height` is 1.
 _FIELDS = dict.fromkeys(("height", "width", "source", "target", "length", "lanes"), np.int64)
 _VECTOR = 16  # fewer lanes than this are not worth a vectorised loop
+_LINES = 4  # are folded at once, since starting that loop costs more than a short line does
 
 
 @helper
@@ -90,7 +91,16 @@ def fold_kernel(kind: str, source_type: np.dtype[Any], dtype: np.dtype[Any]) -> 
             first = row.target + block * row.lanes
             for lane in range(row.lanes):
                 target[np.uint64(first + lane)] = neutral
-            for line in range(0, row.length, row.lanes):
+            grouped = row.length - row.length % (_LINES * row.lanes)
+            for line in range(0, grouped, _LINES * row.lanes):
+                at = row.source + block * row.length + line
+                for lane in range(row.lanes):
+                    to = np.uint64(first + lane)
+                    total = target[to]
+                    for n in range(_LINES):
+                        total = wide(step(total, wide(source[np.uint64(at + n * row.lanes + lane)]), centres[to]))
+                    target[to] = total
+            for line in range(grouped, row.length, row.lanes):
                 at = row.source + block * row.length + line
                 for lane in range(min(row.lanes, row.length - line)):
                     to = np.uint64(first + lane)
