@@ -351,6 +351,19 @@ def test_what_setup_refuses(module):
         module(reader_options={"sampler": samplers.ContiguousShards()}).setup()
 
 
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({}, [860, 599, 818, 565, 209, 509]),
+        ({"reader_options": {"sampler": samplers.BlockShuffle(50, 2)}}, [622, 648, 624, 793, 752, 620]),
+        ({"inmemory_cache_all": True}, [778, 648, 689, 713, 900, 586]),
+    ],
+)
+def test_a_seed_gives_the_rows_that_it_gave_in_the_first_release(module, more, expected):
+    job = {"train_batch_size": 7, "steps_per_epoch_train": 45, "cur_shard": 1, "shard_count": 3, "seed": 5}
+    assert ids(module({"id": range(1003)}, **job, **more).train_dataloader(), 3)[700:706] == expected
+
+
 def test_a_state_resumes_on_other_ranks_and_batch_sizes(module):
     def loaders(ranks, **job):
         return [module(cur_shard=rank, shard_count=ranks, **job).train_dataloader() for rank in range(ranks)]

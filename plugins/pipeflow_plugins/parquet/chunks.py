@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from pipeflow.custom import Cancelled, Ragged
 from pipeflow.types import Array
 
 Chunk: TypeAlias = dict[str, Array]  # a column whose cells differ in shape is an array of objects
@@ -28,6 +29,15 @@ def joined(parts: Sequence[Array]) -> Array:
     return uneven([cell for part in parts for cell in part])
 
 
+def column_of(batch: Ragged, codec: str) -> Array:
+    is_image = codec.endswith("image") and batch.shapes.shape[1] == 3
+
+    def shaped(cells: Array) -> Array:  # Petastorm's grey images have no channel axis
+        return cells[..., 0] if is_image and cells.shape[-1] == 1 else cells
+
+    return shaped(batch.as_dense()) if batch.is_uniform else uneven([shaped(batch[n]) for n in range(len(batch))])
+
+
 def promoted(column: Array) -> Array:
     """In the types that Petastorm gives to torch."""
     if column.dtype == object:
@@ -48,10 +58,12 @@ class Transform:
     removed: Collection[str]
     portable: Callable[[Exception], Exception] | None = None  # fits an error for its way out of a process
 
-    def __call__(self, chunk: Chunk) -> Chunk:
+    def __call__(self, chunk: Chunk, cancelled: Array | None = None) -> Chunk:
         rows: list[Row] = []
-        try:
-            for cells in zip(*chunk.values(), strict=True):
+        for cells in zip(*chunk.values(), strict=True):
+            if cancelled is not None and cancelled[0]:
+                raise Cancelled
+            try:
                 row = dict(zip(chunk, cells, strict=True))
                 for name, kind in self.strings.items():
                     row[name] = _string(row[name], kind)
@@ -60,8 +72,8 @@ class Transform:
                 if rows and row.keys() != rows[0].keys():
                     raise ValueError(f"it returned the columns {list(row)}, but {list(rows[0])} for an earlier row")
                 rows.append(row)
-        except Exception as error:
-            raise RowError(len(rows), self.portable(error) if self.portable else error) from None
+            except Exception as error:
+                raise RowError(len(rows), self.portable(error) if self.portable else error) from None
         return {name: _column(name, [row[name] for row in rows]) for name in rows[0] if name not in self.removed}
 
 

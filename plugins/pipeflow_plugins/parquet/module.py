@@ -4,16 +4,21 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from pipeflow import Pipeline, fn, pipeline_def
 from pipeflow.custom import log
+from pipeflow.pipeline import runner_of
 from pipeflow.samplers import BlockShuffle
 from pipeflow_operators.storage import Paths
 from pipeflow_plugins.lightning import ClosingDataModule
-from pipeflow_plugins.parquet.chunks import Row
-from pipeflow_plugins.parquet.loader import StepLoader
-from pipeflow_plugins.parquet.stream import BlocksInTurns, CachedStream, Stream
+from pipeflow_plugins.parquet.chunks import Row, Transform
+from pipeflow_plugins.parquet.executor import ChunkExecutor
+from pipeflow_plugins.parquet.loader import CachingLoader, StepLoader
+from pipeflow_plugins.parquet.order import BlocksInTurns
+
+_CHUNK_ROWS, _TRANSFORMED_ROWS = 1 << 14, 1 << 9
 
 
 class ParquetDataModule(ClosingDataModule):
@@ -134,7 +139,7 @@ class ParquetDataModule(ClosingDataModule):
             raise ValueError("give val_dir, or has_val=False")
         if self.transform_spec and self.transformation:
             raise ValueError("give transform_spec or transformation, not both")
-        if (function := self.transform_spec or self.transformation) and not callable(function):
+        if (function := self._function) and not callable(function):
             raise TypeError(f"the transform must be a function of a row, not a {type(function).__name__}")
         if self.cur_shard is None and self.shard_count not in (None, 1):
             raise ValueError("give cur_shard with shard_count")
@@ -156,6 +161,11 @@ class ParquetDataModule(ClosingDataModule):
     def _shuffles(self, stage: str) -> bool:
         return stage == "train" and bool(self.shuffle_size if self.shuffle is None else self.shuffle)
 
+    @property
+    def _function(self) -> Callable[[Row], Row] | None:
+        function: Callable[[Row], Row] | None = self.transform_spec or self.transformation
+        return function
+
     def _pipeline(self, stage: str) -> Pipeline:
         given = {"shard_id": self.cur_shard or 0, "num_shards": self.shard_count or 1}
         shard = self._shard() if self.cur_shard is None and self.shard_count is None else given
@@ -168,25 +178,32 @@ class ParquetDataModule(ClosingDataModule):
         if isinstance(fields := self.schema_fields, list | tuple):
             fields = [getattr(field, "name", field) for field in fields]  # Petastorm's UnischemaField
         global_seed = os.environ.get("PL_GLOBAL_SEED")  # from `seed_everything`
+        removed = () if self._function else self.transformation_removed_fields or ()
+
+        def define() -> dict[str, Any]:
+            columns = fn.readers.parquet(files=getattr(self, f"{stage}_dir"), columns=fields, **shard, **options)
+            return {name: node for name, node in columns.items() if name not in removed}
+
+        has_pool = self._function and self.reader_pool_type != "dummy"
         return pipeline_def(
-            lambda: fn.readers.parquet(files=getattr(self, f"{stage}_dir"), columns=fields, **shard, **options),
+            define,
             batch_size=getattr(self, f"{stage}_batch_size"),
             num_threads=self.reader_worker_count,
+            prefetch_queue_depth=2 + (self.reader_worker_count if has_pool else 0),
             seed=int(global_seed) if global_seed else None,
             on_error=self.on_error,
         )()
 
     def _open(self, stage: str, pipe: Pipeline) -> StepLoader:
         sampler = pipe.program.sampler(pipe.batch_size, pipe.seed, "wrap")
+        if sampler.ordering.deals or sampler.ordering.rounding:
+            raise ValueError(f"{type(sampler.ordering).__name__} shapes epochs, which an endless stream lacks")
+        self._start_executor(pipe)
         steps = operator.index(getattr(self, f"steps_per_epoch_{stage}") or sampler.steps)
         ahead = getattr(self, f"{stage}_async_data_loader_queue_size")
-        stream = Stream(
-            pipe,
-            self.transform_spec or self.transformation,
-            set(self.transformation_removed_fields or ()),
-            self.reader_pool_type,
-            int(ahead * steps) if isinstance(ahead, float) else ahead,
-        )
+        ahead = int(ahead * steps) if isinstance(ahead, float) else ahead
+        batches_in_chunk = None if ahead is None else max(1, ahead // (1 + pipe.prefetch_queue_depth))
+        arguments = pipe, steps, batches_in_chunk, _TRANSFORMED_ROWS if self._function else _CHUNK_ROWS
         if self.verbose:
             log.info(
                 f"{stage} has {sampler.length:,} rows; an epoch of shard {sampler.rank} of {sampler.ranks} "
@@ -196,9 +213,23 @@ class ParquetDataModule(ClosingDataModule):
             for line in pipe.explain().splitlines():
                 log.info(line)
         if not self.inmemory_cache_all:
-            return StepLoader(stream, steps)
+            return StepLoader(*arguments)
         readable = -(-self.num_reader_epochs * sampler.length // sampler.span) if self.num_reader_epochs else steps
-        return StepLoader(CachedStream(stream, min(steps, readable), self._shuffles(stage)), steps)
+        return CachingLoader(*arguments, cached=min(steps, readable), shuffle=self._shuffles(stage))
+
+    def _start_executor(self, pipe: Pipeline) -> None:
+        reader: Any = next(iter(pipe.program.sources.values()))
+        function, removed = self._function, set(self.transformation_removed_fields or ())
+        codecs = {column.name: column.codec for column in reader.columns if function or column.name not in removed}
+        strings = {name: codec for name, codec in codecs.items() if codec in ("text", "bytes")}
+        if strings and not function:
+            raise TypeError(
+                f"the column {next(iter(strings))!r} holds strings, which a tensor cannot. "
+                "Leave it out of schema_fields, or convert it in a transform"
+            )
+        transform = Transform(function, strings, removed) if function else None
+        runner_of(pipe).executor_type = partial(ChunkExecutor, codecs, transform, self.reader_pool_type)
+        runner_of(pipe).running_executor()  # now, so that its processes are ready for the first batch
 
 
 def _check_count(name: str, value: Any) -> None:
