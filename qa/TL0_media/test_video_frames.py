@@ -12,6 +12,7 @@ import pytest
 from pipeflow import Loader, SampleError, SampleWarning, fn, pipeline_def
 from pipeflow_operators.codecs.video import tracks, videos
 from pipeflow_operators.codecs.video.direct import DirectCursor
+from pipeflow_operators.storage import Storage
 from qa.support.conformance import assert_same, run_on
 from qa.support.datasets.media import moving_picture, write_video
 
@@ -158,6 +159,14 @@ def test_an_index_is_built_once_and_again_when_the_file_changes(epoch, tmp_path,
     assert len(built) == 1
     write_video(path, FRAMES[:12])
     assert len(epoch(lambda: fn.readers.video(filenames=path, sequence_length=2))) == 6
+
+
+def test_the_index_in_memory_follows_its_file(tmp_path):
+    kept, path = videos.Videos(Storage(), 10**6, 1), str(write_video(tmp_path / "a.mp4", FRAMES[:3]))
+    assert not kept.remembers(path)
+    assert kept.index(path) is kept.index(path) and kept.remembers(path)
+    write_video(tmp_path / "a.mp4", FRAMES[:5])
+    assert len(kept.index(path)) == 5
 
 
 def test_open_videos_are_bounded(made, tmp_path):

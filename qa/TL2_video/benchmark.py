@@ -62,7 +62,7 @@ def long_videos(folder):
 def by_pipeflow(requests, threads):
     from pipeflow import fn, pipeline_def
 
-    @pipeline_def(batch_size=BATCH, num_threads=threads)
+    @pipeline_def(batch_size=BATCH, num_threads=threads, prefetch_queue_depth=2 * threads)  # as a DataLoader has
     def frames():
         rows = [
             (np.frombuffer(path.encode(), np.uint8), WINDOW if times is None else times) for path, times in requests

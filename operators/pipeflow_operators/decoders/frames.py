@@ -44,7 +44,7 @@ class DecodeFrames(Decoder):
         return CLIP
 
     def prepare(self, node: Node, device: "Gpu | None") -> None:
-        if len(node.inputs) == 2 and not self.format.ycbcr:
+        if len(node.inputs) == 2 and not self.format.ycbcr:  # a video that comes as bytes goes through PyAV
             direct.obstacle()
 
     def inspect(self, ctx: Context, *inputs: Ragged) -> tuple[Array, Array]:

@@ -63,21 +63,29 @@ class ChooseFrames(Operator):
         return Spec(np.dtype(np.int64), 1), Spec(np.dtype(np.uint8), 1)
 
     def run_cpu(self, ctx: Context, source: Ragged, **given: Any) -> tuple[Ragged, Ragged]:
+        chosen: list[Any] = [None] * ctx.size
         names: list[Any] = [None] * ctx.size
 
-        def choose(i: int) -> Array:
-            if self.by_path:
-                index = self._index_at(name := _path(source[i]))
-            else:
-                index = self.videos.index(name := hashlib.sha256(source[i].data).hexdigest(), source[i])
+        def choose(i: int, path: str | None) -> None:
+            name = path or hashlib.sha256(source[i].data).hexdigest()
+            index = self._index_at(path) if path else self.videos.index(name, source[i])
             numbers = self._numbers(index, **{key: values[i] for key, values in given.items()})
             if index.cut_short and (numbers >= len(index)).any():
                 raise index.missing_end()
-            names[i] = np.frombuffer(os.fsencode(name), np.uint8)
             self.format.check(numbers := self.format.padded(numbers, len(index)), index)
-            return numbers
+            chosen[i], names[i] = numbers, np.frombuffer(os.fsencode(name), np.uint8)
 
-        return ctx.stack(ctx.map(choose)), ctx.stack(names, output=1)
+        to_index = {}  # only these are worth a wait for the workers, which are busy with the batch before
+        for i in range(ctx.size):
+            try:
+                if (path := _path(source[i]) if self.by_path else None) and self.videos.remembers(path):
+                    choose(i, path)
+                else:
+                    to_index[i] = path
+            except Exception as error:
+                ctx.fail(i, error)
+        ctx.map(lambda i: choose(i, to_index[i]), to_index)
+        return ctx.stack(chosen), ctx.stack(names, output=1)
 
     def _index_at(self, path: str) -> VideoIndex:
         try:

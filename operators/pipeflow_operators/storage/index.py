@@ -31,6 +31,8 @@ def file_indexes(storage: Storage, kind: object, paths: Sequence[str], build: Ca
     stamps = [digest(_FORMAT, stamp) for stamp in storage.stamps(paths)]
     found = dict(enumerate(map(_load, places, stamps)))
     missing = [n for n, index in found.items() if index is None]
+    if not missing:
+        return [index for index in found.values() if index is not None]
 
     def obtain(n: int, wait: bool) -> None:
         with making(places[n], wait=wait) as mine:
@@ -40,7 +42,7 @@ def file_indexes(storage: Storage, kind: object, paths: Sequence[str], build: Ca
                 bar.update()
 
     # Ranks that start together share the work: each first passes over the files that another is busy with.
-    with progress(_activity([paths[n] for n in missing] or paths), len(missing)) as bar:
+    with progress(_activity([paths[n] for n in missing]), len(missing)) as bar:
         storage.each(lambda n: obtain(n, False), missing, paths, most=8)
         for n in missing:
             if found[n] is None:

@@ -54,15 +54,16 @@ class ClipFormat:
             raise ValueError(f"the clip has {frames} frames of {width}x{height}; max_pixels is {self.max_pixels:,}")
         if numbers.max(initial=0) >= len(index):
             raise ValueError("the video has changed since it was listed")
-        if (bad := index.broken[numbers] & (numbers != FILLED)).any():
+        if not index.is_whole and (bad := index.broken[numbers] & (numbers != FILLED)).any():
             raise damaged(numbers[bad][0])
 
     def padded(self, numbers: Array, count: int) -> Array:
         """The frames to show for numbers that may lie outside a video of `count`."""
-        inside = (numbers >= 0) & (numbers < count)
-        if self.pad_mode == "none" and not inside.all():
+        if (inside := (numbers >= 0) & (numbers < count)).all():
+            return numbers
+        if self.pad_mode == "none":
             raise ValueError(f"the video has {count} frames, so none is number {numbers[~inside][0]}; see pad_mode")
-        if self.pad_mode in ("none", "constant"):
+        if self.pad_mode == "constant":
             return np.where(inside, numbers, FILLED)
         if self.pad_mode in ("edge", "repeat"):
             return numbers.clip(0, count - 1)

@@ -53,7 +53,7 @@ _memcpy = c_function("memcpy", POINTER, POINTER, POINTER, LONG)
 
 @functools.cache
 def obstacle() -> str | None:
-    """Why all videos must go through PyAV instead, or None."""
+    """Why all videos must go through PyAV instead, or None. This also has the kernel compiled."""
     try:
         abi.load()
     except (OSError, AttributeError) as error:

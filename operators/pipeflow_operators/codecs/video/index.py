@@ -53,7 +53,7 @@ class VideoIndex:
         """The height and the width, as stored."""
         return int(self.facts["height"]), int(self.facts["width"])
 
-    @property
+    @cached_property
     def cut_short(self) -> bool:
         return bool(self.facts["cut_short"])
 
@@ -89,6 +89,10 @@ class VideoIndex:
         return np.asarray(broken | spoiled | self.packets["damaged"][self.packet_of])
 
     @cached_property
+    def is_whole(self) -> bool:
+        return not self.packets["damaged"].any() and self.packet_of.min() >= 0
+
+    @cached_property
     def period(self) -> float:
         """For how long the last frame is shown."""
         return (
@@ -107,7 +111,9 @@ class VideoIndex:
     def frames_at(self, seconds: Array) -> Array:
         """The frames on show. Outside the video, the numbers go on at the pace of its last frame."""
         seconds = seconds + 1e-5 + abs(seconds) * 2**-22  # times are often sums of float32
-        inside = np.searchsorted(self._shown_from, seconds, side="right") - 1
+        inside = self._shown_from.searchsorted(seconds, side="right") - 1
+        if all(0 <= number < len(self.times) - 1 for number in inside.tolist()):
+            return np.asarray(inside)
         beyond = np.where(seconds < 0, seconds + self.period, (seconds - self._shown_from[-1]).clip(0)) // self.period
         return np.asarray(inside + beyond.clip(-(2**31), 2**31).astype(np.int64))
 

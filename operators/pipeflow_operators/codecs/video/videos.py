@@ -44,8 +44,12 @@ class Videos:
 
     def index(self, name: str, data: Array | None = None) -> VideoIndex:
         if data is not None:
-            return self._memory.index(name, lambda: build_index(self._opener(name, data), self.max_pixels))
-        return self._memory.index((name, self.storage.stamp(name)), lambda: self._load(name))
+            return self._memory.index(name, None, lambda: build_index(self._opener(name, data), self.max_pixels))
+        return self._memory.index(name, self.storage.stamp(name), lambda: self._load(name))
+
+    def remembers(self, name: str) -> bool:
+        """Whether `index` is quick, unless the file has changed."""
+        return name in self._memory.indexes
 
     def cursor(
         self, name: str, data: Array | None, index: VideoIndex, frame: int, format: ClipFormat
@@ -95,18 +99,30 @@ class Videos:
 class _Memory:
     def __init__(self, max_open: int) -> None:
         self.cursors = Cursors(max_open)
-        self._indexes: OrderedDict[Hashable, VideoIndex] = OrderedDict()  # the most recently used last
+        self.indexes: OrderedDict[str, tuple[Hashable, VideoIndex]] = OrderedDict()  # the most recently used last
         self._frames, self._lock = 0, threading.Lock()
 
-    def index(self, key: Hashable, make: Callable[[], VideoIndex]) -> VideoIndex:
+    def index(self, name: str, stamp: Hashable, make: Callable[[], VideoIndex]) -> VideoIndex:
         with self._lock:
-            if key in self._indexes:
-                self._indexes.move_to_end(key)
-                return self._indexes[key]
+            if known := self._find(name, stamp):
+                return known
         made = make()
         with self._lock:
-            if (index := self._indexes.setdefault(key, made)) is made:
-                self._frames += len(made) + _FRAMES_FOR_OVERHEAD
-            while self._frames > _FRAMES_IN_MEMORY and len(self._indexes) > 1:
-                self._frames -= len(self._indexes.popitem(last=False)[1]) + _FRAMES_FOR_OVERHEAD
-        return index
+            if known := self._find(name, stamp):
+                return known
+            self._forget(name)
+            self.indexes[name] = stamp, made
+            self._frames += len(made) + _FRAMES_FOR_OVERHEAD
+            while self._frames > _FRAMES_IN_MEMORY and len(self.indexes) > 1:
+                self._forget(next(iter(self.indexes)))
+        return made
+
+    def _find(self, name: str, stamp: Hashable) -> VideoIndex | None:
+        if name not in self.indexes or self.indexes[name][0] != stamp:
+            return None
+        self.indexes.move_to_end(name)
+        return self.indexes[name][1]
+
+    def _forget(self, name: str) -> None:
+        if name in self.indexes:
+            self._frames -= len(self.indexes.pop(name)[1]) + _FRAMES_FOR_OVERHEAD
