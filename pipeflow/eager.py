@@ -27,6 +27,7 @@ from pipeflow.runtime.inputs import Converter, spec_of
 from pipeflow.tensors import Batch
 
 _MOST_CHANNELS = 4
+_DATA = (np.ndarray, Image.Image, bytes, bytearray, memoryview)
 _SOURCES = ("readers", "external_source")
 
 
@@ -52,6 +53,7 @@ def _guessed_layout(shape: tuple[int, ...], is_torch: bool) -> str:
     if len(shape) not in (3, 4):
         return ""
     first, last = shape[-3] <= _MOST_CHANNELS, shape[-1] <= _MOST_CHANNELS
+    first |= is_torch and not last and shape[-3] < min(shape[-2:])  # as with a satellite's 13 bands
     return "F" * (len(shape) - 3) + ("CHW" if first and (is_torch or not last) else "HWC") if first or last else ""
 
 
@@ -60,12 +62,14 @@ def _is_torch(value: Any) -> bool:
 
 
 def _is_data(value: Any) -> bool:
-    return isinstance(value, np.ndarray | Image.Image | bytes | bytearray) or dlpack.producer_of(value) is not None
+    return isinstance(value, _DATA) or dlpack.producer_of(value) is not None
 
 
 def _node(value: Any, layout: str | None = None) -> DataNode:
     if isinstance(value, DataNode):
         raise TypeError("eager takes data, not nodes. Inside a pipeline, use fn")
+    if isinstance(value, list | tuple) and any(isinstance(v, Image.Image) or getattr(v, "ndim", 0) > 2 for v in value):
+        raise TypeError("eager takes one sample, not a list of images. Call it for each, or stack a clip's frames")
     if not _is_data(value) and not isinstance(value, str | os.PathLike):
         return as_node(value)
     array = Converter(copy=False, gpu=True).sample(value.detach() if _is_torch(value) else value)
@@ -105,9 +109,8 @@ def _at_once(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
                 outputs, nest = flatten({"result": function(*nodes, **given)})
                 pipe.set_outputs(outputs)
             as_torch = any(map(_is_torch, inputs))
-            return nest([_sample(node, batch, as_torch) for node, batch in zip(outputs, pipe.run(), strict=True)])[
-                "result"
-            ]
+            samples = [_sample(node, batch, as_torch) for node, batch in zip(outputs, pipe.run(), strict=True)]
+            return nest(samples)["result"]
 
     return run
 

@@ -186,7 +186,8 @@ def _examine(source: Any, keys: Sequence[Any] | None, image_mode: str | None) ->
             if not rows:
                 paths: list[Path] = []
                 first, form = item, _form(item, (), paths, keys)
-                items = Items(paths, image_mode, _list_lengths(form))
+                is_list = keys is None and isinstance(item, list) and isinstance(form, tuple)
+                items = Items(paths, image_mode, _list_lengths(list(form) if is_list else form))
             rows.append(items.arrays(item))
         except Exception as error:
             errors.append(error)

@@ -39,6 +39,8 @@ def test_items_keep_their_nesting():
 def test_a_longer_list_of_parts_is_not_cut_short():
     with pytest.raises(SampleError, match=r"list\[1\].*item\['words'\] has 3 parts, but the first item's has 2"):
         batches([{"words": ["a", "b"]}, {"words": ["a", "b", "c"]}])
+    with pytest.raises(SampleError, match="item has 2 parts, but the first item's has 1"):
+        batches([[{"id": 1}], [{"id": 2}, {"id": 3}]])
 
 
 def test_text():

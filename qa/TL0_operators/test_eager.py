@@ -36,13 +36,24 @@ def test_tensors_come_back_as_tensors():
     assert torch.equal(eager.flip(tensor, input_layout="HWC"), tensor.flip(1))
 
 
+def test_a_tensor_may_have_many_channels():
+    torch = pytest.importorskip("torch")
+    assert eager.resize(torch.zeros(13, 20, 20), size=8).shape == (13, 8, 8)
+
+
+def test_a_list_of_images_is_not_taken_for_a_volume():
+    for image in (PHOTO, Image.fromarray(PHOTO)):
+        with pytest.raises(GraphError, match="not a list of images"):
+            eager.resize([image, image], size=8)
+
+
 def test_any_number_of_inputs_and_outputs():
     assert eager.cat(np.arange(2), np.arange(3)).tolist() == [0, 1, 0, 1, 2]
     assert eager.one_hot(2, num_classes=3).tolist() == [0, 0, 1]
     assert eager.reductions.sum([1, 2, 3]) == 6
     assert eager.random.uniform(shape=4).tolist() != eager.random.uniform(shape=4).tolist()
     assert [frame.tolist() for frame in eager.element_extract(np.eye(2), element_map=(1, 0))] == [[0, 1], [1, 0]]
-    assert eager.as_text(b"caf\xc3\xa9") == "café"
+    assert eager.as_text(b"caf\xc3\xa9") == eager.as_text(memoryview(b"caf\xc3\xa9")) == "café"
 
 
 def test_results_are_arrays_of_their_own():

@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator, skip_first_batches
 from transformers import Trainer, TrainingArguments
 
-from pipeflow import fn, pipeline_def
+from pipeflow import fn, pipeline_def, samplers
 from pipeflow.plugin.pytorch import DataLoader, Loader
 
 COUNT = 21
@@ -84,6 +84,9 @@ def main(folder):
     report = {name: prepared(accelerator, make) for name, make in makers.items()}
     report["torch"] = indices(accelerator.prepare(torch.utils.data.DataLoader(Noisy(), 4)))
     report["ours"] = indices(accelerator.prepare(DataLoader(Noisy(), 4)))
+    budget = samplers.Budget([n % 5 + 1 for n in range(COUNT)], max_total=8)
+    report["budget"] = indices(DataLoader(Noisy(), 4, True, budget))
+    report["prepared budget"] = indices(accelerator.prepare(DataLoader(Noisy(), 4, True, budget)))
     for name, make in makers.items():
         report[name]["whole"] = trained(folder / name, make)
         accelerator.wait_for_everyone()

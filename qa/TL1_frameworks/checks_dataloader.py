@@ -138,6 +138,11 @@ def test_one_late_draw_is_seeded_and_takes_nothing_from_the_script(draw):
     assert first == (seen(float, collate_fn=lambda items: np.array([draw()])), undisturbed) and len(set(first[0])) == 3
 
 
+def test_torchs_initial_seed_does_not_depend_on_which_worker_has_the_batch():
+    one, two = (rows(DataLoader(Made(lambda n: torch.initial_seed()), 4, num_workers=n, seed=0)) for n in (1, 2))
+    assert one == two and len(set(one)) == 3
+
+
 def test_each_item_is_read_once_even_if_it_draws_or_fails():
     read = []
     with pytest.warns(SampleWarning):

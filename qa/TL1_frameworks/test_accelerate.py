@@ -45,6 +45,14 @@ def test_prepare_shards(ranks, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["budget", "prepared budget"])
+def test_pipeflows_samplers_are_sharded_once(ranks, kind):
+    first, second = (rank[kind] for rank in ranks)
+    assert len(first) == len(second) and {n for batch in first + second for n in batch} == set(range(21))
+    assert not {n for batch in first[:-1] for n in batch} & {n for batch in second[:-1] for n in batch}
+
+
+@pytest.mark.slow
 @kinds
 def test_skipping_loads_nothing(ranks, kind):
     for report in (rank[kind] for rank in ranks):

@@ -123,7 +123,8 @@ class _Collating(Executor):
         if step.epoch != items.epoch or not items.workers:  # the script may change the data set before the next epoch
             raise Cancelled
         with items.workers.line() as lane.line:
-            if not lane.failures and (info := items.attempt(step)):
+            attempted = lane.failures and isinstance(items.workers, InProcess)  # by `ItemBatches.batch`
+            if not attempted and (info := items.attempt(step)):
                 delivery = Delivery([], [None], info, [])
             elif not (delivery := super().produce(step, cancelled)).outputs:
                 return delivery
@@ -164,6 +165,7 @@ class ItemBatches:
                 return items.take(), info
             self._mended = step
         (output,), info = self._runner.fetch(step)
+        self._mended = None  # or it would keep all later steps of a torch sampler alive
         return output.at(0).item(), info
 
     def rest(self, loader: Any) -> None:

@@ -148,6 +148,8 @@ def _serve(lines: list[Connection], info: dict[str, Any], init: Any, collate_fn:
             ready = wait(lines, _POLL_SECONDS)
             for line in [line for line in lines if line in ready]:
                 method, *arguments = line.recv()
+                if method == "load":  # some data sets key a generator of their own by `torch.initial_seed()`
+                    torch.default_generator.manual_seed(arguments[1].at(0))
                 line.send_bytes(_pickled(broken) if broken else _reply(getattr(fetchers[line], method), arguments))
                 lines.remove(line)
                 lines.append(line)  # the others have waited longer
