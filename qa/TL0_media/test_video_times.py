@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from pipeflow import GraphError, SampleError, SampleWarning, fn
+from pipeflow.families.image import copying
 from pipeflow_operators.codecs.video import clips, direct, ffmpeg_abi, videos
 from qa.support.conformance import assert_same
 from qa.support.datasets.media import moving_picture, write_video
@@ -233,3 +234,16 @@ def test_several_views_of_one_clip(epoch, tmp_path):
 
     for views, frames in zip(epoch(graph), np.split(sequential(path), 2), strict=True):
         assert_same(views, [frames[:, :10, :12], frames[:, -10:, -12:]])
+
+
+def test_frames_that_are_the_output_are_not_copied(by_path, root, monkeypatch):
+    copies, task = [], copying.task
+    monkeypatch.setattr(copying, "task", lambda *given: copies.append(1) or task(*given))
+    path = write_video(root / "moving.mp4", [moving_picture(n) for n in range(3)])
+    frames = sequential(path)
+    assert_same(by_path(path, path), [frames, frames])
+    cropped = by_path(path, then=lambda clip: fn.crop(clip, crop=(9, 7), crop_pos_x=1, crop_pos_y=0))
+    assert_same(cropped, [frames[:, :9, -7:]])
+    assert not copies
+    assert_same(by_path(path, then=fn.flip), [frames[:, :, ::-1]])
+    assert copies

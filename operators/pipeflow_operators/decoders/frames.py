@@ -81,7 +81,7 @@ class DecodeFrames(Decoder):
                     ctx.fail(clip.sample, error)
 
         ctx.map(decode, led_by)
-        return HostPixels(places[:, 4], np.zeros(count, bool), 3 * region.size[:, 1], (), 0, pixels)
+        return HostPixels(places[:, 4], np.zeros(count, bool), 3 * region.size[:, 1], (), 0, pixels, pixels.data)
 
     def _clips(self, ctx: Context, numbers: Ragged, names: Ragged, encoded: Ragged | None = None) -> list[_Clip]:
         clips, first_row = [], 0

@@ -150,6 +150,7 @@ class HostPixels:
     tasks: tuple[Task, ...]
     scratch: int  # bytes that the tasks use
     owner: object  # keeps the addresses valid
+    finished: Array | None = None  # the regions end to end, if they are in memory from `ctx.allocate` already
 
     @staticmethod
     def prepare(dtype: np.dtype[Any]) -> None:

@@ -114,6 +114,13 @@ class Plan:
     def dtype(self) -> np.dtype[Any]:
         return self.spec.dtype
 
+    def is_copy_of(self, regions: Array) -> bool:
+        """Whether the output would be these values, which are the regions as HWC images, end to end."""
+        if self.computes or self.warp or self.fill is not None or not image_layout(self.spec).endswith("HWC"):
+            return False
+        is_upright = not self.transposed.any() and self.mapping["step"].min() > 0
+        return bool(is_upright and self.shapes.prod(axis=1).sum() == regions.size)
+
     def view_of(self, source: Ragged, spec: Spec, start: Array) -> View:
         """The region, which begins at `start` in the images of a batch."""
         layout, frames = image_layout(spec), self.frames
