@@ -163,10 +163,11 @@ def test_a_data_set_may_fork(monkeypatch):
 
 
 @workers
-def test_the_rows_of_a_tensor_data_set_are_gathered_as_torch_stacks_them(num_workers):
+def test_stored_items_are_gathered_as_torch_stacks_them(num_workers):
     table = data.TensorDataset(torch.rand(3, 9).T, torch.arange(9), torch.ones(9, 2, 0).bfloat16())
     subset = data.Subset(data.Subset(table, range(8, 0, -1)), torch.tensor([5, 0, 2, 7, -1]))
-    for dataset, sampler in ((table, None), (table, [3, 8, -2]), (subset, None)):
+    others = [(stored, [3, 0, 1]) for stored in (table.tensors[0], np.eye(4), data.Subset(list("abcde"), [4, 3, 2, 1]))]
+    for dataset, sampler in ((table, None), (table, [3, 8, -2]), (subset, None), *others * (not num_workers)):
         ours, theirs = (kind(dataset, 2, sampler=sampler, num_workers=num_workers) for kind in KINDS)
         assert plain(list(ours)) == plain(list(theirs))
     with pytest.raises(SampleError, match=r"TensorDataset\[9\]"):

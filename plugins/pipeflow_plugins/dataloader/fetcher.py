@@ -15,6 +15,7 @@ data = torch.utils.data
 
 Failures: TypeAlias = dict[int, Exception]  # by row
 
+_SEQUENCES = (list, tuple, range, np.ndarray)
 _STRIDE = 0x13C6EF372FE94F  # odd, so that no two samples of an epoch share the 32 bits that torch keeps
 
 
@@ -39,7 +40,8 @@ class Fetcher:
         self._dataset, self._collate_fn, self._batched = dataset, collate_fn, batched
         self._inner, self._selections = unwrapped(dataset)
         self._reads_batches = batched and callable(getattr(self._inner, "__getitems__", None))
-        self._gathers = batched and collate_fn is data.default_collate and _has_only_tensors(self._inner)
+        usual = batched and collate_fn is data.default_collate
+        self._gathers = usual and _only_stores(self._inner)
         self._tried = self._reads_batches  # whether an item has shown which generators are used, or none can
         self._splits = self._reads_batches  # whether a batch that draws can be read item by item
         self._used: list[Generator] = []
@@ -50,7 +52,7 @@ class Fetcher:
 
     def load(self, keys: list[Any], seeds: Seeds) -> tuple[Failures, Any]:
         """The failures by row, and the batch if there are none. Otherwise `add` and `collate` follow."""
-        if self._gathers and (batch := self._gathered(keys)):
+        if self._gathers and (batch := self._gathered(keys)) is not None:
             return {}, batch
         self._seeds, self._outer = seeds, states(self._outer)
         items, failures = self._read(keys, seeds)
@@ -68,13 +70,17 @@ class Fetcher:
         items, self._items, self._outer = self._items, [], states(self._outer)
         return {}, self._collated([items[row] for row in rows])
 
-    def _gathered(self, keys: list[Any]) -> list[Any] | None:
-        """What reading and stacking the rows of a `TensorDataset` would give."""
+    def _gathered(self, keys: list[Any]) -> Any:
+        """The batch of a data set that only stores its items, and so cannot draw."""
         try:
             for indices in self._selections:
                 keys = [indices[key] for key in keys]
+            if type(inner := self._inner) in _SEQUENCES:
+                return data.default_collate([inner[key] for key in keys])
             rows = torch.from_numpy(np.fromiter(map(operator.index, keys), np.int64, len(keys)))
-            return [tensor.index_select(0, rows) for tensor in self._inner.tensors]
+            if type(inner) is torch.Tensor:
+                return inner.index_select(0, rows)
+            return [tensor.index_select(0, rows) for tensor in inner.tensors]
         except Exception:  # reading one by one tells which key it is
             return None
 
@@ -151,7 +157,6 @@ class Fetcher:
         return items, failures
 
 
-def _has_only_tensors(dataset: Any) -> bool:
-    return behaves_as(dataset, data.TensorDataset) and all(
-        type(tensor) is torch.Tensor and tensor.layout is torch.strided for tensor in dataset.tensors
-    )
+def _only_stores(dataset: Any) -> bool:
+    tensors = dataset.tensors if behaves_as(dataset, data.TensorDataset) else [dataset]
+    return type(dataset) in _SEQUENCES or all(type(t) is torch.Tensor and t.layout is torch.strided for t in tensors)
