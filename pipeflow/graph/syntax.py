@@ -57,11 +57,18 @@ def _unary(function: str) -> Callable[[Any], "DataNode"]:
 
 def _binary(function: str, *, reflected: bool = False) -> Callable[[Any, Any], "DataNode"]:
     def method(self: Any, other: Any) -> Any:
-        if not isinstance(other, Syntax | int | float | list | tuple | np.ndarray | np.generic):
+        # Left to Python, `node != "word"` would be True for every sample.
+        is_text = function in ("equal", "not_equal") and isinstance(other, str | bytes) and _is_data(self)
+        if not (is_text or isinstance(other, Syntax | int | float | list | tuple | np.ndarray | np.generic)):
             return NotImplemented
         return _use("arithmetic", function, *((other, self) if reflected else (self, other)))
 
     return method
+
+
+def _is_data(node: Any) -> bool:
+    """Text, or something that was read. Any other node may be an argument, which code tests as in `size == "auto"`."""
+    return (node.spec.dtype, node.spec.ndim) == (np.uint8, 1) or any(n.operator.phase == "read" for n in node.roots)
 
 
 class Syntax:

@@ -8,6 +8,7 @@ import numpy as np
 from pipeflow.custom import DataNode, DeviceName, Numbers, PerSample, as_node, calling, operator
 from pipeflow.families.expression import BOOL, FLOAT, Call, Operand, call, cast, expression
 from pipeflow.graph.syntax import implements
+from pipeflow_operators.tensor.compare_text import compare_text
 
 Value: TypeAlias = PerSample[Numbers]
 
@@ -38,6 +39,8 @@ _SYMBOLS = {
 @implements("arithmetic")
 def apply(function: str, *values: Value) -> DataNode:
     with calling(f"operator {_SYMBOLS[function]}" if function in _SYMBOLS else f"math.{function}"):
+        if function in ("equal", "not_equal") and isinstance(text := values[1], str | bytes):
+            return compare_text(as_node(values[0]), text, equal=function == "equal")
         if function == "pow" and type(values[1]) in (int, float) and values[1] == 2:
             return expression(_squared, *values)
         return expression(lambda *terms: call(function, *terms), *values)

@@ -149,6 +149,8 @@ def _checked(part: str, value: Any) -> Any:
     if isinstance(value, DataNode):
         if value.spec.dtype.kind not in "iu" or set(value.extents) - {1, None}:
             raise TypeError(f"an index must be one integer per sample, not {value.spec}")
+    elif isinstance(value, str):
+        raise TypeError(f"a node has no keys. For a field of JSON, use fn.decoders.json(node, {value!r})")
     elif not isinstance(value, int | np.integer) or isinstance(value, bool):
         raise TypeError(f"an index must be an integer, a node, a slice, ... or newaxis, not {value!r}")
     elif part == "step" and value == 0:
