@@ -106,7 +106,7 @@ def operator(
                     arguments["dtype"] = arguments.pop(older)
             arguments = as_meant(arguments, parameters, open_ended=open_ended)
             if not open_ended:
-                refuse_unknown(arguments, parameters)
+                refuse_unknown(arguments, [key for key, p in parameters.items() if p.kind is not p.POSITIONAL_ONLY])
             for key, value in arguments.items():
                 if key in parameters:
                     check_kind(key, value, parameters[key].annotation)
@@ -184,7 +184,8 @@ def forwarding(*others: Callable[..., Any]) -> Callable[[F], F]:
 def refuse_unknown(given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            raise TypeError(f"the argument {name!r} is not supported{suggestion(name, known)}")
+            advice = suggestion(name, known) or f". There are {', '.join(known)}"
+            raise TypeError(f"the argument {name!r} is not supported{advice}")
 
 
 @functools.cache

@@ -55,7 +55,7 @@ def calling(name: str | Origin) -> Iterator[Origin]:
         yield origin
     except (ValueError, TypeError, OverflowError, DeviceError) as error:
         kind = type(error) if isinstance(error, PipeflowError) else GraphError
-        raise kind(f"{origin}: {error}").with_traceback(error.__traceback__) from None
+        raise kind(f"{origin}: {str(error).removeprefix(f'{origin}: ')}").with_traceback(error.__traceback__) from None
     finally:
         _current_call.reset(token)
 

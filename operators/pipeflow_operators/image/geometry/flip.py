@@ -51,6 +51,9 @@ def flip(
         depthwise: Swap a volume's front and back, unless 0.
     """
     require_nodes(images)
+    for axis, value in {"horizontal": horizontal, "vertical": vertical, "depthwise": depthwise}.items():
+        if isinstance(value, float) and 0 < value < 1:
+            raise ValueError(f"{axis} is 0 or 1, not a probability. Give fn.random.coin_flip(probability={value})")
     if "D" in image_layout(images.spec):
         images = emit(Flip(depthwise=True), images, horizontal=0, vertical=depthwise, device=device)
     elif isinstance(depthwise, DataNode) or depthwise:
