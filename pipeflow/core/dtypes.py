@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-Array: TypeAlias = npt.NDArray[Any]
+# Not npt.NDArray: from NumPy 2.5 that is an opaque alias, which would turn off the checks of arguments' kinds.
+Array: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 
 
 class DALIDataType(IntEnum):
