@@ -25,7 +25,14 @@ def flatten(
     several = isinstance(returned, list | tuple)  # the outermost sequence always becomes a plain tuple
     outlines = [map_leaves(leaves.append, map_leaves(expand, part)) for part in (returned if several else [returned])]
 
+    is_flat = all(outline is None for outline in outlines)
+    is_flat_dict = not several and type(outlines[0]) is dict and all(v is None for v in outlines[0].values())
+
     def nest(values: Sequence[Any]) -> Any:
+        if is_flat:  # these short cuts are for every batch's sake
+            return tuple(values) if several else values[0]
+        if is_flat_dict:
+            return dict(zip(outlines[0], values, strict=True))
         remaining = list(values)[::-1]
         parts = tuple(map_leaves(lambda _: remaining.pop(), outline) for outline in outlines)
         return parts if several else parts[0]

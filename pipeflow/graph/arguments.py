@@ -43,6 +43,8 @@ def as_meant(arguments: Mapping[str, Any], parameters: Mapping[str, Parameter], 
 def _as_numbers(value: Any, *, integers: bool, keeps_node: bool = False) -> Any:
     if isinstance(value, ScalarConstant) and not keeps_node:
         value = value.value
+    if type(value).__module__ == "torch" and hasattr(value, "tolist"):
+        value = value.tolist()
     if type(value) in (list, tuple) and len(value) <= _MOST_AXES:
         return type(value)(_as_numbers(item, integers=integers) for item in value)
     # Products such as 0.07 * 100 may lie just above the whole number.

@@ -131,10 +131,25 @@ def test_statistics_for_0_to_1_on_uint8_are_warned_of():
         with pytest.warns(UserWarning, match="Multiply both by 255") as caught:
             fn.crop_mirror_normalize(images, mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
         assert caught[0].filename == __file__
+        with pytest.warns(UserWarning, match="normalize has mean=0.5"):
+            fn.normalize(images, mean=0.5, stddev=0.2)
+        with pytest.warns(UserWarning, match=r"crop_mirror_normalize takes 0.5 for yes.*coin_flip"):
+            fn.crop_mirror_normalize(images, mirror=0.5)
         with warnings.catch_warnings(action="error"):
             fn.crop_mirror_normalize(images)
             fn.crop_mirror_normalize(images, mean=124, std=58)
             fn.crop_mirror_normalize(images / 255, mean=0.5, std=0.5)
+
+
+def test_torch_tensors_serve_as_arguments():
+    statistics = {"mean": torch.tensor([1.0, 2, 3]), "std": torch.tensor(2.0), "output_layout": "HWC"}
+    (batch,) = batches([PIXELS[0]], lambda images: fn.crop_mirror_normalize(images, **statistics))
+    np.testing.assert_array_equal(batch[0], (PIXELS[0] - np.float32([1, 2, 3])) / 2)
+
+
+def test_many_bands_first_without_a_layout_are_warned_of():
+    with pytest.warns(UserWarning, match=r"\(13, 20, 24\) is taken as HWC"):
+        batches([np.zeros((13, 20, 24), np.uint8)], lambda bands: fn.crop(bands, crop=(8, 8)))
 
 
 def test_the_library_of_bfloat16_is_imported_only_for_that_type():

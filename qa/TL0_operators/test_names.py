@@ -56,7 +56,6 @@ def test_the_page_names_operators_that_exist_and_the_sheet_shows_those_for_image
         ("hsv(x, value=np.nan)", "value must be finite"),
         ("resize_crop(x, resize_width=9, resize_height=9, x_drift=2)", "x_drift must be from 0 to 1"),
         ("resize_crop_mirror(x, size=9, mirror=0.5)", "mirror must be an integer"),
-        ("crop_mirror_normalize(x, mirror=0.5)", "mirror is 0 or 1, not a probability"),
         ("flip(x, p=0.5)", "the argument 'p' is not supported. There are horizontal, vertical"),
         ("erase(clip, anchor=fn.per_frame(np.ones((1, 3))), shape=(1, 1, 1))", "anchor cannot have a value for each"),
         ("paste(clip, ratio=fn.per_frame(np.ones(1)), fill_value=0)", "ratio cannot have a value for each frame"),

@@ -7,6 +7,7 @@ from pipeflow.custom import DataNode, DeviceName, Numbers, PerSample, as_node, o
 from pipeflow.families.expression import Call, Operand, call, expression
 from pipeflow.families.expression import cast as cast_term
 from pipeflow.types import Constant, DataType, as_dtype
+from pipeflow_operators.slips import warn_of_fractions
 from pipeflow_operators.tensor.axes import Integers, chosen_axes
 from pipeflow_operators.tensor.reductions import converted, real_type, reduce
 
@@ -47,6 +48,7 @@ def normalize(
     data = data if device in (None, "cpu") else data.to(device or "cpu")
     if not epsilon >= 0:
         raise ValueError(f"epsilon must be at least 0, not {epsilon}")
+    warn_of_fractions(data, mean, stddev)
     real = real_type(data.spec.dtype, dtype)
     centre, spread = (
         None

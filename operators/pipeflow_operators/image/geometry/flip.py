@@ -19,6 +19,7 @@ from pipeflow.custom import (
     require_nodes,
 )
 from pipeflow.types import Array
+from pipeflow_operators.slips import warn_of_probability
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,8 @@ def flip(
         depthwise: Swap a volume's front and back, unless 0.
     """
     require_nodes(images)
-    for axis, value in {"horizontal": horizontal, "vertical": vertical, "depthwise": depthwise}.items():
-        if isinstance(value, float) and 0 < value < 1:
-            raise ValueError(f"{axis} is 0 or 1, not a probability. Give fn.random.coin_flip(probability={value})")
+    for flag in (horizontal, vertical, depthwise):
+        warn_of_probability(flag)
     if "D" in image_layout(images.spec):
         images = emit(Flip(depthwise=True), images, horizontal=0, vertical=depthwise, device=device)
     elif isinstance(depthwise, DataNode) or depthwise:

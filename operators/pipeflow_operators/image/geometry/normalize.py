@@ -1,6 +1,5 @@
 """The last step before a network."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -17,7 +16,6 @@ from pipeflow.custom import (
     PerSample,
     Pointwise,
     Spec,
-    calling,
     emit,
     fits_float32,
     image_layout,
@@ -26,6 +24,7 @@ from pipeflow.custom import (
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.image.geometry.crop import crop, crops
 from pipeflow_operators.image.geometry.flip import flip
+from pipeflow_operators.slips import warn_of_fractions
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,15 @@ class Normalize(Pointwise):
     def plan(
         self, ctx: Context, channels: Array, mean: Array, std: Array, scale: Array, shift: Array
     ) -> tuple[Any, Any]:
-        counts = {mean.shape[1], std.shape[1]} - {1}
-        for count in counts:
-            ctx.require(channels == count, lambda i: f"mean and std have {counts} values for {channels[i]} channels")
+        for name, count in {"mean": mean.shape[1], "std": std.shape[1]}.items():
+            if count != 1:
+                _require_channels(ctx, channels, name, count)
         gain = scale[:, None] / std
         return gain, shift[:, None] - mean * gain
+
+
+def _require_channels(ctx: Context, channels: Array, name: str, count: int) -> None:
+    ctx.require(channels == count, lambda i: f"{name} has {count} values for {channels[i]} channels")
 
 
 @operator(gpu=True, hints=["image_type"], forwards=[crop], passes={"mirror": "horizontal"})
@@ -91,11 +94,7 @@ def crop_mirror_normalize(
     counts = [np.size(values) for values in (mean, std) if not isinstance(values, DataNode)]
     if len(set(counts) - {1}) > 1:
         raise ValueError(f"mean has {counts[0]} values, but std has {counts[1]}")
-    if images.spec.dtype == np.uint8 and _are_fractions(mean, std):
-        _warn_at_call(
-            f"crop_mirror_normalize has mean={mean} and std={std}, which suit pixels from 0 to 1, but its input is "
-            "uint8, from 0 to 255. Multiply both by 255"
-        )
+    warn_of_fractions(images, mean, std)
     images = emit(Normalize(as_dtype(dtype)), images, mean=mean, std=std, scale=scale, shift=shift, device=device)
     if crops(window):
         images = crop(images, **window)
@@ -106,18 +105,3 @@ def crop_mirror_normalize(
     shorthands = {"CHW": stacked.replace("D", "") + "C" + stacked.replace("F", "") + "HW", "HWC": f"{stacked}HWC"}
     layout = shorthands.get(output_layout, output_layout) or (layout if "C" in layout else f"{layout}C")
     return emit(Arrangement(layout, pad_output), images, name=name)
-
-
-def _warn_at_call(message: str) -> None:
-    """The user's line may have left the stack, since a call can wait for `build`."""
-    with calling("crop_mirror_normalize") as origin:
-        file, _, line = origin.location.rpartition(":")
-    warnings.warn_explicit(message, UserWarning, file, int(line))
-
-
-def _are_fractions(mean: Any, std: Any) -> bool:
-    """Whether these are statistics such as torchvision's `Normalize` takes."""
-    if isinstance(mean, DataNode) or isinstance(std, DataNode):
-        return False
-    means, stds = np.asarray(mean), np.asarray(std)
-    return bool(means.size and ((means > 0) & (means < 1)).all() and ((stds > 0) & (stds <= 1)).all())
