@@ -3,6 +3,7 @@
 import itertools
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset, default_collate
@@ -70,6 +71,7 @@ def test_what_is_not_known_runs_as_python_and_is_named(root):
     cases = {
         "Lambda": ImageFolder(root, T.Compose([EVALUATION, T.Lambda(lambda image: image * 0.5)])),
         "Inverted overrides": Inverted(root, EVALUATION),
+        "gives no tensor": ImageFolder(root, T.Compose([T.Resize((8, 8)), lambda image: np.array(image, float)])),
         "no step of its transform is known": ImageFolder(root, lambda image: EVALUATION(image)),
     }
     for name, dataset in cases.items():

@@ -60,7 +60,7 @@ class FolderBatches:
             images = fn.decoders.image(files, adjust_orientation=False, device="mixed" if on_gpu else "cpu")
             result, in_python = nodes_of(folder.transform, images, partial(_check_result, loader))
             if any(node.spec.layout == "HWC" for node in flatten(result)[0]):
-                raise NotConverted("its transform gives no tensor")
+                _give_up("its transform gives no tensor")
             self.pipe.set_outputs([result])
         warn_of(in_python)
         require_gpu(self.pipe, "PyTorch", torch.cuda.device_count)
