@@ -7,6 +7,7 @@ import os
 import random
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -141,6 +142,17 @@ def test_one_late_draw_is_seeded_and_takes_nothing_from_the_script(draw):
 def test_torchs_initial_seed_does_not_depend_on_which_worker_has_the_batch():
     one, two = (rows(DataLoader(Made(lambda n: torch.initial_seed()), 4, num_workers=n, seed=0)) for n in (1, 2))
     assert one == two and len(set(one)) == 3
+
+
+def test_a_generator_that_is_not_used_is_seeded_only_for_the_first_item():
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.MT19937())  # as in a script that has never seeded it
+    try:
+        with mock.patch.object(np.random, "seed", wraps=np.random.seed) as seed:
+            list(DataLoader(Made(lambda n: random.random()), 4))
+    finally:
+        np.random.set_bit_generator(usual)
+    assert seed.call_count == 1
 
 
 def test_each_item_is_read_once_even_if_it_draws_or_fails():

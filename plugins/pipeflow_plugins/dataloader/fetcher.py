@@ -99,6 +99,7 @@ class Fetcher:
             return self._watched(self._together if self._reads_batches else self._one_by_one, keys, seeds)
         self._tried = True
         first, failed = self._first(keys[0], seeds)
+        self._outer = states(self._outer)  # a state that was put back may have another mark
         rest, failures = self._watched(self._one_by_one, keys[1:], Seeds(seeds.key, seeds.positions[1:]))
         return first + rest, failed | {row + 1: error for row, error in failures.items()}
 
