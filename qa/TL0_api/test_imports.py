@@ -20,8 +20,8 @@ MODULES = {
 # One layer for each folder and each top-level file, from the bottom up. A layer imports only from those before it.
 ENGINE = """errors distributed core native cuda graph types sampling runtime tensors families building inspection
     external dali pipeline loader samplers custom compat"""
-OPERATORS = """arguments storage tensor random image audio coordinates detection segmentation mixing auto_aug codecs
-    decoders io readers text"""
+OPERATORS = """arguments slips storage tensor random image audio coordinates detection segmentation mixing auto_aug
+    codecs decoders io readers text"""
 ON_TOP = "fn eager math ops auto_aug recipes tfrecord testing scanning"
 LAYERS = [
     *(f"pipeflow.{name}" for name in ENGINE.split()),
