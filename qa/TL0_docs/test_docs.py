@@ -44,8 +44,8 @@ def snippets(page):
 
 def test_readme(python):
     assert python("-c", snippets("README.md")).splitlines() == [
-        "torch.Size([64, 3, 224, 224]) torch.Size([64, 1])",
-        "torch.Size([36, 3, 224, 224]) torch.Size([36, 1])",
+        "torch.Size([64, 3, 224, 224]) torch.Size([64])",
+        "torch.Size([36, 3, 224, 224]) torch.Size([36])",
     ]
 
 
