@@ -13,6 +13,7 @@ from pipeflow.types import Array
 NO_TIME = np.iinfo(np.int64).min
 # In the order of decoding. `frame` is -1 for a packet that shows none, and `position` where FFmpeg does not know it.
 # No other frame needs a `disposable` one. `checksum` is that of a key frame's pixels, or 0 if they were not decoded.
+# One that `reconfigures` leaves the decoder unfit for earlier ones.
 PACKET = record(
     **dict.fromkeys(("pts", "dts", "position"), np.int64),
     **dict.fromkeys(("size", "frame"), np.int32),
@@ -39,15 +40,17 @@ def describe_packets(stream: Any) -> Array:
         else 0
     )
     rows, layers, ends_blank, top, after_key = [], [], [], 0, False
+    parameters: list[list[tuple[int, bytes]]] = []
     for packet in packets_of(stream):
         data, layer, overtakes = bytes(packet), _NEEDED, True
         damaged = packet.is_corrupt or (codec in _NEVER_BLANK and len(data) > len(_BLANK) and not data.strip(b"\0"))
         damaged |= data.startswith(_BLANK) and codec in _NEVER_BLANK and (codec not in _WITH_START_CODES or width > 0)
         if has_units:
-            heads = _heads(data, width) if width else _START_CODE.findall(data)
-            damaged |= heads is None
-            layer, highest = _layers(codec, heads or [])
-            top, overtakes = max(top, highest), _may_overtake(codec, heads or [], after_key)
+            units = _units(data, width) if width else _START_CODE.findall(data)
+            damaged |= units is None
+            layer, highest = _layers(codec, units or [])
+            top, overtakes = max(top, highest), _may_overtake(codec, units or [], after_key)
+            parameters.append(_parameter_sets(codec, units or []))
         if codec in _WITH_START_CODES and not width:
             damaged |= _BLANK in data and bool(_NOT_STUFFING.search(data))
         elif codec in _DENSE:
@@ -63,6 +66,8 @@ def describe_packets(stream: Any) -> Array:
         ends_blank.append(data.endswith(_BLANK))
     packets, blank = np.array(rows, PACKET), np.array(ends_blank, bool)
     packets["disposable"] = np.equal(layers, top) & ~packets["damaged"]
+    if width and any(parameters[1:]):  # a stream with start codes has them in its first packet, and not in a header
+        _note_new_parameters(packets, parameters, setup)
     if packets["damaged"].all():  # some programs write start codes into MP4, and FFmpeg copes
         packets["damaged"] = packets["disposable"] = False
     elif codec in _NEVER_BLANK and 10 * blank[:-1][~packets["damaged"][:-1]].sum() < len(blank):  # or zeros are padding
@@ -81,16 +86,37 @@ def packets_of(stream: Any) -> Iterator[Any]:
             raise
 
 
-def _heads(data: bytes, width: int) -> list[bytes] | None:
-    """The first two bytes of each unit, or None if the units do not add up or hold zeros, which both codecs forbid."""
-    heads, at, end = [], 0, len(data.rstrip(b"\0"))
+def _units(data: bytes, width: int) -> list[bytes] | None:
+    """Each of two bytes or more, or None if the units do not add up or hold zeros, which both codecs forbid."""
+    units, at, end = [], 0, len(data.rstrip(b"\0"))
     while at + width < end:
         start = at + width
         at = start + int.from_bytes(data[at:start])
-        if not start < at <= len(data) or _BLANK in data[start:at].rstrip(b"\0"):
+        if not start < at <= len(data) or _BLANK in (unit := data[start:at].rstrip(b"\0")):
             return None
-        heads.append(data[start : start + 2].ljust(2, b"\0"))
-    return heads
+        units.append(unit.ljust(2, b"\0"))
+    return units
+
+
+def _parameter_sets(codec: str, units: list[bytes]) -> list[tuple[int, bytes]]:
+    """Those for sequences and for pictures, with their kinds."""
+    if codec == "h264":
+        return [(kind, unit) for unit in units if (kind := unit[0] % 32) in (7, 8)]
+    return [(kind, unit) for unit in units if (kind := unit[0] >> 1) in (33, 34)]
+
+
+def _note_new_parameters(packets: Array, parameters: list[list[tuple[int, bytes]]], setup: bytes) -> None:
+    """Videos that were joined without encoding change them on the way, and a decoder keeps them through a seek.
+
+    That is harmless if each key frame brings its own. One that does not is no place to start after the first change.
+    """
+    initial = setup + b"".join(unit for _, unit in parameters[0])
+    new = [{kind for kind, unit in its if unit not in initial} for its in parameters]
+    changing, changes = set().union(*new), np.array(list(map(bool, new)))
+    lacking = packets["key"] & [not changing <= dict(its).keys() for its in parameters]
+    if lacking.any():
+        packets["reconfigures"] |= changes
+        packets["key"] &= ~(lacking & np.maximum.accumulate(changes))
 
 
 def _may_overtake(codec: str, heads: list[bytes], after_key: bool) -> bool:

@@ -52,6 +52,7 @@ class DemuxedTrack:
     def __init__(self, opener: Opener, index: VideoIndex, max_pixels: int) -> None:
         self._opener, self._index, self._max_pixels = opener, index, max_pixels
         self._next = 0  # the number of the packet that the container gives next
+        self._reconfigures = index.packets["reconfigures"].any()
         self._open()
 
     def close(self) -> None:
@@ -60,9 +61,10 @@ class DemuxedTrack:
 
     def move_to(self, number: int) -> None:
         """Empty the decoder, and go to a key frame or to somewhere before it."""
+        if self._next and self._reconfigures:
+            self._reopen()
         if (number or self._next) and not self._seek(number):
-            self.close()
-            self._open()
+            self._reopen()
 
     def packet(self, number: int) -> Any:
         """Numbers must ascend."""
@@ -70,6 +72,10 @@ class DemuxedTrack:
         if packet is None or packet.size != self._index.packets["size"].item(number):
             raise _unreadable()
         return packet
+
+    def _reopen(self) -> None:
+        self.close()
+        self._open()
 
     def _open(self) -> None:
         # Such a file's header and our index say all that is needed, so FFmpeg is kept from decoding to find out.

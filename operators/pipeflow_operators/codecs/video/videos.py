@@ -19,7 +19,7 @@ from pipeflow_operators.codecs.video.cursor import Cursor, Cursors
 from pipeflow_operators.codecs.video.index import Opener, VideoIndex, build_index
 from pipeflow_operators.storage import Index, Storage, display, file_indexes, is_url
 
-INDEX_VERSION = 5
+INDEX_VERSION = 6
 
 _FRAMES_IN_MEMORY = 2_000_000  # of indexes, at about 80 bytes each
 _FRAMES_FOR_OVERHEAD = 50
