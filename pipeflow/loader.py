@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Never, Self
 
 import numpy as np
 
+from pipeflow.errors import refuse_torch_arguments
 from pipeflow.external.forms import AsText, form_of
+from pipeflow.graph.registry import refuse_unknown
 from pipeflow.pipeline import Pipeline, runner_of
 from pipeflow.runtime.delivery import BatchInfo
 from pipeflow.runtime.streams import Ended
@@ -26,7 +28,11 @@ class Loader:
             fills it with repeated samples, which `info.valid` tells apart.
     """
 
-    def __init__(self, pipe: Pipeline, last_batch: Literal["partial", "drop", "pad"] = "partial") -> None:
+    def __init__(
+        self, pipe: Pipeline, last_batch: Literal["partial", "drop", "pad"] = "partial", **unknown: Never
+    ) -> None:
+        refuse_torch_arguments(unknown)
+        refuse_unknown(unknown, ["last_batch"])
         if not isinstance(pipe, Pipeline):
             hint = ". Call the @pipeline_def function to make one" if callable(pipe) else ""
             raise TypeError(f"Loader takes a Pipeline, not {type(pipe).__name__}{hint}")

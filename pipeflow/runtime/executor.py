@@ -40,6 +40,7 @@ class _Request:
 
     def __init__(self, step: Step) -> None:
         self.step = step
+        self.following = step  # the step after it, once it is queued
         self.cancelled = np.zeros(1, np.int64)
         self.asked: Step | None = None  # the object that `peek` was last called with
         self.outcome: Delivery | BaseException | None = None
@@ -113,10 +114,10 @@ class Executor:
     def advance(self) -> None:
         with self._lock:
             if not self._closed:
-                last = self._requests[-1].step
+                following = self._requests[-1].following
                 self._requests.popleft()
                 self._program.streams.advance()
-                self._submit(last.next, self._depth)
+                self._submit(following, self._depth)
 
     def cancel(self) -> None:
         """Throw away the batches in flight."""
@@ -169,10 +170,11 @@ class Executor:
 
     def _submit(self, step: Step, depth: int) -> None:
         while len(self._requests) < depth:
-            request = _Request(replace(step, turn=self._program.streams.turn + len(self._requests)))
+            streams = self._program.streams
+            request = _Request(replace(step, turn=streams.turn + len(self._requests)) if streams else step)
+            request.following = step = step.next
             self.launch(partial(self._run, request))
             self._requests.append(request)  # last, so that Ctrl-C cannot leave one that never runs
-            step = step.next
         if self._depth:
             self.anticipate(step)
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pipeflow import GraphError, Pipeline, fn
+from pipeflow import GraphError, Loader, Pipeline, fn
 from pipeflow.errors import import_extra
 
 
@@ -37,3 +37,11 @@ def test_a_part_of_an_arguments_name_leads_to_it(given, meant):
 def test_a_pipeline_says_where_torchs_arguments_go(given, advice):
     with pytest.raises(GraphError, match=advice):
         Pipeline(1, **{given: 1})
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"), [("batch_size", "to the pipeline"), ("shuffle", "random_shuffle"), ("lastbatch", "last_batch")]
+)
+def test_a_loader_says_where_torchs_arguments_go(given, advice):
+    with pytest.raises(TypeError, match=advice):
+        Loader(Pipeline(1), **{given: 1})
