@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 Save: TypeAlias = Callable[[bytes], None] | None
 
 _NEEDS_COMPILER = rb"NRT_|_hashsecret"  # symbols that Numba only provides once it has started
+_LINKED_LATE = b".numba.unresolved$"  # a call between mutually recursive functions, which would crash once loaded
 
 obstacle: str | None = None
 try:
@@ -50,8 +51,10 @@ class _Cache:
         return code and _rebuild(context, *pickle.loads(code))
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if self._save and not result.library.has_dynamic_globals:  # addresses, which hold in this process only
-            self._save(_dumps(_reduce(result)))
+        if not self._save or result.library.has_dynamic_globals:  # addresses, which hold in this process only
+            return
+        if _LINKED_LATE not in (code := _dumps(_reduce(result))):
+            self._save(code)
 
 
 def start_compiler() -> None:

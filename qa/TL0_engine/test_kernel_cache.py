@@ -116,6 +116,25 @@ def test_a_cache_that_can_only_be_read_serves(fresh_kernel, monkeypatch):
     assert was_cached(fresh_kernel(2))
 
 
+RECURSION = """
+import numba
+
+@numba.njit
+def even(n):
+    return True if n == 0 else odd(n - 1)
+
+@numba.njit
+def odd(n):
+    return False if n == 0 else even(n - 1)
+"""
+
+
+def test_mutual_recursion_is_not_cached_as_it_would_crash_the_next_run(fresh_kernel, tmp_path):
+    kernel = fresh_kernel(2, (RECURSION, "even"))
+    assert [kernel(4), kernel(5)] == [True, False]
+    assert not list(tmp_path.rglob("code"))
+
+
 CLOSURES = """
 from numba import types
 from pipeflow.native.jit import compiled
