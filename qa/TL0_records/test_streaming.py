@@ -1,5 +1,6 @@
 """Shards under `ShardShuffle`: each is fetched once, whole and ahead of need, and then deleted."""
 
+import glob
 import gzip
 import json
 import time
@@ -59,7 +60,7 @@ def requested(server):
 
 
 def spooled(cache):
-    return list(cache.glob("streams/*/[0-9]*"))
+    return glob.glob("streams/*/[0-9]*", root_dir=cache)  # pathlib's raises if a folder goes meanwhile
 
 
 def soon(condition):

@@ -9,6 +9,7 @@ from qa.support.files import finish
 from qa.TL1_frameworks.isolation import can_isolate, start_module
 
 
+@pytest.mark.slow
 def test_on_a_local_cluster():
     if importlib.util.find_spec("ray") is None:
         pytest.skip("ray is not installed")

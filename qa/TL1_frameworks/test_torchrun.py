@@ -54,6 +54,7 @@ def test_exact_epochs_through_a_bad_file_a_kill_and_a_resume_on_more_ranks(tmp_p
     assert len({biases[0] for biases in steps.values()}) == len(steps)
 
 
+@pytest.mark.slow
 def test_lightning_learns_on_two_ranks(tmp_path):
     pytest.importorskip("lightning")
     torchrun(2, HERE / "lightning_job.py", tmp_path)
@@ -65,6 +66,7 @@ def test_lightning_learns_on_two_ranks(tmp_path):
     np.testing.assert_allclose(first["weights"], WEIGHTS, atol=0.05)
 
 
+@pytest.mark.slow
 def test_the_parquet_data_module_learns_on_two_ranks_and_leaves_nothing(tmp_path):
     pytest.importorskip("lightning")
     from qa.TL1_frameworks.parquet_job import write_points

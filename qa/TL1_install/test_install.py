@@ -39,7 +39,7 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def home(request, repository, tmp_path_factory):
     """A folder with pipeflow installed in its `venv`."""
     home = tmp_path_factory.mktemp(request.param)
