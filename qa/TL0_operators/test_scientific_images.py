@@ -109,6 +109,13 @@ def test_bands_that_are_stored_as_pages():
         assert np.array_equal(decode(file.getvalue(), "u2"), values)
 
 
+def test_a_tiff_that_has_lost_the_size_of_its_data_is_not_taken_for_black():
+    data = encode(picture(9, 13), "TIFF")
+    count = struct.pack("<HHII", 279, 4, 1, 9 * 13 * 3)
+    good, bad = survivors([data, data.replace(count, count[:-4] + bytes(4))], fn.decoders.image)
+    assert list(good) == [0] and "size of its pixel data" in str(bad[1])
+
+
 def test_what_a_tiff_loses_is_said():
     with pytest.warns(UserWarning, match="13 bands.*ANY_DATA"):
         decode(tiff(noise("u1", 13)), output_type=types.RGB)

@@ -92,6 +92,11 @@ class Tiff(ImageFile.ImageFile):
 
     def values(self) -> Array:
         """As written, in HWC order."""
+        # tifffile would fill such a part with zeros. Those that a sparse file leaves out have no offset either.
+        if any(
+            offset and not size for offset, size in zip(self.page.dataoffsets, self.page.databytecounts, strict=False)
+        ):
+            raise ValueError("a damaged TIFF file: the size of its pixel data is missing")
         try:
             if self.stack:
                 series, axes = self.stack
