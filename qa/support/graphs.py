@@ -98,6 +98,10 @@ def random_script(seed, root, choices):
     return Script(tuple(lines), tuple(name for name in made if name not in used or rng.random() < 0.1))
 
 
+# Operators that mix samples need one shape, and a matrix suits vectors of one length.
+_UNSUITED = ("must be the same in a batch", "columns for vectors of")
+
+
 def steps(loader, count=None):
     """Each batch's indices and samples, until `EPOCHS` have passed or there are `count`."""
     taken = []
@@ -133,7 +137,7 @@ def check(script, root, stop):
         except (ErrorBudgetExceeded, GraphError):
             return False
         except ValueError as error:
-            if "must be the same in a batch" not in str(error):  # as operators that mix samples need
+            if not any(words in str(error) for words in _UNSUITED):
                 raise
             return False
         with script.loader(root, num_threads=1) as loader:
