@@ -116,6 +116,12 @@ def test_a_tiff_that_has_lost_the_size_of_its_data_is_not_taken_for_black():
     assert list(good) == [0] and "size of its pixel data" in str(bad[1])
 
 
+def test_a_tiff_whose_colour_tag_is_empty_is_refused():
+    data, tag = encode(picture(9, 13), "TIFF"), struct.pack("<HHI", 262, 3, 1)
+    good, bad = survivors([data, data.replace(tag, tag[:-4] + bytes(4))], fn.decoders.image)
+    assert (list(good), list(bad)) == ([0], [1])
+
+
 def test_what_a_tiff_loses_is_said():
     with pytest.warns(UserWarning, match="13 bands.*ANY_DATA"):
         decode(tiff(noise("u1", 13)), output_type=types.RGB)

@@ -40,6 +40,8 @@ class Tiff(ImageFile.ImageFile):
             self.footprint = max(math.prod(self.size) * self.bands, math.prod(page.chunks))  # values in memory
             if page.dtype is None or page.dtype.kind == "c" or not page.dataoffsets or self.bands < 1:
                 raise ValueError("it has no pixels of a real type")
+            if not all(isinstance(tag, int) for tag in (page.photometric, page.planarconfig, page.predictor)):
+                raise ValueError("a tag that says how to read its pixels is damaged")
         except Exception as error:  # of any kind, from tags that make no sense
             raise SyntaxError(str(error)) from error
         self.bits = max(np.ravel(page.bitspersample).tolist())
