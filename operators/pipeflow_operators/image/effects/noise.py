@@ -39,7 +39,7 @@ f32, i32, u64 = np.float32, np.int32, np.uint64
 
 _VALUES = frame_row(stream=u64, first=np.int64, mean=f32, stddev=f32, factor=f32)  # `first` is the frame's first draw
 _PIXELS = frame_row(channels=np.int64, stream=u64, first=np.int64, prob=f32, salt_prob=f32, salt=u64, pepper=u64)
-_FEW_EVENTS, _MOST_EVENTS = 8, 28  # with a mean under the first, more than the second is too rare for a float32 draw
+_FEW_EVENTS, _QUARTER = 8, 7  # with a mean under 8, more than 4 * 7 events are too rare for a float32 draw
 
 
 def _any_layout(spec: Spec) -> str:
@@ -54,15 +54,23 @@ def _gaussian(row: Row, number: int, value: np.float32) -> Any:
 
 
 @helper
+def _walk(walk: Any, mean: np.float32, quarter: int) -> Any:
+    """For Intel's processors LLVM would not unroll one loop of all the steps, and so could not vectorise them."""
+    few, chance, left = walk
+    for step in range(1, _QUARTER + 1):
+        left -= chance
+        few += f32(1) if left >= 0 and chance > f32(1e-9) else f32(0)
+        chance = max(f32(1e-20), chance * (mean * f32(1 / (quarter * _QUARTER + step))))
+    return few, chance, left
+
+
+@helper
 def _shot(row: Row, number: int, value: np.float32) -> Any:
     """Both ways to a Poisson count are taken and one is kept, which vectorises."""
     mean = max(f32(0), divided(value, row.factor))
     # For few events, walk up the distribution function.
-    few, chance, left = f32(0), exp(-min(mean, f32(_FEW_EVENTS))), draw(row.stream, 2 * number)
-    for events in range(1, _MOST_EVENTS + 1):
-        left -= chance
-        few += f32(1) if left >= 0 and chance > f32(1e-9) else f32(0)
-        chance = max(f32(1e-20), chance * (mean * f32(1 / events)))
+    walk = f32(0), exp(-min(mean, f32(_FEW_EVENTS))), draw(row.stream, 2 * number)
+    few = _walk(_walk(_walk(_walk(walk, mean, 0), mean, 1), mean, 2), mean, 3)[0]
     # For many, correct a normal value (Cornish and Fisher).
     w, root = normal(row.stream, number), f32(math.sqrt(mean))
     many = mean + root * w + f32(1 / 3) + w * w * f32(1 / 6) - divided(w * (f32(1 / 36) + w * w * f32(1 / 72)), root)
