@@ -204,7 +204,10 @@ def test_all_workers_transform_at_once(module, tmp_path, pool):
         return {"pid": os.getpid()}
 
     loader = module(transform_spec=transform, reader_pool_type=pool, reader_worker_count=3).train_dataloader()
-    pids = {str(pid) for _ in range(200) for batch in loader for pid in batch["pid"].tolist()}
+    pids, deadline = set(), time.monotonic() + 60
+    # A process may still be busy with a prefetched step that was thrown away, while the others deliver.
+    while len(pids) < (3 if pool == "process" else 1) and time.monotonic() < deadline:
+        pids |= {str(pid) for _ in range(200) for batch in loader for pid in batch["pid"].tolist()}
     assert len(list(meeting.iterdir())) == 3
     assert pids == (children() if pool == "process" else {str(os.getpid())})
 
