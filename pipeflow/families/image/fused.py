@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeflow.core.dtypes import fits_float32
-from pipeflow.core.ragged import Ragged, address, starts
+from pipeflow.core.ragged import Ragged, address
 from pipeflow.families.image import copying, cpu, gpu, warp, warp_cpu
 from pipeflow.families.image.base import Arrangement, Decoder, Geometry, Pointwise, Warp, Window
 from pipeflow.families.image.mapping import Mapping
@@ -120,9 +120,9 @@ class Fused(Operator):
         if self.decoder:
             pixels = self.decoder.decode_cpu(ctx.at(first), region, *inputs, **arguments)
             if pixels.finished is not None and len(plans) == 1 and plans[0].is_copy_of(pixels.finished):
-                sizes = plans[0].shapes.prod(axis=1)
-                ctx.require_room(sizes * pixels.finished.itemsize)
-                return (Ragged(pixels.finished, plans[0].shapes, starts(sizes)),)
+                output = Ragged.packed(pixels.finished, plans[0].shapes)
+                ctx.require_room(output.sizes * output.data.itemsize)
+                return (output,)
             whole = dense_view(region.size, plans[0].source_channels, pixels.pitches)
             views = (whole.cropped(plan.region.start - region.start, plan.region.size) for plan in plans)
             memory, tasks, scratch = (
