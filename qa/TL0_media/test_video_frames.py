@@ -253,10 +253,22 @@ def test_colours_that_only_the_container_states(epoch, made, tmp_path):
     assert_exact(epoch, path, expected, 1, sequence_length=2, step=7, random_shuffle=True)
 
 
+def last_unit(packet):
+    """A key frame's picture without the parameter sets before it. In MP4, four bytes of length precede each unit."""
+    data = bytes(packet)
+    while (end := 4 + int.from_bytes(data[:4])) < len(data):
+        data = data[end:]
+    assert packet.is_keyframe and len(data) < packet.size
+    picture = av.Packet(data)
+    picture.is_keyframe, picture.duration, picture.time_base = True, packet.duration, packet.time_base
+    return picture
+
+
 @pytest.mark.parametrize("repeated", [True, False])
 @pytest.mark.parametrize(
     ("codec", "usual", "other"),
     [("264", "keyint=4:bframes=0:cabac=0", "crf=29"), ("265", f"{HEVC}:keyint=4:bframes=0", "signhide=0")],
+    ids=["h264", "hevc"],
 )
 def test_joined_videos_keep_their_own_parameters(epoch, tmp_path, codec, usual, other, repeated):
     """The header describes the first. The second describes itself once, or at each key frame."""
@@ -265,13 +277,15 @@ def test_joined_videos_keep_their_own_parameters(epoch, tmp_path, codec, usual, 
         return write_video(tmp_path / name, frames, f"libx{codec}", **{f"x{codec}-params": settings})
 
     first = encoded("first.mp4", FRAMES[:8], usual)
-    second, described = (encoded(f"{n}.mp4", FRAMES[8:16], f"{usual}:{other}:repeat-headers={n}") for n in (0, 1))
+    second = encoded("second.mp4", FRAMES[8:16], f"{usual}:{other}:repeat-headers=1")
     with contextlib.ExitStack() as files:
-        sources = [files.enter_context(av.open(str(path))) for path in (first, second, described)]
+        sources = [files.enter_context(av.open(str(path))) for path in (first, second)]
         target = files.enter_context(av.open(str(path := tmp_path / "joined.mp4"), "w"))
         stream = target.add_stream_from_template(sources[0].streams.video[0])
-        packets, without, within = ([packet for packet in source.demux(video=0) if packet.size] for source in sources)
-        for n, packet in enumerate(packets + (within if repeated else within[:1] + without[1:])):
+        packets = [packet for source in sources for packet in source.demux(video=0) if packet.size]
+        if not repeated:
+            packets[12] = last_unit(packets[12])
+        for n, packet in enumerate(packets):
             packet.pts, packet.dts, packet.stream = n * packet.duration, n * packet.duration, stream
             target.mux(packet)
     expected = checksums([*sequential(first), *sequential(second)])

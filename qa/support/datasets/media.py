@@ -18,6 +18,8 @@ def write_video(path, frames, codec="libx264", *, ticks=None, pixels="yuv420p", 
     import av
 
     path.parent.mkdir(parents=True, exist_ok=True)
+    if codec == "libx264":  # otherwise its vectorised rate control gives other bytes on other processors
+        options["x264opts"] = "cpu-independent=1"
     with av.open(str(path), "w", options=muxer or {}) as container:
         stream = container.add_stream(codec, rate=25, options=options)
         encoder = stream.codec_context
