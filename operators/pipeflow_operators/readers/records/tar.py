@@ -40,6 +40,12 @@ def is_header(block: bytes) -> bool:
         return False
 
 
+def is_in_place(file: BinaryIO, member: Member) -> bool:
+    """Whether a member that an index file lists follows a header of its size."""
+    file.seek(max(0, member.start - BLOCK))
+    return is_header(header := file.read(BLOCK)) and _number(header[124:136]) == member.size
+
+
 def members(file: BinaryIO, size: int) -> list[Member]:
     """The regular files and the hard links to them, in order."""
     position, lost = 0, False

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import BinaryIO, Literal, TypeAlias
 
 import numpy as np
 
@@ -47,7 +47,8 @@ class Components:
             samples = list(_listed(storage.read_bytes(index_path), display(index_path), source.size))
             with storage.open(source.path, 1) as file:
                 _fail_zeroed(samples, zeros_from(file, source.size), source.size)
-            return self._table(samples, source)
+                fits = _are_in_place(file, samples)
+            return {**self._table(samples, source), "misfit": np.array(not fits)}
         with storage.open(source.path, _REMOTE_READ) as file:
             if source.size >= _WORTH_COMPILING and not source.damage and not is_url(source.path):
                 members = regular_members(file, source.size)
@@ -188,6 +189,17 @@ def _fail_zeroed(samples: list[_Sample], zeros: int, file_size: int) -> None:
             for name, member in sample.components.items():
                 if member.start + member.size > zeros and not member.damage:
                     sample.components[name] = member._replace(damage=ZEROED)
+
+
+def _are_in_place(file: BinaryIO, samples: list[_Sample]) -> bool:
+    """Whether an index file fits its archive, by a look at two samples. Members have no checksum that would show it.
+
+    A change anywhere in the archive moves the last sample, and wds2idx misplaces members with GNU's long names.
+    """
+    if not (whole := [s for s in samples if not any(member.damage for member in s.components.values())]):
+        return True
+    longest = max(reversed(whole), key=lambda sample: len(os.fsencode(sample.key)))
+    return all(tar.is_in_place(file, m) for m in {*whole[-1].components.values(), *longest.components.values()})
 
 
 def _listed(text: bytes, name: str, file_size: int) -> Iterator[_Sample]:

@@ -17,16 +17,7 @@ from pipeflow_operators.readers.records.shards import Shards
 from pipeflow_operators.readers.records.sizes import ShardSizes, checked_sizes
 from pipeflow_operators.readers.records.spans import Column
 from pipeflow_operators.readers.records.tar_index import Components, Missing
-from pipeflow_operators.storage import (
-    STORED_READER,
-    FileSet,
-    Index,
-    Paths,
-    Storage,
-    display,
-    emit_stored,
-    path_list,
-)
+from pipeflow_operators.storage import STORED_READER, FileSet, Index, Paths, Storage, display, emit_stored, path_list
 
 _SLACK = 8192  # bytes per sample that are cheaper to read than to step over
 
@@ -112,7 +103,7 @@ class WebDatasetReader(ShardReader):
         return self.components.index(self.storage, path, source, index_path)
 
     def oddities(self, paths: list[str], indexes: list[Index]) -> list[str]:
-        return [*_absent(self.components, paths, indexes), *_gaps(paths, indexes)]
+        return [*_absent(self.components, paths, indexes), *_gaps(paths, indexes), *_misfits(paths, indexes)]
 
     def dataset(self, paths: list[str], indexes: list[Index]) -> Archives:
         return Archives(self.storage, paths, indexes, self.dtypes)
@@ -152,6 +143,16 @@ def _gaps(paths: list[str], indexes: list[Index]) -> Iterator[str]:
         )
         others = f" (and from {len(doubted) - 1:,} more files)" * (len(doubted) > 1)
         yield f"{display(path)} {cause}, so samples may be missing{others}"
+
+
+def _misfits(paths: list[str], indexes: list[Index]) -> Iterator[str]:
+    if found := [path for path, index in zip(paths, indexes, strict=True) if index.get("misfit")]:
+        others = f" (and {len(found) - 1:,} more files)" * (len(found) > 1)
+        yield (
+            f"{display(found[0])}{others} does not fit its index file, so its samples may be the wrong bytes: the "
+            "index is out of date or another's, it misplaces names of over 100 bytes as wds2idx does, or the file is "
+            "damaged. Leave out index_paths, and an index is made and cached"
+        )
 
 
 @operator(name="readers.webdataset", forwards=STORED_READER)
