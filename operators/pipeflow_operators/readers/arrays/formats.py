@@ -42,7 +42,8 @@ class Format(ABC):
         self.storage = storage
 
     @abstractmethod
-    def keys(self, path: str) -> list[str]: ...
+    def keys(self, path: str, asked: Sequence[str]) -> list[str]:
+        """The arrays' names, with those of `asked` that are further names for them."""
 
     @abstractmethod
     def members(self, path: str, keys: Sequence[str]) -> list[Member]: ...
@@ -66,7 +67,7 @@ def naming(key: str) -> Iterator[None]:
 
 
 class Npy(Format):
-    def keys(self, path: str) -> list[str]:
+    def keys(self, path: str, asked: Sequence[str]) -> list[str]:
         return [""]
 
     def members(self, path: str, keys: Sequence[str]) -> list[Member]:
@@ -77,7 +78,7 @@ class Npy(Format):
 
 
 class Npz(Format):
-    def keys(self, path: str) -> list[str]:
+    def keys(self, path: str, asked: Sequence[str]) -> list[str]:
         with self.storage.open(path, 1 << 12) as file, zipfile.ZipFile(file) as archive:
             return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
@@ -152,11 +153,12 @@ class Hdf5(Format):
             raise
 
     @_releasing()
-    def keys(self, path: str) -> list[str]:
+    def keys(self, path: str, asked: Sequence[str]) -> list[str]:
         names: list[str] = []
         with self._open(path) as file:
-            file.visit(names.append)
-            return [name for name in dict.fromkeys([*file, *names]) if isinstance(file.get(name), self._h5py.Dataset)]
+            file.visit(names.append)  # which gives each object once, and follows no soft or external link
+            candidates = dict.fromkeys([*file, *names, *asked])
+            return [name for name in candidates if isinstance(file.get(name), self._h5py.Dataset)]
 
     @_releasing()
     def members(self, path: str, keys: Sequence[str]) -> list[Member]:

@@ -87,10 +87,10 @@ def _emit(
     options: dict[str, Any],
 ) -> dict[str, DataNode]:
     region, found = take_options(Region, options), Found.by(options, file_filter)
-    kind = make(found.storage)
+    kind, asked = make(found.storage), [wanted] if isinstance(wanted, str) else wanted or ()
 
     def look(path: str) -> dict[str, Member]:
-        if not (names := select(kind.keys(path), wanted, "array")):
+        if not (names := select(kind.keys(path, asked), wanted, "array")):
             raise ValueError("it holds no arrays")
         return dict(zip(names, kind.members(path, names), strict=True))
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import warnings
 import zipfile
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeflow.custom import Ragged, Spec, saturated, starts
-from pipeflow.errors import import_extra
+from pipeflow.errors import DataWarning, import_extra
 from pipeflow.types import Array
 from pipeflow_operators.codecs import npy, packed_rows
 
@@ -182,6 +183,8 @@ class Cells:
         if (size := shapes.prod(axis=1, dtype=float).sum()) != len(flat):
             if size * flat.itemsize > self.limit:
                 raise ValueError(f"padding the column {self.name!r} would exceed max_file_bytes, {self.limit:,}")
+            if not isinstance(inner, np.ndarray):  # strings are always padded with zeros
+                self._check_padding(padding)
             flat = _padded(flat, levels, shapes, padding)
         if (shape := getattr(column.type, "shape", None)) and hasattr(column.type, "permutation"):  # Arrow's tensors
             order = column.type.permutation or list(range(len(shape)))
@@ -189,6 +192,15 @@ class Cells:
                 raise ValueError(f"the permutation {order} of its tensors is ambiguous; store them contiguously")
             return flat.reshape(count, *shape).transpose(0, *(axis + 1 for axis in order))
         return Ragged.packed(flat, shapes)
+
+    def _check_padding(self, padding: Array) -> None:
+        if self.fill is not None and padding.dtype.kind != "f" and padding.item() != self.fill:
+            warnings.warn(
+                f"the column {self.name!r} is padded with {padding.item()}, since its type, {padding.dtype}, cannot "
+                f"hold the fill_value {self.fill}. Give fill_value as a dict, with another value for this column",
+                DataWarning,
+                stacklevel=1,
+            )
 
     def _leaf(self, array: Any, owners: Array, levels: list[Array]) -> tuple[Array, Array]:
         present = (array.drop_null() if array.null_count else array).to_numpy(zero_copy_only=False)

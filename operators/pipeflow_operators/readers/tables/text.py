@@ -28,7 +28,7 @@ def _only_member(file: BinaryIO) -> Any:
 
 _UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh91AY": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
     b"PK\x03\x04": _only_member,
 }
