@@ -14,22 +14,15 @@ import numpy as np
 from pipeflow.custom import Ragged
 from pipeflow.errors import DataWarning
 from pipeflow_operators.codecs import npy, packed_rows
+from pipeflow_operators.readers.records.zeros import zeros_from
 
-_PAGE, _LONGEST_READ = 1 << 12, 1 << 24
+_PAGE = 1 << 12
 _SHORTEST_ROW, _MARGIN = 256, 16  # bytes
 
 
 def tail(file: BinaryIO) -> range:
     """The zero bytes at the end of a file, if there is a page of them."""
-    size = start = file.seek(0, io.SEEK_END)
-    while start:
-        first = max(0, start - min(max(_PAGE, size - start), _LONGEST_READ))
-        file.seek(first)
-        blocks = np.frombuffer(piece := file.read(start - first), np.uint8)
-        if blocks.any():
-            start = first + len(piece) - int((blocks != 0)[::-1].argmax())
-            break
-        start = first
+    start = zeros_from(file, size := file.seek(0, io.SEEK_END))
     return range(start, size) if size - start >= _PAGE else range(0)
 
 

@@ -17,22 +17,9 @@ from pipeflow.types import Array
 from pipeflow_operators.readers.records.compressed import Plain, plain
 from pipeflow_operators.readers.records.framing import Framing, little_endian
 from pipeflow_operators.readers.records.reader import ShardReader
-from pipeflow_operators.readers.records.shards import (
-    Shards,
-    listed_index,
-    number_pairs,
-)
+from pipeflow_operators.readers.records.shards import Shards, listed_index, number_pairs
 from pipeflow_operators.readers.records.sizes import ShardSizes, checked_sizes
-from pipeflow_operators.storage import (
-    STORED_READER,
-    FileSet,
-    Index,
-    Paths,
-    Storage,
-    display,
-    emit_stored,
-    path_list,
-)
+from pipeflow_operators.storage import STORED_READER, FileSet, Index, Paths, Storage, display, emit_stored, path_list
 
 _MAGIC = 0xCED7230A
 _PART_HEADER = 8

@@ -16,20 +16,9 @@ from pipeflow_operators.readers.records.crc32c import crc32c
 from pipeflow_operators.readers.records.features import Feature
 from pipeflow_operators.readers.records.framing import Framing, little_endian
 from pipeflow_operators.readers.records.reader import ShardReader
-from pipeflow_operators.readers.records.shards import (
-    Shards,
-    listed_index,
-    number_pairs,
-)
+from pipeflow_operators.readers.records.shards import Shards, listed_index, number_pairs
 from pipeflow_operators.readers.records.sizes import ShardSizes, checked_sizes
-from pipeflow_operators.storage import (
-    STORED_READER,
-    FileSet,
-    Index,
-    Paths,
-    emit_stored,
-    path_list,
-)
+from pipeflow_operators.storage import STORED_READER, FileSet, Index, Paths, emit_stored, path_list
 
 _HEADER, _FOOTER = 12, 4
 _RECORD = record(data=np.int64, size=np.int64, verify=np.bool_, framed=np.bool_)
