@@ -162,6 +162,6 @@ _CONTAINERS: list[tuple[bytes, Callable[[bytes, BinaryIO], Part], bytes]] = [
     (rb"\0\0\x01\xba", _pack, rb"\0\0\x01[\xb9\xba]"),
     (re.escape(_ASF), _object, rb"\x82\0\0.\x5d"),
     (rb"OggS", _page, rb"OggS\0"),
-    (rb"(G.{187}){2}G", lambda head, file: Part(188 * (head[:1] == b"G")), rb"(G.{187}){2}G"),
-    (rb"(....G.{187}){2}", lambda head, file: Part(192 * (head[4:5] == b"G")), rb"(....G.{187}){2}....G"),
+    (rb"(?!GIF8[79]a)(G.{187}){2}G", lambda head, file: Part(188 * (head[:1] == b"G")), rb"(G.{187}){2}G"),
+    (rb"(....G.{187}){2}....G", lambda head, file: Part(192 * (head[4:5] == b"G")), rb"(....G.{187}){2}....G"),
 ]

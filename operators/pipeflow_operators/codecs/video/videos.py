@@ -16,13 +16,14 @@ from pipeflow.errors import import_extra
 from pipeflow.types import Array
 from pipeflow_operators.codecs.video.clips import ClipFormat
 from pipeflow_operators.codecs.video.cursor import Cursor, Cursors
-from pipeflow_operators.codecs.video.index import Opener, VideoIndex, build_index
+from pipeflow_operators.codecs.video.index import Opener, VideoIndex, as_file, build_index
 from pipeflow_operators.storage import Index, Storage, display, file_indexes, is_url
 
 INDEX_VERSION = 6
 
 _FRAMES_IN_MEMORY = 2_000_000  # of indexes, at about 80 bytes each
 _FRAMES_FOR_OVERHEAD = 50
+_AMPLE_MEMORY = 1 << 30  # bytes, for indexing an intact video
 
 
 class Videos:
@@ -78,12 +79,28 @@ class Videos:
     def _build(self, path: str) -> Index:
         av = import_extra("av", "formats")
         try:
-            index = build_index(self._opener(path, None), self.max_pixels)
+            index = self._index_of_file(path)
         except (ValueError, av.FFmpegError) as error:
             if isinstance(error, OSError | MemoryError):  # these may pass, so they are not remembered
                 raise
             return {"error": np.array(display(str(error)))}
         return {field.name: getattr(index, field.name) for field in fields(index)}
+
+    def _index_of_file(self, path: str) -> VideoIndex:
+        """FFmpeg reports some damage as a failure of the disk or of memory, which a second try rules out."""
+        av, opener = import_extra("av", "formats"), self._opener(path, None)
+        try:
+            return build_index(opener, self.max_pixels)
+        except av.FFmpegError as error:
+            if not isinstance(error, OSError | MemoryError):
+                raise
+        with contextlib.ExitStack() as files:
+            try:  # Python reads the file now, so a real failure to read is not FFmpeg's error
+                return build_index(lambda: files.enter_context(as_file(opener())), self.max_pixels)
+            except av.FFmpegError as error:
+                if isinstance(error, MemoryError):
+                    np.empty(_AMPLE_MEMORY, np.uint8)  # raises if memory is really short
+                raise ValueError("the file is damaged") from error
 
     def _opener(self, name: str, data: Array | None) -> Opener:
         contents = None if data is None else data.tobytes()
