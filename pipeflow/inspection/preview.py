@@ -1,6 +1,7 @@
 """A picture of a few samples after each operator that the user called."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from pipeflow.graph.node import DataNode, Graph, Node, Origin, Slot
 from pipeflow.inspection import panels
 from pipeflow.inspection.panels import FAINT, FONT, INK, PAPER, SIZE
 from pipeflow.runtime.context import Context
+from pipeflow.sampling.sampler import Samples
 
 _GAP, _LINE = 10, 13
 
@@ -23,16 +25,20 @@ _GAP, _LINE = 10, 13
 class Recorder:
     """Copies what each node makes for the first rows of a batch."""
 
-    rows: list[int]
+    samples: Samples  # those rows
     values: dict[Slot, dict[int, Array]] = field(default_factory=dict)
 
     def __call__(self, ctx: Context, rows: Array, outputs: list[Any]) -> None:
+        running = set(_identities(ctx.samples))  # a stand-in has the row of the sample that it replaces
+        shown = {row for row, identity in enumerate(_identities(self.samples)) if identity in running}
         for n, batch in enumerate(outputs):
-            if (ctx.node, n) not in self.values:  # later runs are for stand-ins
+            if shown and (ctx.node, n) not in self.values:
                 batch = batch if isinstance(batch.data, np.ndarray) else batch.with_data(ctx.gpu.download(batch.data))
-                self.values[ctx.node, n] = {
-                    row: batch[i].copy() for i, row in enumerate(rows.tolist()) if row in self.rows
-                }
+                self.values[ctx.node, n] = {row: batch[i].copy() for i, row in enumerate(rows.tolist()) if row in shown}
+
+
+def _identities(samples: Samples) -> Iterator[tuple[int, int]]:
+    return zip(samples.positions.tolist(), samples.picks.tolist(), strict=True)
 
 
 @dataclass
@@ -58,7 +64,8 @@ def draw(graph: Graph, recorder: Recorder, samples: list[tuple[str, str]]) -> Im
         label = _Cell(
             None, [*panels.wrapped(title), *panels.wrapped(os.path.basename(origin.location)), str(value.spec)]
         )
-        table.append([label, *(_cell(graph, recorder, value, row, overlays.get(value.slot)) for row in recorder.rows)])
+        cells = (_cell(graph, recorder, value, row, overlays.get(value.slot)) for row in range(len(samples)))
+        table.append([label, *cells])
     heights = [max(cell.height for cell in row) + _GAP for row in table]
     sheet = Image.new("RGB", ((SIZE + _GAP) * len(table[0]) + _GAP, sum(heights) + _GAP), PAPER)
     pen, top = ImageDraw.Draw(sheet), _GAP

@@ -67,11 +67,15 @@ def _position(sampler: Sampler, index: int, epoch: int) -> int:
 
 def _batch_of(sampler: Sampler, position: int, epoch: int) -> tuple[Step, int]:
     """The whole batch, of whichever rank, that has a position."""
+    if sampler.last_batch == "wrap":  # its steps count on from the start of the first epoch
+        steps, place = divmod(epoch * sampler.length + position, sampler.span)
+        row, rank = divmod(place, sampler.ranks)
+        return replace(sampler, rank=rank).step(0, steps * sampler.span), row
     for rank in range(sampler.ranks):
-        step = replace(sampler, rank=rank).step(0 if sampler.last_batch == "wrap" else epoch)
-        while step.epoch <= epoch:
+        step = replace(sampler, rank=rank).step(epoch)
+        while step.epoch == epoch:
             samples = step.samples()
-            rows: Array = np.flatnonzero((samples.positions == position) & (samples.epochs == epoch) & samples.valid)
+            rows: Array = np.flatnonzero((samples.positions == position) & samples.valid)
             if len(rows):
                 return step, int(rows[0])
             step = step.next

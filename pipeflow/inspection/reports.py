@@ -51,14 +51,14 @@ def profile(runner: Runner, seconds: float | None) -> Profile:
                 runner.run()
         return Profile.of(counters, graph, *settings)
     with _aside(runner, runner.program) as executor:
-        step, counters, failed = runner.sampler.step(0), executor.counters, dict[int, str]()
+        step, counters, failed = runner.sampler.step(0), executor.counters, dict[tuple[int, str], str]()
         while counters.last - counters.first < seconds or not counters.batches:
-            failed |= {error.index: str(error) for error in executor.peek(step).failures}
+            failed |= {(error.index, error.source): str(error) for error in executor.peek(step).failures}
             executor.advance()
             step = step.next
     if failed:
         message = f"{len(failed):,} samples failed while profiling, such as {failed[min(failed)]}"
-        warnings.warn(message, SampleWarning, stacklevel=2)
+        warnings.warn(message, SampleWarning, stacklevel=3)
     return Profile.of(counters, graph, *settings)
 
 
@@ -90,7 +90,7 @@ def preview(runner: Runner, samples: int, epoch: int) -> "Image.Image":
     step = replay.first_samples(program, replace(runner.sampler.step(epoch), turn=turn), samples)
     chosen = step.samples().take(np.arange(min(samples, len(step.samples()))))
     with _aside(runner, program) as executor:
-        executor.observer = recorder = pictures.Recorder(list(range(len(chosen))))
+        executor.observer = recorder = pictures.Recorder(chosen)
         failures = executor.make(step).failures
     indices, reasons = (
         program.locate(step.sampler, chosen)[1].tolist(),
