@@ -59,6 +59,7 @@ class Buckets(Ordering):
             return replace(self, keys=keys)
         count = self.num_buckets or 8
         quantiles = np.sort(keys)[np.arange(count) * len(keys) // count]
+        by_quantiles = replace(self, keys=keys, boundaries=quantiles, num_buckets=None)
         if self.keys is not None and (keys % 1 == 0).all():
             ids = np.unique(keys)
             if len(ids) > count and self.num_buckets is None:
@@ -69,8 +70,10 @@ class Buckets(Ordering):
                 )
             # Quantiles that already tell them apart stay, because saved states name the boundaries.
             elif len(np.unique(quantiles.searchsorted(ids, "right"))) < len(ids) <= count:
-                quantiles = ids
-        return replace(self, keys=keys, boundaries=quantiles, num_buckets=None)
+                by_ids = replace(by_quantiles, boundaries=ids)
+                object.__setattr__(by_ids, "_former", by_quantiles)
+                return by_ids
+        return by_quantiles
 
     def buckets(self, indices: Array) -> Array:
         return np.asarray(self.boundaries).searchsorted(np.asarray(self.keys)[indices], "right")

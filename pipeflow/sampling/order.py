@@ -1,9 +1,10 @@
 """Which sample stands at each position of an epoch. None of it depends on the batch size or the ranks."""
 
 import hashlib
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Self, TypeAlias
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -76,6 +77,12 @@ class Ordering:
 
     keyed_by_reader: ClassVar[bool] = True  # False if the reader's `random_shuffle` and `seed` could have no effect
     deals: ClassVar[bool] = False  # whether it has `buckets` or `shard_keys`
+    _former: ClassVar["Ordering | None"] = None  # what the same arguments once meant, which a saved state may name
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in () if cls.deals else sorted({"buckets", "shard_keys"} & vars(cls).keys()):
+            warnings.warn(f"{cls.__name__}.{name} has no effect unless the class sets deals = True", stacklevel=2)
 
     def bound(self, dataset: "Dataset") -> Self:
         """This ordering, completed from a data set. Raise `DatasetError` if the two do not fit."""
@@ -90,11 +97,11 @@ class Ordering:
         return self._listing(size, draws).indices(np.arange(self.length(size)))
 
     def buckets(self, indices: Array) -> Array | None:
-        """A number for each sample, if a step must not mix different numbers."""
+        """A number for each sample, if a step must not mix different numbers. The class must set `deals = True`."""
         return None
 
     def shard_keys(self, indices: Array) -> Array | None:
-        """A number for each sample, if ranks take ranges of these numbers instead of taking turns."""
+        """A number for each sample, if ranks take ranges of these numbers instead of turns. It needs `deals` too."""
         return None
 
     def scatters(self, shuffle: bool) -> bool:
@@ -129,7 +136,7 @@ class Ordering:
 
     def _listing(self, size: int, draws: Draws) -> Listing:
         """`order` in a form that needs no table."""
-        return Listing(lambda positions: draws.usual_order_at(positions, size))
+        return Listing(lambda positions: draws.usual_order_at(positions % size, size))
 
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=8)
@@ -176,6 +183,12 @@ class Order:
     @property
     def reach(self) -> int:
         return (self.ordering or USUAL)._reach
+
+    def as_saved(self, fingerprint: str) -> "Order":
+        """The order that a state with this fingerprint goes on in."""
+        former = (self.ordering or USUAL)._former
+        is_named = former is not None and former.fingerprint() == fingerprint
+        return replace(self, ordering=former, fingerprint=fingerprint) if is_named else self
 
     def indices(self, epochs: Array, positions: Array) -> Array:
         positions = positions.astype(np.int64, copy=False)

@@ -40,7 +40,7 @@ def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed:
         raise StateError(f"the loader state is damaged: {shape!r:.60} is not a batch size and a number of ranks")
     length = length if readers else sampler.length
     for reader, order in zip(readers, sampler.orders, strict=False):
-        if (saved := _field(reader, "sampler", str)) != order.fingerprint:
+        if (saved := _field(reader, "sampler", str)) != order.as_saved(saved).fingerprint:
             then, now = (name or "none" for name in (saved, order.fingerprint))
             raise StateError(f"the loader state was saved with a different sampler ({then} then, {now} now)")
     if (shares := state.get("interleave", [])) != (quotas := list(sampler.quotas)):
@@ -58,7 +58,7 @@ def restore(state: Any, sampler: Sampler, fingerprints: list[str], *, keep_seed:
             raise StateError(
                 f"the loader state was saved with random_shuffle={reader['shuffle']}, so its order differs"
             )
-        orders.append(replace(order, seed=_field(reader, "seed", int)))
+        orders.append(replace(order.as_saved(reader["sampler"]), seed=_field(reader, "seed", int)))
     sampler = replace(sampler, seed=sampler.seed if keep_seed else seed, orders=tuple(orders))
     return sampler.step(epoch, position, _segments(_field(state, "stretches", list), sampler, epoch, position))
 
