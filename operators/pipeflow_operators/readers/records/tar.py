@@ -6,6 +6,7 @@ The standard library's reader takes a damaged header for the end of the archive,
 import os
 import re
 import zlib
+from collections.abc import Sequence
 from typing import BinaryIO, NamedTuple
 
 from pipeflow_operators.readers.records.shards import cut_short
@@ -19,7 +20,8 @@ _PAX, _PAX_FIELD = b"xX", re.compile(rb"(\d{1,9}) ([^=]*)=")
 _MAX_EXTENSION = 1 << 20
 _MARKER, _RECORD = 2 * BLOCK, 20 * BLOCK  # an archive ends with this many zeros, and is padded to a multiple of this
 LONGEST_END = _MARKER + _RECORD  # an ordinary end has fewer zeros
-_LARGE_RECORDS = [1 << power for power in range(15, 23)]  # as `tar -b` is used
+_LARGE_RECORDS = [126 * BLOCK, *(1 << power for power in range(15, 23))]  # as `tar -b` is mostly used
+_ANY_RECORDS = [*range(BLOCK, 256 * BLOCK, BLOCK), *_LARGE_RECORDS]
 
 
 class Member(NamedTuple):
@@ -96,16 +98,25 @@ def members(file: BinaryIO, size: int) -> list[Member]:
     if not zeros:
         found.append(Member("", size, 0, "the file is cut short after a member's long header" if extended else None))
     elif zeros >= LONGEST_END and not lost:
-        _account_for_zeros(file, found, size - zeros, zeros, size - began)
+        # An archive that the usual record divides is taken to have been written with it, so its zeros are suspect.
+        records = _ANY_RECORDS if (size - began) % _RECORD else _LARGE_RECORDS
+        _account_for_zeros(file, found, size - zeros, zeros, size - began, records)
     return found
 
 
-def _account_for_zeros(file: BinaryIO, found: list[Member], start: int, count: int, archive_size: int | None) -> None:
+def _account_for_zeros(
+    file: BinaryIO,
+    found: list[Member],
+    start: int,
+    count: int,
+    archive_size: int | None,
+    records: Sequence[int] = _LARGE_RECORDS,
+) -> None:
     """Add what follows from zeros that are no ordinary end marker. `archive_size` is None if no end can be here."""
     last = found[-1] if found else Member("", 0)
     file.seek(max(0, last.start + last.size - 1))
     may_be_hurt = last.size and 0 <= start - last.start - last.size < BLOCK and file.read(1) == b"\0"
-    is_padding = archive_size and any(count < _MARKER + n and not archive_size % n for n in _LARGE_RECORDS)
+    is_padding = archive_size and any(count < _MARKER + n and not archive_size % n for n in records)
     if not start and archive_size == count:
         found.append(Member("", 0, 0, ZEROED))
     elif may_be_hurt and not is_padding:

@@ -88,7 +88,7 @@ class WebDatasetReader(ShardReader):
 
     @property
     def kind(self) -> object:
-        return "tar", 3, self.components
+        return "tar", 4, self.components
 
     @property
     def uncounted(self) -> str:
@@ -139,7 +139,8 @@ def _gaps(paths: list[str], indexes: list[Index]) -> Iterator[str]:
         cause = (
             "has no end marker: it was cut short or its writer was not closed"
             if index["unclosed"]
-            else f"has zeros in place of a header at byte {int(index['doubt']):,}, as if cut short in downloading"
+            else f"has zeros in place of a header at byte {int(index['doubt']):,}, as if cut short in downloading "
+            "(unless `tar -b` padded it)"
         )
         others = f" (and from {len(doubted) - 1:,} more files)" * (len(doubted) > 1)
         yield f"{display(path)} {cause}, so samples may be missing{others}"
