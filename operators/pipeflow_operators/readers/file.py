@@ -202,7 +202,7 @@ def file(
         root=None if file_root is None else os.path.expanduser(file_root),
         file_list=None if file_list is None else os.path.expanduser(file_list),
         files=columns,
-        labels=None if labels is None or columns is None else _labels(labels, len(columns[0])),
+        labels=None if labels is None or columns is None else listing.checked_labels(labels, len(columns[0])),
         file_filters=None if file_filters is DEFAULT_FILTERS else path_list("file_filters", file_filters),
         dir_filters=path_list("dir_filters", dir_filters or "*"),
         case_sensitive=case_sensitive_filter,
@@ -232,12 +232,3 @@ def _rules(companions: Companion | Sequence[Companion]) -> tuple[Companion, ...]
                 f"a companion's pattern may use {{folder}}, {{name}} and {{stem}}: {display(pattern)!r}"
             ) from None
     return rules
-
-
-def _labels(labels: int | Sequence[int] | Array, count: int) -> Array:
-    array = np.atleast_1d(np.array(labels))
-    if array.shape != (count,):
-        raise ValueError(f"there are {count} files, but labels has the shape {array.shape}")
-    if array.dtype.kind not in "iub" or (array != array.astype(np.int32)).any():
-        raise ValueError("labels must be integers that fit in 32 bits")
-    return array

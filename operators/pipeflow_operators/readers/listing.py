@@ -9,10 +9,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
+
 from pipeflow.custom import log
 from pipeflow.errors import DatasetError, DataWarning
+from pipeflow.types import Array
 from pipeflow_operators.readers import encodings
-from pipeflow_operators.storage import Storage, display, is_url, join
+from pipeflow_operators.storage import PathLike, Storage, display, is_url, join, path_list
 from pipeflow_operators.storage.paths import entries, files_under, matcher
 
 MOST_HEADINGS = 10  # lines above the first file of a list
@@ -138,6 +141,23 @@ def may_exist(root: str, name: str) -> bool:
 
 def is_label(number: float) -> bool:
     return number.is_integer() and -(2**31) <= number < 2**31
+
+
+def checked_labels(labels: int | Sequence[int] | Array, count: int) -> Array:
+    """A reader's `labels` argument, for `count` files."""
+    array = np.atleast_1d(np.array(labels))
+    if array.shape != (count,):
+        raise ValueError(f"labels must be {count} integers for the {count} files, not of the shape {array.shape}")
+    if array.dtype.kind not in "iub" or (array != array.astype(np.int32)).any():
+        raise ValueError("labels must be integers that fit in 32 bits")
+    return array
+
+
+def one_path(argument: str, value: PathLike) -> str:
+    first, *others = path_list(argument, value)
+    if others:
+        warnings.warn(f"{argument} takes one path, so only {display(first)} is read", DataWarning, stacklevel=1)
+    return first
 
 
 def has_more_cells(name: str) -> bool:

@@ -15,12 +15,14 @@ from pipeflow_operators import storage
 from pipeflow_operators.arguments import whole
 from pipeflow_operators.codecs.video.clips import MAX_FRAMES
 from pipeflow_operators.decoders.image import MAX_PIXELS, image
+from pipeflow_operators.readers.file import DEFAULT_FILTERS, IMAGE_FILTERS
+from pipeflow_operators.readers.listing import one_path
 from pipeflow_operators.readers.video.dataset import Sampling
 from pipeflow_operators.storage import FileSet, PathLike, StoredDataset, StoredSource
 from pipeflow_operators.storage.paths import matcher
 from pipeflow_operators.tensor.join import stack
 
-_ENDINGS = "jpg", "jpeg", "png", "bmp", "tif", "tiff", "pnm", "ppm", "pgm", "pbm", "jp2", "webp", "gif"
+_PATTERNS = [pattern for pattern in DEFAULT_FILTERS if pattern in IMAGE_FILTERS]
 
 
 class Sequences(StoredDataset):
@@ -58,7 +60,7 @@ class SequenceReader(StoredSource):
 
     def open(self) -> Sequences:
         root, folders = storage.absolute(self.root), defaultdict(list)
-        for name in sorted(filter(matcher([f"*.{end}" for end in _ENDINGS]), self.storage.walk(root)), key=_natural):
+        for name in sorted(filter(matcher(_PATTERNS), self.storage.walk(root)), key=_natural):
             folders[name.rpartition("/")[0]].append(storage.join(root, name))
         sizes = np.array([len(frames) for frames in folders.values()], np.int64)
         counts = self.sampling.counts(sizes)
@@ -104,6 +106,6 @@ def sequence(
     if sampling.length > max_frames:
         raise ValueError(f"sequence_length is {sampling.length:,}; the limit, max_frames, is {max_frames:,}")
     place: DeviceName = options.pop("device", None) or "cpu"
-    files = storage.emit_stored(SequenceReader(storage.path_list("file_root", file_root)[0], sampling), **options)
+    files = storage.emit_stored(SequenceReader(one_path("file_root", file_root), sampling), **options)
     frames = [image(encoded, output_type=image_type, max_pixels=max_pixels) for encoded in files]
     return stack(*frames, axis_name="F").to(place)

@@ -154,8 +154,8 @@ def video(
     store = take_options(storage.Storage, options)
     device: DeviceName = options.pop("device", None) or "cpu"
     reader = VideoReader(
-        storage.path_list("file_root", file_root)[0] if file_root else None,
-        storage.path_list("file_list", file_list)[0] if file_list else None,
+        listing.one_path("file_root", file_root) if file_root else None,
+        listing.one_path("file_list", file_list) if file_list else None,
         encodings.checked(encoding),
         () if filenames is None else _labelled(storage.path_list("filenames", filenames), labels),
         filenames is not None and labels is None,
@@ -178,10 +178,8 @@ def video(
 
 
 def _labelled(paths: Sequence[str], labels: Sequence[int] | Array | None) -> tuple[Part, ...]:
-    numbers = np.arange(len(paths)) if labels is None or not np.size(labels) else np.atleast_1d(labels)
-    if numbers.shape != (len(paths),) or numbers.dtype.kind not in "iub" or (numbers != numbers.astype(np.int32)).any():
-        raise ValueError(f"labels must be {len(paths)} integers that fit in 32 bits, one for each of filenames")
-    return tuple(map(Part, paths, numbers.tolist()))
+    numbers = np.arange(len(paths)) if labels is None or not np.size(labels) else labels
+    return tuple(map(Part, paths, listing.checked_labels(numbers, len(paths)).tolist()))
 
 
 @operator(name="readers.video_resize", gpu=True, hints=(*_HINTS, *RESAMPLING_HINTS), forwards=[video, resize])
