@@ -5,6 +5,7 @@ import functools
 import io
 import warnings
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -78,6 +79,24 @@ def is_media(kind: Any) -> bool:
     return bool(arrow().types.is_struct(kind)) and {field.name for field in kind} == {"bytes", "path"}
 
 
+def by_name(columns: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """As `dict`, but no column is lost in silence."""
+    found = {}
+    for name, column in columns:
+        if name in found:
+            warnings.warn(
+                f"several columns or fields of structs are named {name!r}, and only the last is read. Rename one",
+                DataWarning,
+                stacklevel=1,
+            )
+        found[name] = column
+    return found
+
+
+def all_leaves(columns: Iterable[tuple[str, Any]], paths: bool = False) -> dict[str, Any]:
+    return by_name(leaf for name, array in columns for leaf in leaves(name, array, paths).items())
+
+
 def leaves(name: str, array: Any, paths: bool = False) -> dict[str, Any]:
     """A column, or one for each field of its structs, named as in "objects.bbox".
 
@@ -85,11 +104,11 @@ def leaves(name: str, array: Any, paths: bool = False) -> dict[str, Any]:
     """
     pa, plain = arrow(), _plain(array)
     if pa.types.is_struct(plain.type):
-        fields = dict(zip((field.name for field in plain.type), plain.flatten(), strict=True))
+        fields = by_name(zip((field.name for field in plain.type), plain.flatten(), strict=True))
         if is_media(plain.type):
             data = fields["bytes"].cast(pa.binary()) if is_untyped(fields["bytes"].type) else fields["bytes"]
             return {name: data} | ({f"{name}.path": fields["path"]} if paths else {})
-        return {k: v for key, field in fields.items() for k, v in leaves(f"{name}.{key}", field, paths).items()}
+        return all_leaves(((f"{name}.{key}", field) for key, field in fields.items()), paths)
     if _is_list(plain.type) and (inner := leaves(name, items := plain.flatten(), paths)).get(name) is not items:
         offsets, nulls = pa.array(np.append(0, _lengths(plain).cumsum())), plain.is_null()
         return {key: pa.LargeListArray.from_arrays(offsets, values, mask=nulls) for key, values in inner.items()}

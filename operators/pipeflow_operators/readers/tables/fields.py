@@ -14,6 +14,7 @@ from pipeflow_operators.readers.tables import dialect
 from pipeflow_operators.readers.tables.cells import arrow
 
 _FEWEST_FOR_ARROW = 64  # rows, as its parser pays for each column
+_HEXADECIMAL, _NAN_OF_C = "0x[0-9a-f]{1,16}", r"[-+]?nan\(\w*\)"
 
 
 def data_lines(text: str, form: dialect.Dialect, first_line: int) -> tuple[Array, Any]:
@@ -98,11 +99,11 @@ class Fields:
     def numbers(self, positions: list[int] | Array, dtype: np.dtype[Any], fill: float | None) -> Array:
         """`[rows, len(positions)]` values."""
         pa, written = arrow(), self.select(positions)
-        texts = written
-        if self.form.decimal == ",":  # a point is then no part of a number
-            texts = pa.compute.replace_substring(pa.compute.replace_substring(texts, ".", "?"), ",", ".")
+        texts = with_points(written, self.form.decimal)
         with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            return np.asarray(texts.cast(pa.from_numpy_dtype(dtype)).to_numpy(False).reshape(-1, len(positions)))
+            values = np.asarray(texts.cast(pa.from_numpy_dtype(dtype)).to_numpy(False).reshape(-1, len(positions)))
+            if dtype.kind != "i" or not _has_letters(texts):  # Arrow takes 0xff for the int8 -1
+                return values
         values, bad = _carefully(pa.compute.utf8_lower(texts), dtype, fill)
         for n in np.flatnonzero(bad).tolist():
             row, name, text = n // len(positions), self.form.names[positions[n % len(positions)]], written[n].as_py()
@@ -110,8 +111,18 @@ class Fields:
         return values.reshape(-1, len(positions))
 
 
+def with_points(texts: Any, decimal: str) -> Any:
+    """Numbers with a point for their decimal mark. Where that is a comma, a point is no part of a number."""
+    replaced = arrow().compute.replace_substring
+    return replaced(replaced(texts, ".", "?"), ",", ".") if decimal == "," else texts
+
+
+def _has_letters(texts: Any) -> bool:
+    return bool(np.frombuffer(texts.buffers()[2] or b"", np.uint8).max(initial=0) > ord("9"))
+
+
 def _carefully(texts: Any, dtype: np.dtype[Any], fill: float | None) -> tuple[Array, Array]:
-    """The values, and which are bad."""
+    """The values, and which are bad. What Arrow's cast reads is read alike, so that no row depends on the others."""
     pa = arrow()
 
     def parsed(pattern: str, kind: Any) -> tuple[Any, Array]:
@@ -120,11 +131,14 @@ def _carefully(texts: Any, dtype: np.dtype[Any], fill: float | None) -> tuple[Ar
 
     for word, digit in (("true", "1"), ("false", "0")):
         texts = pa.compute.if_else(pa.compute.equal(texts, word), digit, texts)
-    doubles, valid = parsed(dialect.NUMBER, pa.float64())
-    floats = doubles.to_numpy()
+    if dtype.kind in "iu":
+        numbers, is_hexadecimal = parsed(_HEXADECIMAL, pa.uint64())
+        texts = pa.compute.if_else(is_hexadecimal, numbers.cast(texts.type), texts)
+    numbers, valid = parsed(f"{dialect.NUMBER}|{_NAN_OF_C}", pa.float32() if dtype == np.float32 else pa.float64())
+    floats = numbers.to_numpy()
     if fill is not None:
         missing = pa.compute.is_in(texts, pa.array(dialect.MISSING, texts.type)).to_numpy(zero_copy_only=False)
-        floats, valid = np.where(missing, fill, floats), valid | missing
+        floats, valid = np.where(missing, np.float64(fill), floats), valid | missing
     if dtype.kind == "f":
         return saturated(np, floats, dtype), ~valid
     values = saturated(np, np.nan_to_num(floats), dtype)
@@ -143,6 +157,5 @@ def _complaint(text: str, dtype: np.dtype[Any], fill: float | None) -> str:
         return f"the value is missing; {cure}"
     if dialect.is_number(text) and (dtype.kind == "f" or "," in text):
         return f"{text!r} has another decimal mark than expected, or separates thousands; decimal= sets the mark"
-    return f"{text!r:.60} is not " + (
-        f"a value of {dtype}; dtype= sets the type" if dialect.is_number(text) else "a number"
-    )
+    is_number = dialect.is_number(text) or re.fullmatch(_HEXADECIMAL, text.lower())
+    return f"{text!r:.60} is not " + (f"a value of {dtype}; dtype= sets the type" if is_number else "a number")

@@ -123,13 +123,15 @@ def manifest(
         faults = dict[int, str]()
         paths = tuple(_paths(sheet, pattern, rows, root, faults) for pattern in patterns.values())
         outputs, names, labels = dict[str, packed_rows.Column](), list(class_names or ()), None
-        if (label := label or _default_label(sheet, columns)) is not None:
+        if label in patterns:
+            raise ValueError(f'both path= and label= give {label!r}; name the files as in path={{"mask": "{label}"}}')
+        if (label := label or _default_label(sheet, columns)) is not None and label not in patterns:
             outputs[label], names = _numbered(sheet.typed(sheet.find(label)), label, rows, names, faults)
             labels = _classes(outputs[label], [*faults, *problems])
         taken = {name.casefold() for name in (*patterns, *outputs, *patterns.values())}
         others = [name for name in _chosen(sheet, columns) if name.casefold() not in taken]
         for name, fill in zip(others, per_column("fill_value", fill_value, others), strict=True):
-            values = sheet.typed(sheet.find(name)).take(rows)
+            values = sheet.typed(sheet.find(name), "float32").take(rows)
             fill = 0 if fill is None and (cells.content(values) != "plain" or cells.is_untyped(values.type)) else fill
             outputs[name] = cells.Cells(name, fill, storage.max_file_bytes, faults).values(values)
     except (OSError, ValueError) as error:
@@ -165,7 +167,10 @@ def _chosen(sheet: Sheet, columns: Names | None) -> list[str]:
     names = select(
         dict.fromkeys([*sheet.columns, *(k.partition(".")[0] for k in sheet.columns), *loose]), wanted, "column"
     )
-    groups = ([key for key in sheet.columns if key.startswith(f"{name}.")] or [name] for name in names)
+    fields = {
+        name: [key for key in sheet.columns if key.startswith(f"{name}.")] for name in {*names} - {*sheet.columns}
+    }
+    groups = (fields.get(name) or [name] for name in names)
     return list(dict.fromkeys(name for group in groups for name in group))
 
 

@@ -1,7 +1,7 @@
 """Parquet files."""
 
+import contextlib
 import functools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -34,6 +34,7 @@ _BYTES = Spec(np.dtype(np.uint8), 1)
 class Column:
     name: str
     field: str  # the top-level column that it is, or is part of
+    kind: Any  # its Arrow type in the first file
     spec: Spec
     fill: float | None
     codec: Literal["plain", "text", "bytes", "array", "image", "deep image"] = "plain"
@@ -61,8 +62,8 @@ class ParquetReader(RowsSource):
             table = file.read_row_group(group, list(self.kinds), use_threads=False)
         stored = dict(zip(table.column_names, map(cells.whole, table.columns), strict=True))
         arrays = hive.columns(path, self.partitions, count)
-        for name in stored.keys() & self.kinds.keys():
-            arrays |= cells.leaves(name, _as_type(stored[name], self.kinds[name]), paths=True)
+        for name in filter(self.kinds.__contains__, stored):
+            arrays |= _leaves_like(name, stored[name], self.kinds[name])
         problems: dict[int, str] = {}
         return [self._convert(column, arrays, count, problems) for column in self.columns], problems
 
@@ -72,17 +73,20 @@ class ParquetReader(RowsSource):
         if (array := arrays.get(column.name)) is None:
             if column.fill is None:
                 raise ValueError(f"the file has no column {column.name!r}; fill_value= would stand in for it")
-            nulls = cells.arrow().nulls(count, self.kinds[column.field])
-            array = cells.leaves(column.field, nulls, paths=True)[column.name]
+            array = cells.arrow().nulls(count, column.kind)
         if array.null_count and column.fill is None and (paths := arrays.get(f"{column.name}.path")) is not None:
             advice = _PATH_ONLY.format(name=column.name)
             rows = np.asarray(array.is_null()) & np.asarray(paths.is_valid())
             problems |= dict.fromkeys(np.flatnonzero(rows).tolist(), advice)
         converter = cells.Cells(column.name, column.fill, self.storage.max_file_bytes, problems)
-        values = converter.values(array)
+        values = converter.values(array := _as_type(array, column.kind))
         expected = _BYTES if column.codec == "array" else column.spec
-        if (found := packed_rows.spec_of(values)) != expected:
-            raise ValueError(f"the column {column.name!r}: {npy.mismatch(found, expected, 'that of the first file')}")
+        if (found := packed_rows.spec_of(values)) != expected or _has_other_unit(array, column.kind):
+            raise ValueError(
+                f"the column {column.name!r} is {found} (stored as {array.type}), and its values do not fit the first "
+                f"file's {expected} ({column.kind}). Name a file with the wider type first in files=, save the files "
+                "with one type, or leave the column out with columns="
+            )
         return converter.arrays(values, column.spec) if column.codec == "array" else values
 
 
@@ -92,14 +96,40 @@ def open_file(storage: Storage, path: str, footer: Any = None) -> Any:
     return parquet.ParquetFile(source, metadata=footer, pre_buffer=far, page_checksum_verification=True)
 
 
+def _leaves_like(name: str, array: Any, kind: Any) -> dict[str, Any]:
+    """A column's leaves as they are stored, and without values those that only the first file's `kind` has."""
+    leaves = cells.leaves(name, array, paths=True)
+    if array.type != kind:
+        with contextlib.suppress(cells.arrow().ArrowException):
+            return cells.leaves(name, array.cast(kind), paths=True) | leaves
+    return leaves
+
+
 def _as_type(array: Any, kind: Any) -> Any:
-    """As in `pyarrow.dataset`, a later file's column takes the type of the first, if its values fit that."""
-    try:
-        return array if array.type == kind else array.cast(kind)
-    except cells.arrow().ArrowException:
-        if re.search(r"(time|date|duration)\w*\[", str(kind)):  # the same integers would count another unit
-            raise
-        return array  # it may still give the same NumPy type, and is refused if not
+    """A later file's column takes the type of the first, if its values can be had back from that.
+
+    Arrow's own check lets 5 become True, 1e300 infinity, and a timestamp its date.
+    """
+    if array.type != kind:
+        with contextlib.suppress(cells.arrow().ArrowException):
+            cast = array.cast(kind)
+            before, after = cells.innermost(array).drop_null(), cells.innermost(cast).drop_null()
+            if not len(before) or _are_equal(before, after.cast(before.type)):
+                return cast
+    return array  # it may still give the same NumPy type, and is refused if not
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    return bool(np.array_equal(a, b, equal_nan=True) if cells.arrow().types.is_floating(a.type) else a.equals(b))
+
+
+def _has_other_unit(array: Any, kind: Any) -> bool:
+    """Whether a column's integers would be taken for times that they are not."""
+    if array.type == kind:
+        return False
+    pa = cells.arrow()
+    expected = cells.innermost(pa.nulls(0, kind)).type
+    return bool(pa.types.is_temporal(expected) and cells.innermost(array).type != expected)
 
 
 def _empty_leaves(name: str, kind: Any, paths: bool = False) -> dict[str, Any]:
@@ -114,7 +144,7 @@ def _schema(found: Found, path: str) -> dict[str, tuple[Any, str]]:
 
     def fields(path: str) -> dict[str, tuple[Any, str]]:
         with open_file(found.storage, path) as file:
-            return {field.name: (field.type, path) for field in file.schema_arrow}
+            return cells.by_name((field.name, (field.type, path)) for field in file.schema_arrow)
 
     schema = fields(path)
     for other in found.paths[found.paths.index(path) + 1 : _MODELS]:
@@ -192,12 +222,11 @@ def parquet(
         schema = _schema(found, path)
         for name in schema:
             partitions.pop(name, None)
-        arrays, fields = dict[str, Any](), dict[str, str]()
-        for name, (kind, _) in schema.items():
-            arrays |= _empty_leaves(name, kind, paths=True)
-            fields |= dict.fromkeys(_empty_leaves(name, kind, paths=True), name)
+        leaves = {name: _empty_leaves(name, kind, paths=True) for name, (kind, _) in schema.items()}
+        fields = {leaf: name for name in leaves for leaf in leaves[name]}
+        parts = hive.columns(path, partitions, 0), *leaves.values()
+        arrays = cells.by_name(leaf for part in parts for leaf in part.items())
         usual = [leaf for name, (kind, _) in schema.items() for leaf in _empty_leaves(name, kind)]
-        arrays |= hive.columns(path, partitions, 0)
         names = _chosen([*usual, *partitions], fields, columns)
         raw = select(names, raw_columns, "column") if raw_columns else []
         chosen = []
@@ -206,7 +235,7 @@ def parquet(
                 spec = packed_rows.spec_of(cells.Cells(name, fill, 0, {}).values(arrays[name]))
             except ValueError as error:
                 raise ValueError(f"the column {name!r}: {error}") from None
-            column = Column(name, fields.get(name, name), spec, fill, cells.content(arrays[name]))
+            column = Column(name, fields.get(name, name), arrays[name].type, spec, fill, cells.content(arrays[name]))
             if cells.is_bytes(arrays[name].type) and name not in raw:
                 with open_file(found.storage, schema[column.field][1]) as file:
                     if not file.metadata.num_rows:
@@ -232,7 +261,9 @@ def parquet(
 def _chosen(usual: Sequence[str], fields: Mapping[str, str], wanted: str | Sequence[str] | None) -> list[str]:
     """The leaves that are wanted. One that is not `usual`, such as "image.path", must be named exactly."""
     if wanted is None:
-        return [name for name in usual if not name.startswith("__index_level_")]  # a data frame's row numbers
+        return [
+            name for name in dict.fromkeys(usual) if not name.startswith("__index_level_")
+        ]  # a data frame's row numbers
     named = [name for name in ([wanted] if isinstance(wanted, str) else wanted) if name in fields]
     names = select(dict.fromkeys([*usual, *fields.values(), *named]), wanted, "column")
     groups = ([leaf for leaf in usual if name in (leaf, fields.get(leaf))] or [name] for name in names)

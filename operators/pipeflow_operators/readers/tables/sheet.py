@@ -13,7 +13,7 @@ from pipeflow.errors import DataWarning, suggestion
 from pipeflow.types import Array
 from pipeflow_operators.readers.tables import cells, dialect, text
 from pipeflow_operators.readers.tables.csv import first_lines, warn_of_doubts
-from pipeflow_operators.readers.tables.fields import Fields
+from pipeflow_operators.readers.tables.fields import Fields, with_points
 from pipeflow_operators.readers.tables.parquet import open_file
 from pipeflow_operators.storage import Storage, display
 
@@ -33,15 +33,14 @@ class Sheet:
             raise ValueError(f"it has no column {name!r}; there are {listed:.300}{suggestion(name, self.columns)}")
         return name if name in self.columns else alike[0]
 
-    def typed(self, name: str) -> Any:
-        """A column's values. In CSV they are int64 or float32 if all are numbers or missing, and otherwise text."""
+    def typed(self, name: str, floats: str = "float64") -> Any:
+        """A column's values. In CSV they are int64 or `floats` if all are numbers or missing, and otherwise text."""
         pa, column = cells.arrow(), self.columns[name]
         if self.decimal is None:
             return column
         texts = pa.compute.utf8_lower(column)
         texts = pa.compute.if_else(pa.compute.is_in(texts, pa.array(dialect.MISSING, texts.type)), None, texts)
-        if self.decimal == ",":
-            texts = pa.compute.replace_substring(pa.compute.replace_substring(texts, ".", "?"), ",", ".")
+        texts = with_points(texts, self.decimal)
         is_number = pa.compute.match_substring_regex(texts, f"^(?:{dialect.NUMBER})$")
         if is_number.false_count or not is_number.true_count:
             if is_number.true_count > is_number.false_count:
@@ -51,7 +50,7 @@ class Sheet:
         for pattern, replacement in (("^true$", "1"), ("^false$", "0"), (r"^\+", "")):
             texts = pa.compute.replace_substring_regex(texts, pattern, replacement)
         if pa.compute.match_substring_regex(texts, "^-?[0-9]+$").false_count:
-            return texts.cast(pa.float32())
+            return texts.cast(floats)
         try:
             return texts.cast(pa.int64())
         except pa.ArrowInvalid:  # too long for a number, so an identifier
@@ -78,15 +77,12 @@ def load(storage: Storage, path: str, settings: dialect.Settings) -> Sheet:
     return _csv(path, Fields.of(content, dialect.sniff(first_lines(storage, path, settings), settings), 1), settings)
 
 
-def _flat(columns: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for name, array in columns.items() for k, v in cells.leaves(name, array, paths=True).items()}
-
-
 def _parquet(storage: Storage, path: str) -> Sheet:
     with open_file(storage, path) as file:
         table = file.read(use_threads=False)
-    names = [name for name in table.column_names if not name.startswith("__index_level_")]
-    return Sheet(_flat({name: cells.whole(table[name]) for name in names}), np.arange(len(table)), {})
+    columns = zip(table.column_names, map(cells.whole, table.columns), strict=True)
+    kept = ((name, column) for name, column in columns if not name.startswith("__index_level_"))
+    return Sheet(cells.all_leaves(kept, paths=True), np.arange(len(table)), {})
 
 
 def _csv(path: str, fields: Fields, settings: dialect.Settings) -> Sheet:
@@ -126,7 +122,7 @@ def _json(content: str) -> Sheet:
     names = dict.fromkeys(name for record in records for name in record)
     lines = np.array([line for line, _ in rows], np.int64)
     columns = {name: _array(name, [record.get(name) for record in records], lines) for name in names}
-    return Sheet(_flat(columns), lines, problems)
+    return Sheet(cells.all_leaves(columns.items(), paths=True), lines, problems)
 
 
 def _parsed(line: str) -> Any:
