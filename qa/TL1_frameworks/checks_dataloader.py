@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 import threading
 import time
 from unittest import mock
@@ -18,6 +19,7 @@ from pipeflow import SampleError, SampleWarning, StateError, samplers
 from pipeflow.pipeline import runner_of
 from pipeflow.plugin.pytorch import DataLoader
 from pipeflow.runtime import forking
+from pipeflow_plugins.dataloader import workers as processes
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 workers = pytest.mark.parametrize("num_workers", [0, 2])
@@ -326,6 +328,14 @@ def test_workers_see_changes_between_epochs_and_end_with_their_loop():
     assert set(multiprocessing.active_children()) <= others
     with DataLoader(Made(lambda n: os.getpid(), 2), num_workers=1, persistent_workers=True) as persistent:
         assert len(set(rows(persistent) + rows(persistent))) == 1
+
+
+def test_a_worker_that_will_not_end_is_killed_and_waited_for(monkeypatch):
+    others = set(multiprocessing.active_children())
+    loader = DataLoader(range(1), num_workers=1, worker_init_fn=lambda _: signal.signal(signal.SIGTERM, signal.SIG_IGN))
+    monkeypatch.setattr(processes, "_EXIT_SECONDS", 60)
+    monkeypatch.setattr(processes, "time", mock.Mock(monotonic=itertools.count(0, 60).__next__))  # its time is up
+    assert rows(loader) == [0] and set(multiprocessing.active_children()) <= others
 
 
 def test_two_loops_at_once():

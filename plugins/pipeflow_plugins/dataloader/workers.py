@@ -56,9 +56,9 @@ class Workers:
         context, count = loader.multiprocessing_context or multiprocessing.get_context(), loader.num_workers
         self._timeout = loader.timeout or float("inf")
         self._idle: SimpleQueue[tuple[Any, Connection]] = SimpleQueue()
-        self._lock, self._cause = threading.Lock(), ""  # only one thread can learn a process's exit status
+        self._lock, self._cause = threading.RLock(), ""  # only one thread can learn a process's exit status
         processes: list[Any] = []
-        self.stop = weakref.finalize(self, _stop, processes, os.getpid())
+        self.stop = weakref.finalize(self, _stop, processes, os.getpid(), self._lock)
         lines = []
         for number in range(count):
             ours, theirs = zip(*(context.Pipe() for _ in range(max(1, loader.prefetch_factor))), strict=True)
@@ -118,14 +118,17 @@ def _obituary(process: Any) -> str:
     return f"DataLoader worker {process.pid} {how}. To debug it, use num_workers=0"
 
 
-def _stop(processes: list[Any], owner: int) -> None:
-    if os.getpid() == owner:
+def _stop(processes: list[Any], owner: int, lock: "threading.RLock") -> None:
+    if os.getpid() != owner:
+        return
+    with lock:
         for process in processes:
             process.terminate()
         deadline = time.monotonic() + _EXIT_SECONDS
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
             process.kill()
+            process.join(_EXIT_SECONDS)  # not for ever: one that waits for a lost disk cannot be killed
 
 
 def _serve(lines: list[Connection], info: dict[str, Any], init: Any, collate_fn: Any, batched: bool) -> None:
