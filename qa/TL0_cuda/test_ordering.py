@@ -41,10 +41,12 @@ def test_removing_any_one_wait_gives_a_wrong_result(wait):
 @pytest.mark.parametrize("gpu_rate", [1, 10**6], ids=["decoded on the host", "decoded on the GPU"])
 def test_the_consumer_never_waits_on_the_host_and_memory_stays_flat(gpu, folder, monkeypatch, gpu_rate):  # noqa: F811
     monkeypatch.setattr(trial, "trial_on", lambda device: trial.Trial(None, gpu_rate, 1000))
-    pipe = recipes.training(folder, batch_size=7, size=16, device="mixed", num_threads=2)
+    settings = {"num_threads": 2, "seed": 0, "prefetch_queue_depth": 1}  # with more lanes, chance decides the count
+    pipe = recipes.training(folder, batch_size=7, size=16, device="mixed", **settings)
     for step in range(40):
         for batch in pipe.run().values():
             read_on_a_stream(gpu, batch)
+        del batch
         if step == 19:
             warm = len(gpu.allocations)
     pipe.close()
@@ -53,7 +55,7 @@ def test_the_consumer_never_waits_on_the_host_and_memory_stays_flat(gpu, folder,
 
 
 def test_a_ragged_batch_takes_one_upload_and_two_launches(gpu, jpegs):  # noqa: F811
-    @pipeline_def(batch_size=3, prefetch_queue_depth=1)
+    @pipeline_def(batch_size=3, seed=0, prefetch_queue_depth=0)
     def define():
         encoded = fn.readers.file(files=[path for path in jpegs if "subsampling" in path.name])[0]
         images = fn.resize(fn.decoders.image_random_crop(encoded, device="mixed", hw_decoder_load=1), resize_shorter=40)
@@ -63,8 +65,7 @@ def test_a_ragged_batch_takes_one_upload_and_two_launches(gpu, jpegs):  # noqa: 
     for _ in range(5):
         pipe.run()
     pipe.close()
-    batches = len(gpu.uploads)
-    assert batches in (5, 6) and len(gpu.launches) == 2 * batches  # one more may have been prefetched
+    assert (len(gpu.uploads), len(gpu.launches)) == (5, 10)
 
 
 class Producer:

@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 
 import pipeflow.cuda
+from pipeflow.runtime.executor import Executor
 from pipeflow_operators.codecs.jpeg import nvjpeg, nvjpeg_abi
 from pipeflow_operators.codecs.jpeg.cuda import trial
 
@@ -63,8 +64,25 @@ class Double:
 
 
 @contextlib.contextmanager
+def _ending_pipelines():
+    """The double is one for the process, so a thread that is still prefetching would count towards the next test."""
+    executors, start = [], Executor.__init__
+
+    def noting_start(executor, *arguments):
+        start(executor, *arguments)
+        executors.append(executor)
+
+    with mock.patch.object(Executor, "__init__", noting_start):
+        yield
+    for executor in executors:
+        executor.close()
+        for thread in (*executor._lanes.threads, *executor._workers.threads):
+            thread.join()
+
+
+@contextlib.contextmanager
 def emulating(device, verdict=EXACT_BUT_SLOW):
-    """Pipelines built inside use `device` and the double, through the production executor.
+    """Pipelines built inside use `device` and the double, through the production executor, and end with it.
 
     `verdict` stands for the JPEG decoder's self-test, whose timing means nothing here. With None, that really runs.
     """
@@ -79,6 +97,7 @@ def emulating(device, verdict=EXACT_BUT_SLOW):
         mock.patch.dict(nvjpeg._engines, clear=True),
         mock.patch.dict(trial._trials, clear=True),
         mock.patch.object(trial, "trial_on", (lambda device: verdict) if verdict else trial.trial_on),
+        _ending_pipelines(),
     ):
         yield device
     assert not device.faults, device.faults
