@@ -200,6 +200,7 @@ def test_pillows_own_limit_holds_back_only_what_it_must(monkeypatch):
 def test_the_default_limit_is_above_a_200_megapixel_photograph():
     data = encode(Image.new("1", (16320, 12288)), "TIFF", compression="group4")
     with warnings.catch_warnings(action="error"):
+        warnings.simplefilter("ignore", ResourceWarning)  # the collector may find another test's file
         assert pillow.inspect(np.frombuffer(data, np.uint8), MAX_PIXELS) == (12288, 16320, 1, 1)
 
 

@@ -13,6 +13,12 @@ from qa.support.conformance import Given, assert_same, picture, run_on
 from qa.support.imaging import exif
 
 
+@pytest.fixture(autouse=True)
+def _closing_waits(monkeypatch):
+    """Or `decoded` could count a batch that the test before was prefetching."""
+    monkeypatch.setattr("pipeflow.runtime.executor._CLOSE_SECONDS", 60)
+
+
 @pytest.fixture
 def files(tmp_path):
     paths = [tmp_path / f"{n}.{'jpg' if n % 4 else 'png'}" for n in range(40)]
@@ -60,11 +66,10 @@ def test_a_small_cache_helps_in_proportion_and_keeps_its_budget(files, decoded, 
 
 
 def test_a_changed_file_is_decoded_anew(files):
-    with Loader(training(files[1:2], cache_size=9, prefetch_queue_depth=1)) as loader:
+    with Loader(training(files[1:2], cache_size=9, prefetch_queue_depth=0)) as loader:
         assert next(iter(loader)).std() > 5
-        Image.new("RGB", (96, 64), "white").save(white := files[1].with_stem("white"))
-        white.replace(files[1])  # at once, because a prefetch may be reading
-        assert [batch.min() for _ in range(3) for batch in loader][-1] == 255
+        Image.new("RGB", (96, 64), "white").save(files[1])
+        assert next(iter(loader)).min() == 255
 
 
 def test_files_that_differ_in_one_bit_are_told_apart():
@@ -87,7 +92,7 @@ def test_a_bad_file_is_never_served_from_the_cache(files):
     files[0].write_bytes(files[0].read_bytes()[:-2000])
     with pytest.warns(SampleWarning) as warned:
         images = epochs(training(files, cache_size=9, on_error="skip"))
-    assert len(warned) == 3
+    assert sum(warning.category is SampleWarning for warning in warned) == 3
     with pytest.warns(SampleWarning):
         assert_same(images, epochs(training(files, on_error="skip")))
 

@@ -163,7 +163,7 @@ def test_bad_samples_keep_their_places_and_are_reported_every_time(files, on_err
         assert label.tolist() == [0 if n in bad else n for n in range(COUNT)]
         assert text == ["" if n in bad else "x" * (n % 4) for n in range(COUNT)]
         assert sorted((e.index, e.source) for e in pipe.failures) == [(n, files[n]) for n in bad]
-        assert len(caught) == len(bad) and caught[0].filename == __file__
+        assert [warning.filename for warning in caught if warning.category is SampleWarning] == [__file__] * len(bad)
     assert sorted(made) == [0, 1, 2]
     with pytest.raises(SampleError, match=r"/3\.json") as raised:
         pipeflow.scan(of(graph))

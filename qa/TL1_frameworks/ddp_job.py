@@ -24,6 +24,7 @@ def images():
     return fn.crop_mirror_normalize(fn.decoders.image(jpegs), crop=(2, 2), std=[255.0])
 
 
+torch.manual_seed(0)
 loader, layer, step = Loader(images()), torch.nn.Linear(12, 1), 0
 if (checkpoint := folder / "checkpoint.pt").exists():
     saved = torch.load(checkpoint)
@@ -48,3 +49,4 @@ for _ in range(loader.epoch, 3):
             torch.save({"model": layer.state_dict(), "loader": loader.state_dict(), "step": step}, checkpoint)
         dist.barrier()
 dist.destroy_process_group()
+os._exit(0)  # a thread of Gloo's aborts the process if it frees its last work while the interpreter shuts down

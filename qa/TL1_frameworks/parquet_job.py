@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -48,10 +49,11 @@ def children():
 
 
 def left_behind(threads):
-    """The process pool's threads are told to end, but not waited for."""
-    for thread in threading.enumerate():
-        if thread.name.startswith("pipeflow-process"):
-            thread.join(5)
+    """Closing tells threads to end, but waits only briefly for them, and not at all for the process pool's."""
+    deadline = time.monotonic() + 60
+    for thread in set(threading.enumerate()) - threads:
+        if thread.name.startswith("pipeflow"):
+            thread.join(max(0, deadline - time.monotonic()))
     return [thread.name for thread in set(threading.enumerate()) - threads] + sorted(children())
 
 
