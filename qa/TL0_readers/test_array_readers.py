@@ -238,7 +238,9 @@ def test_a_compressed_member_is_not_decoded_for_each_sample(tmp_path, monkeypatc
         np.savez_compressed(tmp_path / f"{n}.npz", x=np.full((3, 4, 20), n) + np.arange(20), y=np.arange(20) + 20 * n)
     calls = counted(monkeypatch, formats.Npz, "decode")
     arguments = {"sample_axis": -1, "random_shuffle": shuffle, "memory_bytes": memory_bytes}
-    with Loader(pipeline(lambda: fn.readers.npz(file_root=tmp_path, **arguments))) as loader:
+    depth = 2 if shuffle or memory_bytes else 1  # which member makes room depends on the order of the batches
+    pipe = pipeline(lambda: fn.readers.npz(file_root=tmp_path, **arguments), prefetch_queue_depth=depth)
+    with Loader(pipe) as loader:
         indices, found = epoch(loader)
     assert as_lists(found["y"]) == indices
     assert_same(found["x"], [np.full((3, 4), index // 20 + index % 20) for index in indices])

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from pipeflow import Loader, fn, samplers
 from pipeflow.errors import DatasetError, GraphError, SampleError
+from pipeflow_operators.readers.rows.blocks import Blocks
 from pipeflow_operators.readers.tables.cells import Cells
 from qa.support.conformance import assert_same, picture
 from qa.support.datasets.arrays import encoded, saved
@@ -242,7 +243,8 @@ LARGE = {"id": np.arange(GROUPS * ROWS), "ramp": [np.arange(n % 7) + n for n in 
 )
 def test_how_often_two_epochs_decode_the_row_groups(table, monkeypatch, arguments, most):
     calls = counted(monkeypatch, pq.ParquetFile, "read_row_group")
-    with Loader(pipeline(table(LARGE, ROWS, **arguments), batch_size=16)) as loader:
+    depth = 1 if "spill_bytes" in arguments else 2  # which group makes room depends on the order of the batches
+    with Loader(pipeline(table(LARGE, ROWS, **arguments), batch_size=16, prefetch_queue_depth=depth)) as loader:
         for _ in range(2):
             indices, found = epoch(loader)
             assert as_lists(found["id"]) == indices and sorted(indices) == LARGE["id"].tolist()
@@ -250,6 +252,18 @@ def test_how_often_two_epochs_decode_the_row_groups(table, monkeypatch, argument
         (dataset,) = loader.pipe.program.datasets.values()
         assert dataset._blocks._bytes <= max(arguments.get("memory_bytes", 1 << 30), 8000)
     assert GROUPS <= len(calls) <= most
+
+
+def test_a_worker_that_is_late_to_read_ahead_leaves_a_used_group_alone(table, monkeypatch):
+    late, load = [], Blocks._load_ahead
+    monkeypatch.setattr(Blocks, "_load_ahead", lambda *call: late.append(call))
+    calls = counted(monkeypatch, pq.ParquetFile, "read_row_group")
+    with Loader(pipeline(table(LARGE, ROWS, memory_bytes=0), batch_size=ROWS, prefetch_queue_depth=1)) as loader:
+        epoch(loader)
+    used, before = [call for call in late if call[1] == GROUPS // 2], len(calls)
+    for call in used:
+        load(*call)
+    assert used and len(calls) == before
 
 
 def test_a_shuffle_that_fits_nowhere_says_what_to_do(table):

@@ -80,7 +80,7 @@ class Blocks:
         self._spilled: dict[int, _Block] = {}
         self._failed: dict[int, Exception] = {}
         self._decoded_in: dict[int, int] = {}  # the epoch
-        self._decoding: dict[int, threading.Lock] = {}
+        self._decoding: dict[int, threading.RLock] = {}
         self._announced: deque[Array] = deque(maxlen=1024)
         self._bytes = 0
         self._spill = _SpillFile(budget.spill_bytes)
@@ -171,8 +171,13 @@ class Blocks:
                 # One that comes back within an epoch is left to its batch, which can spill it. Reading ahead cannot.
                 is_new = self._decoded_in.get(number) != epoch and number not in self._failed
                 if self._kept(number) is None and is_new and number not in self._decoding:
-                    self._decoding[number] = threading.Lock()
-                    ctx.resources.workers.submit(partial(self._load, number, epoch, ahead=True))  # type: ignore[arg-type]
+                    self._decoding[number] = decoding = threading.RLock()
+                    ctx.resources.workers.submit(partial(self._load_ahead, number, epoch, decoding))
+
+    def _load_ahead(self, number: int, epoch: int, decoding: threading.RLock) -> None:
+        with decoding:
+            if self._decoding.get(number) is decoding:  # or a batch was first, and may be done with the block by now
+                self._load(number, epoch, ahead=True)
 
     def _kept(self, number: int) -> _Kept | None:
         """Asking also saves a block from being the next to go."""
@@ -182,7 +187,7 @@ class Blocks:
 
     def _load(self, number: int, epoch: int, ahead: bool = False) -> _Kept | Exception:
         with self._lock:
-            decoding = self._decoding.setdefault(number, threading.Lock())
+            decoding = self._decoding.setdefault(number, threading.RLock())
         with decoding:
             try:
                 with self._lock:
