@@ -203,5 +203,6 @@ def test_a_manifest_of_utf_8_transcripts_and_names_that_are_not_text(encoded, ep
     (tmp_path / os.fsdecode(b"caf\xe9.wav")).write_bytes(encoded("wav"))
     (tmp_path / "m.json").write_bytes(b'{"audio_filepath": "caf\xe9.wav", "text": "%s"}' % "H\u00e9, 日本".encode())
     with warnings.catch_warnings(action="error"):
+        warnings.simplefilter("ignore", ResourceWarning)  # of other tests' garbage
         ((sound, _, text),) = epoch(lambda: fn.readers.nemo_asr(manifest_filepaths=tmp_path / "m.json"))
     assert len(sound) == len(SWEEP) and bytes(text).decode() == "H\u00e9, 日本"

@@ -173,12 +173,18 @@ def test_open_videos_are_bounded(made, tmp_path):
     for n in range(30):
         (tmp_path / f"{n}.mp4").write_bytes(made("h264.mp4").read_bytes())
 
-    def open_videos():
-        count = 0
+    def look():
+        found = {}
         for entry in os.scandir("/proc/self/fd"):
             with contextlib.suppress(FileNotFoundError):  # a worker has just closed it
-                count += os.readlink(entry).startswith(str(tmp_path))
-        return count
+                if (target := os.readlink(entry)).startswith(str(tmp_path)):
+                    found[entry.name] = target
+        return found
+
+    def open_videos():
+        while (found := look()) != look():  # one look may see both a file and the one that replaced it
+            pass
+        return len(found)
 
     @pipeline_def(batch_size=8, num_threads=2)
     def clips():

@@ -177,9 +177,11 @@ def test_jpegs_are_decoded_as_from_files_with_no_python_per_sample(tmp_path, suf
     write_formats(tmp_path, pictures * 100, range(300))
     calls = Counter()
     threading.setprofile(lambda frame, event, _: calls.update([frame.f_code] * (event == "call")))
+    gc.disable()  # or a worker may run the finalizers of other tests' garbage
     try:
         samples = read(decoded, FORMATS[suffix], tmp_path / f"*.{suffix}", batch_size=300)
     finally:
+        gc.enable()
         threading.setprofile(None)
     np.testing.assert_array_equal(samples, expected * 100)
     assert 0 < max(calls.values()) < 300

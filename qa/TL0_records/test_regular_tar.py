@@ -21,7 +21,7 @@ PAIR = [("a.jpg", b"a"), ("a.left.txt", b"b")]
 
 
 def as_webdataset_writes():
-    with webdataset.TarWriter(file := io.BytesIO(), encoder=False) as writer:
+    with webdataset.TarWriter(file := io.BytesIO(), encoder=False, mtime=1_700_000_000.1234567) as writer:
         for n, blob in enumerate(blobs(12, 900)):
             writer.write({"__key__": f"v1.0/{n}", ("JPG", "png")[n % 2]: blob, "json": b"{}", "left.txt": blob[:n]})
     return file.getvalue()

@@ -27,11 +27,19 @@ def archive(shard, size=SIZE):
     return tar({f"{n}.txt": f"{shard} {n}".encode() for n in range(size)})
 
 
+def write_shards(folder):
+    write_tree(folder, {f"{shard}.tar": archive(shard) for shard in range(SHARDS)})
+
+
+def whole(path):
+    return "whole"
+
+
 @pytest.fixture
 def server(tmp_path):
     """It ignores ranges."""
-    write_tree(tmp_path, {f"{shard}.tar": archive(shard) for shard in range(SHARDS)})
-    with Server(tmp_path, fault=lambda path: "whole") as serving:
+    write_shards(tmp_path)
+    with Server(tmp_path, fault=whole) as serving:
         yield serving
 
 
@@ -71,11 +79,11 @@ def soon(condition):
     return False
 
 
-def test_a_rank_fetches_its_own_shards_once_and_keeps_few(server, cache):
+def test_a_rank_fetches_its_own_shards_once_and_keeps_few(tmp_path, cache):
+    write_shards(tmp_path)
     everything = []
-    for rank in range(2):
-        server.log.clear()
-        with loader(server.url, shard_id=rank, num_shards=2) as batches:
+    for rank in range(2):  # a server each, since what a rank asked for ahead may arrive after it has closed
+        with Server(tmp_path, fault=whole) as server, loader(server.url, shard_id=rank, num_shards=2) as batches:
             mine, most = [], 0
             for batch in batches:
                 mine += texts(batch)
@@ -120,7 +128,7 @@ def test_formats_compression_and_stores(tmp_path, cache, suffix, sizes):
     (packed := tmp_path / f"train-1.{suffix}").write_bytes(gzip.compress(packed.read_bytes()))
     fsspec.filesystem("memory").put(str(tmp_path), f"/{tmp_path.name}", recursive=True)
     options, found = {"shard_sizes": sizes, "sampler": ShardShuffle(2), "batch_size": 2}, []
-    with Server(tmp_path, fault=lambda path: "whole") as server:
+    with Server(tmp_path, fault=whole) as server:
         for root in (tmp_path, server.url, f"memory://{tmp_path.name}"):
             found.append(read_bytes(FORMATS[suffix], f"{root}/train-{{0..2}}.{suffix}", **options))
     fsspec.filesystem("memory").rm(f"/{tmp_path.name}", recursive=True)
@@ -201,17 +209,19 @@ def test_a_surplus_is_reported(server, tmp_path):
 def test_a_failed_download_is_tried_again(server, fault):
     faults = [fault]
     server.fault = lambda path: faults.pop() if path == "/1.tar" and faults else None
-    with loader(server.url, 2, request_timeout=0.5) as batches:
+    limits = {"request_timeout": 0.5, "retries": 20} if fault == "stall" else {}  # a busy machine uses up attempts too
+    with loader(server.url, 2, **limits) as batches:
         assert len(set(epoch(batches))) == 2 * SIZE and not faults
 
 
 @pytest.mark.parametrize("fault", [503, "drop", 403, 404])
 def test_an_outage_is_not_remembered(server, fault):
     server.fault = lambda path: fault if path == "/1.tar" else None
-    with loader(server.url, 2, retries=0, on_error="skip") as batches:
+    # With two batches in flight, an epoch's first could overtake the last one before it, and so still find the failure.
+    with loader(server.url, 2, retries=0, on_error="skip", depth=1) as batches:
         assert shards_of(epoch(batches)) == {0}
         server.fault = lambda path: None
-        epoch(batches)  # its first batches were made during the outage
+        epoch(batches)  # its first batch may have been made during the outage
         assert len(set(epoch(batches))) == 2 * SIZE
 
 

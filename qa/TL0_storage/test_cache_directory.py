@@ -42,7 +42,7 @@ def test_one_maker_at_a_time(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # of other tests' garbage
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def test_a_file_system_without_locks(code, tmp_path, monkeypatch):
     def flock(*arguments):

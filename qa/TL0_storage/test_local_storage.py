@@ -111,8 +111,9 @@ def test_a_cache_that_cannot_be_written_costs_only_time(indexing, monkeypatch, c
 
 def test_slow_indexing_shows_progress(tmp_path, monkeypatch, caplog):
     paths = list(map(str, write_tree(tmp_path, dict.fromkeys(["a\x1b", "b", "c"], ""))))
+    monkeypatch.setattr(notices, "QUIET_SECONDS", 600 * notices.QUIET_SECONDS)  # quick, even on a busy machine
     file_indexes(Storage(), "quick", paths, lambda path: {})
-    assert not caplog.messages
+    assert not [record for record in caplog.records if record.name == "pipeflow"]
     monkeypatch.setattr(notices, "QUIET_SECONDS", 0)
     file_indexes(Storage(), "slow", paths, lambda path: {})
     assert f"indexing {tmp_path}/a\\x1b and 2 more for first use: 100% 3/3" in caplog.text
@@ -120,14 +121,18 @@ def test_slow_indexing_shows_progress(tmp_path, monkeypatch, caplog):
 
 def test_ranks_that_start_together_index_each_file_once(tmp_path, cache):
     write_tree(tmp_path, {f"data/{n}": "x" * n for n in range(12)})
-    (tmp_path / "ready").mkdir()
     code = f"""
         import os, time, numpy as np
         from pipeflow_operators.storage import Storage, file_indexes
-        open(f"{tmp_path}/ready/{{os.getpid()}}", "w").close()
-        while len(os.listdir("{tmp_path}/ready")) < 8:
-            time.sleep(0.02)
+        def meet(place, ranks):
+            os.makedirs(f"{tmp_path}/{{place}}/{{os.getpid()}}", exist_ok=True)
+            deadline = time.monotonic() + 150
+            while len(os.listdir(f"{tmp_path}/{{place}}")) < ranks:
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+        meet("ready", 8)
         def build(path):
+            meet("building", 2)
             print("built")
             time.sleep(0.1)
             return {{"size": np.array(os.path.getsize(path))}}

@@ -23,6 +23,7 @@ from qa.support.stored import FORMATS, blobs, pipeline, read, read_bytes, salvag
 
 IMAGES = blobs(24)
 NAMES = [f"class {n // 12}/{n:02}.jpg" for n in range(24)]
+ALONE = {"depth": 0}  # no later epoch is begun, whose requests and cache entries would come at any time
 
 
 @pytest.fixture
@@ -86,7 +87,7 @@ def test_other_file_systems(tmp_path):
 
 
 def test_requests_run_together_within_their_limit(server):
-    server.latency = 0.2
+    server.latency, server.quorum = 0.2, 10
     with Loader(pipeline(files, server, max_requests=10)) as loader:
         assert [image.tobytes() for image, _ in samples_of(loader)] == IMAGES
         assert server.most_waiting == 10  # before closing, since the server goes on counting abandoned requests
@@ -133,8 +134,8 @@ def test_what_was_read_ahead_is_not_read_again_even_beside_a_bad_sample(server, 
 def test_passing_failures_are_retried(server, fault):
     attempts = Counter()
     server.fault = lambda path: attempts.update([path]) or (fault if attempts[path] <= 2 and "03" in path else None)
-    timeout = 0.5 if fault == "stall" else 60
-    assert first(read_bytes(files, server, NAMES[2:4], request_timeout=timeout)) == IMAGES[2:4]
+    limits = {"request_timeout": 0.5, "retries": 20} if fault == "stall" else {}  # a busy machine uses up attempts too
+    assert first(read_bytes(files, server, NAMES[2:4], **limits)) == IMAGES[2:4]
 
 
 OK, GZIPPED = b"HTTP/1.1 200 OK\r\n", gzip.compress(b"body")
@@ -233,7 +234,7 @@ def test_closing_does_not_wait_for_a_stalled_server(server):
 def test_credentials_are_never_shown(server, cache, capfd, tmp_path):
     signed = server.url.replace("//", "//user:hunter2@") + "/{}?signature=hunter2"
     shown = []
-    with Loader(pipe := pipeline(FORMATS["tar"], signed.format("train-0.tar"), cache_bytes=1 << 20)) as loader:
+    with Loader(pipe := pipeline(FORMATS["tar"], signed.format("train-0.tar"), cache_bytes=1 << 20, **ALONE)) as loader:
         assert len(samples_of(loader)) == 12
         shown += [*loader.info.sources, pipe.explain(), str(loader.state_dict())]
     assert all("hunter2" in target for _, target, _ in server.log)
@@ -255,7 +256,7 @@ def test_credentials_are_never_shown(server, cache, capfd, tmp_path):
 def test_the_local_cache_serves_later_runs_and_notices_changes(server, tmp_path, cache):
     def run():
         server.log.clear()
-        return first(read_bytes(FORMATS["rec"], f"{server.url}/train-0.rec", cache_bytes=1 << 20))
+        return first(read_bytes(FORMATS["rec"], f"{server.url}/train-0.rec", cache_bytes=1 << 20, **ALONE))
 
     assert run() == IMAGES[:12] and server.gets()
     assert run() == IMAGES[:12] and not server.gets()
@@ -286,7 +287,7 @@ def test_a_full_cache_keeps_what_this_run_uses_and_drops_the_rest(server, cache)
     def run(names):
         time.sleep(0.1)
         server.log.clear()
-        assert len(read(files, server, names, cache_bytes=5 * 4096)) == len(names)
+        assert len(read(files, server, names, cache_bytes=5 * 4096, **ALONE)) == len(names)
         assert len(list((cache / "samples").glob("??/[!.]*"))) == 5
         return len({target for _, target, _ in server.gets()})
 

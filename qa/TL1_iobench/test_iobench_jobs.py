@@ -45,7 +45,11 @@ def test_two_ranks_share_the_work(tmp_path):
 def test_one_ranks_failure_ends_the_job(tmp_path):
     generated(tmp_path, format="npy", files=8, sample_bytes=100)
     (tmp_path / "train/img_5_of_8.npy").write_bytes(b"damaged")
-    job = on_two_ranks("run", tmp_path, batch_size=1, compute_time=0, json=True)
+    (errors := tmp_path / "errors").touch()  # after an abort, mpirun may drop what it has yet to pass on
+    redirect = f"os.dup2(os.open('{errors}', os.O_WRONLY | os.O_APPEND), 2)"
+    code = f"import os, runpy; {redirect}; runpy.run_module('pipeflow', run_name='__main__')"
+    flags = arguments("run", tmp_path, batch_size=1, compute_time=0, json=True)
+    job = mpirun("-c", code, *flags, timeout=200)
     assert job.returncode != 0
-    assert "img_5_of_8.npy" in job.stderr
-    assert "TIMED OUT" not in job.stdout  # MPI's own notice of the abort is sometimes lost as the ranks are killed
+    assert "img_5_of_8.npy" in errors.read_text()
+    assert "TIMED OUT" not in job.stdout

@@ -76,8 +76,10 @@ def many_shards(tmp_path_factory):
 def test_5000_shards_are_read_with_few_descriptors(many_shards, suffix):
     read_bytes(FORMATS[suffix], many_shards / f"train-0.{suffix}")  # kernels are loaded before the limit
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with open(__file__) as probe:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (probe.fileno() + 64, limits[1]))
+    free = [os.open(__file__, os.O_RDONLY) for _ in range(64)]  # the limit is on numbers, and other tests hold some
+    for descriptor in free:
+        os.close(descriptor)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(free) + 1, limits[1]))
     try:
         with Loader(
             pipeline(FORMATS[suffix], many_shards / f"*.{suffix}", random_shuffle=True, batch_size=500)

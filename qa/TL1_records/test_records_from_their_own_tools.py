@@ -7,7 +7,7 @@ import pytest
 
 from pipeflow import fn, tfrecord
 from qa.support import ROOT
-from qa.support.files import run_python
+from qa.support.files import finish, start_python
 from qa.support.stored import blobs, read, read_bytes
 
 
@@ -58,5 +58,5 @@ def test_the_kernels_stay_within_their_arrays():
     code = (
         f"import pytest, sys; sys.exit(pytest.main(['-q', {os.fspath(ROOT / 'qa/TL0_records')!r}, '-k', {chosen!r}]))"
     )
-    output, errors = run_python(code, NUMBA_BOUNDSCHECK=1)
+    output, errors = finish(start_python(code, NUMBA_BOUNDSCHECK=1), timeout=550)  # it may compile every kernel
     assert " passed" in output and "IndexError" not in output + errors

@@ -23,6 +23,7 @@ class Server:
         self.root, self.latency, self.fault = str(root), latency, fault
         self.log = [] if keep_log else None  # the method, the target and the range of each request
         self.waiting = self.most_waiting = 0
+        self.quorum = 0  # nothing is answered until so many requests have waited together
         self.connections = set()
         self.headers = lambda file: f'ETag: "{os.stat(file).st_ctime_ns}"\r\n'
         self.loop = asyncio.new_event_loop()
@@ -36,13 +37,16 @@ class Server:
         return self
 
     def __exit__(self, *details):
-        def stop():
+        async def stop():
+            self.loop.remove_reader(self._listener.sockets[0])
+            accepting = asyncio.all_tasks() - {asyncio.current_task()}  # or the collector reports them in a later test
+            await asyncio.gather(*accepting)
             self._listener.close()
             for transport in list(self.connections):
                 transport.abort()
             self.loop.call_soon(self.loop.stop)
 
-        self.loop.call_soon_threadsafe(stop)
+        asyncio.run_coroutine_threadsafe(stop(), self.loop)
         self._thread.join()
         self.loop.close()
 
@@ -75,6 +79,8 @@ class _Connection(asyncio.Protocol):
             server.loop.call_later(server.latency, self.answer, method, unquote(target.partition("?")[0]), span)
 
     def answer(self, method, path, span):
+        if self.server.most_waiting < self.server.quorum:
+            return self.server.loop.call_later(self.server.latency, self.answer, method, path, span)
         self.server.waiting -= 1
         fault, file = self.server.fault(path), self.server.root + path
         if fault == "stall" or self.transport.is_closing():
@@ -89,7 +95,7 @@ class _Connection(asyncio.Protocol):
             page = "".join(f'<a href="{name}">{name}</a>' for name in names)
             return self.send(method, 200, page.encode(), "Content-Type: text/html\r\n")
         status = os.stat(file)
-        content, headers = _content(file, status.st_ctime_ns), self.server.headers(file)
+        content, headers = _content(file, (status.st_ctime_ns, status.st_size)), self.server.headers(file)
         if span and fault != "whole":
             body = content[span[0] : span[1]]
             headers += f"Content-Range: bytes {span[0]}-{span[0] + len(body) - 1}/{len(content)}\r\n"

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from pipeflow import Loader, Pipeline, SampleWarning, fn, tfrecord
-from pipeflow_operators.storage import disk
+from pipeflow.runtime import executor
+from pipeflow_operators.storage import disk, window
 
 IMAGE_FEATURES = {
     "image/encoded": tfrecord.FixedLenFeature((), tfrecord.string, ""),
@@ -28,8 +29,15 @@ def cache(tmp_path_factory, monkeypatch):
     return folder
 
 
-def pipeline(reader, *arguments, batch_size=64, on_error="raise", **options):
-    with Pipeline(batch_size, 2, seed=3, on_error=on_error, error_budget=1000) as pipe:
+@pytest.fixture(autouse=True)
+def patient_closing(monkeypatch):
+    """Closing gives up on a slow thread, which would go on reading, warning and holding files under later checks."""
+    for module in (executor, window):
+        monkeypatch.setattr(module, "_CLOSE_SECONDS", 30)
+
+
+def pipeline(reader, *arguments, batch_size=64, on_error="raise", depth=2, **options):
+    with Pipeline(batch_size, 2, seed=3, prefetch_queue_depth=depth, on_error=on_error, error_budget=1000) as pipe:
         outputs = reader(*arguments, **options)
         outputs = tuple(outputs.values()) if isinstance(outputs, dict) else outputs
         pipe.set_outputs(*(outputs if isinstance(outputs, tuple) else [outputs]))

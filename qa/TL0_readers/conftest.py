@@ -1,0 +1,1 @@
+from qa.support.stored import patient_closing  # noqa: F401
