@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from pipeflow.cuda.device import Gpu
 
 _CLOSE_SECONDS = 0.5  # a user's function that is still running after this is left to finish by itself
+_SIGNAL_SECONDS = 0.25  # a signal that comes just before a wait, or to another thread, does not end the wait
 
 
 class _Request:
@@ -52,9 +53,9 @@ class _Request:
         self._pending.release()
 
     def wait(self) -> Delivery | BaseException:
-        with self._pending:
-            assert self.outcome is not None
-            return self.outcome
+        while self.outcome is None:
+            self._pending.acquire(timeout=_SIGNAL_SECONDS)
+        return self.outcome
 
     def result(self) -> Delivery:
         if isinstance(outcome := self.wait(), BaseException):

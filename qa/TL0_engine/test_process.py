@@ -5,6 +5,8 @@ import math
 import os
 import signal
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 
 from pipeflow import Loader
 from pipeflow.runtime import workers
-from qa.support.engine import apply, numbers
+from qa.support.engine import apply, no_cycle_collector, numbers
 from qa.support.files import finish, jpeg, run_python, start_python, write_tree
 
 SLOW = """
@@ -60,7 +62,24 @@ def test_ctrl_c_interrupts_a_slow_operator_and_the_exit():
     assert "stopped" in finish(process, timeout=60)[0]
 
 
+def test_a_signal_that_does_not_wake_the_consumer_is_handled_while_it_waits():
+    handled = threading.Event()
+
+    def signalling(label, generator):
+        time.sleep(0.05)  # so that the consumer is likely to be waiting
+        signal.raise_signal(signal.SIGUSR1)  # goes to this thread
+        return handled.wait(60)
+
+    pipe = numbers(1, lambda labels: apply(signalling, labels), batch_size=1, prefetch_queue_depth=0)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: handled.set())
+    try:
+        assert pipe.run()[0].as_array().item()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
 @pytest.mark.parametrize("depth", [0, 2])
+@no_cycle_collector()
 def test_ctrl_c_anywhere_in_a_step_leaves_the_loop_usable(depth):
     """Python delivers a signal as a function is entered, so each call that a step makes is interrupted in turn."""
 
@@ -99,7 +118,8 @@ take = lambda: pipe.run()[0].as_array().item()
 worker = take()
 try:
     print("running", flush=True)
-    time.sleep(3600)
+    while True:  # one long sleep would miss a signal that comes just as it begins
+        time.sleep(0.01)
 except KeyboardInterrupt:
     print({take() for _ in range(5)} == {worker})
 """

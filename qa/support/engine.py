@@ -1,7 +1,10 @@
 """Tiny pipelines for testing the engine apart from any image code."""
 
+import contextlib
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 from hypothesis import strategies as st
@@ -11,9 +14,25 @@ from pipeflow import Loader, Pipeline, fn
 from pipeflow.core.spec import Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
+from pipeflow.runtime import executor
 
 lengths, batch_sizes = st.integers(1, 60), st.integers(1, 9)
 rank_counts, thread_counts = st.integers(1, 5), st.integers(1, 3)
+
+
+def patient_close():
+    """Closing a pipeline waits for its threads however busy the machine is, and not just for a moment."""
+    return mock.patch.object(executor, "_CLOSE_SECONDS", 60)
+
+
+@contextlib.contextmanager
+def no_cycle_collector():
+    """It may not run for a long time in a real job. In a test it may run anywhere, and close earlier pipelines."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @dataclass(frozen=True)
