@@ -1,5 +1,6 @@
 """The pipeline as users run it."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -155,7 +156,7 @@ class Pipeline(DaliMethods):
 
         If the graph has a source that is fed, this waits until its first batch shows its type.
         """
-        with self._runner.turn:
+        with self._runner.turn, self._definition.building:
             self._definition.begin_tracing()
             if all(feed.seen for feed in self._definition.feeds):
                 self._definition.build()
@@ -224,11 +225,12 @@ class Pipeline(DaliMethods):
 
         `cuda_stream` is one that may still be writing `data`. `use_copy_kernel` is a hint.
         """
-        feed = self._definition.feed_of(data_node)
-        layout = layout or (None if feed.seen or feed.layout or self._definition.program else layout_of(data))
-        if self._definition.program and layout and layout != feed.spec.layout:
-            raise GraphError(f"the pipeline is built, so the layout {layout!r} must be given to fn.external_source")
-        feed.feed(data, layout or "", stream_handle(cuda_stream), self.batch_size)
+        with contextlib.nullcontext() if self._definition.program else self._definition.building:
+            feed = self._definition.feed_of(data_node)
+            layout = layout or (None if feed.seen or feed.layout or self._definition.program else layout_of(data))
+            if self._definition.program and layout and layout != feed.spec.layout:
+                raise GraphError(f"the pipeline is built, so the layout {layout!r} must be given to fn.external_source")
+            feed.feed(data, layout or "", stream_handle(cuda_stream), self.batch_size)
 
     def iter_setup(self) -> None:
         """Override this to call `feed_input` for one batch, or to raise `StopIteration` at the end of an epoch."""

@@ -1,5 +1,6 @@
 """A pipeline's graph: traced, settled and compiled."""
 
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar, Token
@@ -72,6 +73,7 @@ class Definition:
         self.streams: dict[Hashable, Stream] = {}  # mostly by name or ordinal; they outlast a trace, as does their data
         self._traced_streams: list[Stream] = []
         self._effects: tuple[Node, ...] = ()
+        self.building = threading.RLock()  # a batch that another thread feeds must not change types under a trace
 
     @staticmethod
     def current() -> "Definition | None":
@@ -204,10 +206,11 @@ class Definition:
 
     def build(self) -> bool:
         """Compile the graph, unless it must wait for fed data. Returns whether there is a `program` now."""
-        if self.program is None and (graph := self._settled_graph()):
-            self.settings.check_outputs(graph.outputs)
-            self.program = self.compile(graph)
-        return self.program is not None
+        with self.building:
+            if self.program is None and (graph := self._settled_graph()):
+                self.settings.check_outputs(graph.outputs)
+                self.program = self.compile(graph)
+            return self.program is not None
 
     @property
     def feeds(self) -> list[Feed]:

@@ -50,13 +50,18 @@ class Runner:
         definition = self.definition
         if definition.program is None:
             with self.turn:
-                definition.begin_tracing()
+                with definition.building:
+                    definition.begin_tracing()
                 with contextlib.suppress(Ended):
                     self._call_iter_setup(definition.feeds, 1)
-                while not definition.build():
-                    next(feed for feed in definition.feeds if not feed.seen).wait_for_first()
+                while feed := self._build_or_find_unfed():
+                    feed.wait_for_first()
         assert definition.program is not None
         return definition.program
+
+    def _build_or_find_unfed(self) -> Feed | None:
+        with (definition := self.definition).building:
+            return None if definition.build() else next(feed for feed in definition.feeds if not feed.seen)
 
     @property
     def sampler(self) -> Sampler:

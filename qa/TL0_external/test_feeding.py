@@ -129,6 +129,21 @@ def test_blocking_waits_for_another_thread_or_for_close():
     assert not any(thread.is_alive() for thread in threads)
 
 
+def test_another_thread_may_feed_just_after_building_has_found_no_data(monkeypatch):
+    pipe = streaming(None, name="x", blocking=True)
+    feeder, build = threading.Thread(target=pipe.feed_input, args=("x", [5])), runner_of(pipe).definition.build
+
+    def build_and_feed():
+        if not (built := build()):
+            feeder.start()
+            feeder.join(0.1)  # lets it in, if it can
+        return built
+
+    monkeypatch.setattr(runner_of(pipe).definition, "build", build_and_feed)
+    assert runs(pipe, 1) == [[5]]
+    feeder.join()
+
+
 def test_scheduling_and_sharing():
     pipe = streaming(None, name="x", dtype=types.INT32, ndim=0)
     pipe.schedule_run()
