@@ -49,7 +49,7 @@ def profile(runner: Runner, seconds: float | None) -> Profile:
         with contextlib.suppress(StopIteration):
             while counters.last - counters.first < seconds or not counters.batches:
                 runner.run()
-        return Profile.of(counters, graph, *settings)
+        return _by_itself(Profile.of(counters, graph, *settings))
     with _aside(runner, runner.program) as executor:
         step, counters, failed = runner.sampler.step(0), executor.counters, dict[tuple[int, str], str]()
         while counters.last - counters.first < seconds or not counters.batches:
@@ -59,7 +59,12 @@ def profile(runner: Runner, seconds: float | None) -> Profile:
     if failed:
         message = f"{len(failed):,} samples failed while profiling, such as {failed[min(failed)]}"
         warnings.warn(message, SampleWarning, stacklevel=3)
-    return Profile.of(counters, graph, *settings)
+    return _by_itself(Profile.of(counters, graph, *settings))
+
+
+def _by_itself(profile: Profile) -> Profile:
+    """There was no loop, so time between the waits, as when the lanes held the GIL, is the pipeline's too."""
+    return replace(profile, waiting=1.0)
 
 
 def sample(runner: Runner, index: int, epoch: int) -> Any:

@@ -11,7 +11,7 @@ from pipeflow import Loader, SampleWarning, fn, pipeline_def
 from pipeflow.inspection.profile import Profile, Stage
 from pipeflow.pipeline import runner_of
 from qa.support.conformance import make_folder
-from qa.support.engine import apply, numbers
+from qa.support.engine import apply, no_cycle_collector, numbers, patient_close
 
 
 def burn(label, generator):
@@ -26,6 +26,8 @@ def nap(label, generator):
     return label
 
 
+@patient_close()
+@no_cycle_collector()
 def test_computing_and_waiting_are_told_apart():
     pipe = numbers(40, lambda labels: apply(nap, apply(burn, labels)))
     _, burning, napping = pipe.profile(0.1).stages
@@ -44,6 +46,12 @@ def test_a_training_loops_own_waiting_is_reported():
     assert 0 < profile.waiting < 1
 
 
+@pytest.mark.parametrize("source", [lambda: fn.readers.dataset(range(8)), lambda: fn.external_source(lambda: [0])])
+def test_a_run_by_itself_has_no_loop_to_blame(source):
+    profile = pipeline_def(source, batch_size=1)().profile(0)
+    assert profile.waiting == 1 and "bottleneck" in profile.verdict
+
+
 def test_profiling_leaves_a_loader_where_it_is():
     loader = Loader(numbers(12))
     batches = iter(loader)
@@ -52,6 +60,7 @@ def test_profiling_leaves_a_loader_where_it_is():
     assert [batch[:, 0].tolist() for batch in batches] == [[4, 5, 6, 7], [8, 9, 10, 11]]
 
 
+@patient_close()
 def test_a_fused_stage_is_split_into_phases_and_traced(tmp_path):
     @pipeline_def(batch_size=7, num_threads=2)
     def images():
