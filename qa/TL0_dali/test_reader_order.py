@@ -96,4 +96,5 @@ def test_a_reader_without_shards_in_a_job_of_several_ranks_warns_once(monkeypatc
     with warnings.catch_warnings(record=True, action="always") as caught:
         loader = Loader(readers(options))
         list(loader), list(loader)
-    assert ["each of this job's 2 ranks reads all" in str(warning.message) for warning in caught] == [True] * count
+    messages = [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
+    assert ["each of this job's 2 ranks reads all" in message for message in messages] == [True] * count

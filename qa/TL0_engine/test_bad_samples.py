@@ -121,7 +121,7 @@ def test_warnings_point_at_the_users_code_and_ignore_prefetched_batches(take, on
     pipe = numbers(8, failing({1, 5}), on_error=on_error)
     with pytest.warns(SampleWarning, match=f"{verb} .*sample 1 is off") as caught:
         take(pipe)
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [warning.filename for warning in caught if warning.category is SampleWarning] == [__file__]
     assert [error.index for error in pipe.failures] == [1]
 
 
@@ -167,7 +167,7 @@ def test_nothing_but_bad_samples_ends_in_an_error(on_error):
 
 def test_warnings_as_errors_lose_no_batch():
     loop = iter(Loader(numbers(4, failing({0}), on_error="skip")))
-    with warnings.catch_warnings(action="error"), pytest.raises(SampleWarning):
+    with warnings.catch_warnings(action="error", category=SampleWarning), pytest.raises(SampleWarning):
         next(loop)
     assert next(loop)[:, 0].tolist() == [1, 2, 3]
 

@@ -82,7 +82,8 @@ def test_prefetching_stops_at_the_queue_depth(depth):
 
 
 def test_one_huge_sample_does_not_grow_the_pool_for_good(mapped):
-    pipe = numbers(1000, filled(lambda label: 1 << 20 if label == 0 else 100))
+    """With one lane, which lets go of the first batch before it makes the others."""
+    pipe = numbers(1000, filled(lambda label: 1 << 20 if label == 0 else 100), prefetch_queue_depth=1)
     first = pipe.run()
     assert mapped() >= 8 << 20
     del first

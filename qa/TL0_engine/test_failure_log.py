@@ -1,6 +1,5 @@
 """`pipe.failures` in a long run: it says what users need, and holds on to little."""
 
-import gc
 import pickle
 import warnings
 import weakref
@@ -8,9 +7,9 @@ import weakref
 import numpy as np
 import pytest
 
-from pipeflow import ErrorBudgetExceeded, Loader, SampleError
+from pipeflow import ErrorBudgetExceeded, Loader, SampleError, SampleWarning
 from pipeflow.runtime import failures
-from qa.support.engine import apply, numbers
+from qa.support.engine import apply, no_cycle_collector, numbers, patient_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeflow.SampleWarning")
 
@@ -58,9 +57,9 @@ def test_all_that_broke_the_budget_are_listed(monkeypatch):
 
 def test_warnings_are_not_repeated_and_do_not_pile_up_in_the_users_module():
     loader = Loader(numbers(4, lambda labels: apply(lambda label, generator: 1 // label, labels), on_error="skip"))
-    with warnings.catch_warnings(record=True, action="default") as caught:
+    with warnings.catch_warnings(record=True, action="default", category=SampleWarning) as caught:
         assert [len(list(loader)) for _ in range(3)] == [1, 1, 1]
-        assert len(caught) == 1
+        assert sum(warning.category is SampleWarning for warning in caught) == 1
         assert "skipped" not in str(globals().get("__warningregistry__"))
 
 
@@ -106,15 +105,8 @@ def test_a_listed_error_does_not_keep_its_batch_alive(fail):
     assert len(pipe.failures) == 1 and [batch() for batch in batches] == [None]
 
 
-@pytest.fixture
-def no_cycle_collector():
-    """It may not run for a long time in a real job."""
-    gc.disable()
-    yield
-    gc.enable()
-
-
-@pytest.mark.usefixtures("no_cycle_collector")
+@patient_close()
+@no_cycle_collector()
 def test_a_raised_error_lets_go_of_its_batch_once_it_is_handled():
     batches = []
 

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from pipeflow import GraphError, Loader, Pipeline, SampleError, fn, pipeline_def, types
+from qa.support.engine import no_cycle_collector
 from qa.support.external import counting, lists, streaming
 
 ROWS = [{"image": Image.new("RGB", (4, 2), (n, 0, 0)), "meta": {"id": n}, "absent": None} for n in range(5)]
@@ -125,6 +126,7 @@ def test_a_call_that_waited_keeps_its_line_and_arguments():
             pipe.build()
 
 
+@no_cycle_collector()
 def test_an_interrupt_at_any_call_in_a_stream_leaves_the_loader_usable():
     loader = Loader(streaming(counting(100), batch=False))
     for target in itertools.count():

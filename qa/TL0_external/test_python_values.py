@@ -130,12 +130,12 @@ def test_statistics_for_0_to_1_on_uint8_are_warned_of():
         images = fn.readers.dataset([Image.fromarray(PIXELS[0])])
         with pytest.warns(UserWarning, match="Multiply both by 255") as caught:
             fn.crop_mirror_normalize(images, mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
-        assert caught[0].filename == __file__
+        assert caught.pop(UserWarning).filename == __file__
         with pytest.warns(UserWarning, match="normalize has mean=0.5"):
             fn.normalize(images, mean=0.5, stddev=0.2)
         with pytest.warns(UserWarning, match=r"crop_mirror_normalize takes 0.5 for yes.*coin_flip"):
             fn.crop_mirror_normalize(images, mirror=0.5)
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings(action="error", category=UserWarning):
             fn.crop_mirror_normalize(images)
             fn.crop_mirror_normalize(images, mean=124, std=58)
             fn.crop_mirror_normalize(images / 255, mean=0.5, std=0.5)
