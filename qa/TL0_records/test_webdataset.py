@@ -160,6 +160,7 @@ def test_index_files(archive, tmp_path):
             read(webdataset, **with_index(text))
 
 
+@pytest.mark.filterwarnings("ignore:.*does not fit its index file")
 @pytest.mark.parametrize("version", ["v1.1", "v1.2"])
 def test_real_index_files(data, tmp_path, version):
     """Their archive is not to be had, so one of the same size stands in."""
