@@ -181,38 +181,6 @@ def aligned_quad(typing: Any, values: Any, index: Any) -> Any:
     return result(values, types.int64), generate
 
 
-@intrinsic
-def weighted_quads(
-    typing: Any, target: Any, at: Any, source: Any, first: Any, stride: Any, weights: Any, offset: Any, count: Any
-) -> Any:
-    """`target[at:at+4] = sum(weights[offset+k] * source[first+k*stride:][:4] for k in range(count))`, in one vector.
-
-    All arrays are float32 and `count` is at least 1. LLVM does not find this form by itself.
-    """
-    assert target.dtype == source.dtype == weights.dtype == types.float32
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def pointer(parameter: int, index: Any, lanes: int) -> Any:
-            pointee = _QUAD if lanes == 4 else _FLOAT
-            return _pointer(context, builder, signature.args[parameter], values[parameter], index, pointee, lanes)
-
-        def term(k: Any) -> Any:
-            quad = builder.load(pointer(2, builder.add(values[3], builder.mul(k, values[4])), 4), align=4)
-            weight = builder.load(pointer(5, builder.add(values[6], k), 1))
-            lane = builder.insert_element(_QUAD(None), weight, _INT32(0))
-            splat = builder.shuffle_vector(lane, lane, ir.VectorType(_INT32, 4)(None))
-            return builder.fmul(quad, splat, flags=["contract"])
-
-        total = cgutils.alloca_once_value(builder, term(_INT64(0)))
-        with cgutils.for_range(builder, values[7], start=_INT64(1)) as loop:
-            builder.store(builder.fadd(builder.load(total), term(loop.index), flags=["contract"]), total)
-        builder.store(builder.load(total), pointer(0, values[1], 4), align=4)
-        return context.get_dummy_value()
-
-    index = types.int64
-    return types.void(target, index, source, index, index, weights, index, index), generate
-
-
 def _array(context: Any, builder: Any, array_type: Any, address: Any, length: Any) -> Any:
     array = context.make_array(array_type)(context, builder)
     itemsize = _INT64(context.get_abi_sizeof(context.get_data_type(array_type.dtype)))

@@ -92,6 +92,53 @@ def total(typing: Any, vector: Any) -> Any:
     return types.float32(_vector), generate
 
 
+@intrinsic
+def transposed_quads(typing: Any, vectors: Any) -> Any:
+    """A vector is four quads. Quad q of the four vectors makes a 4x4 matrix, and each of these is transposed."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        def mixed(first: Any, second: Any, *picks: int) -> Any:
+            lanes = [quad + pick for quad in range(0, LANES, 4) for pick in picks]
+            return builder.shuffle_vector(first, second, ir.VectorType(_INT32, LANES)(lanes))
+
+        a, b, c, d = cgutils.unpack_tuple(builder, given[0])
+        halves = [[mixed(*pair, n, LANES + n, n + 1, LANES + n + 1) for pair in ((a, b), (c, d))] for n in (0, 2)]
+        rows = [mixed(*half, n, n + 1, LANES + n, LANES + n + 1) for half in halves for n in (0, 2)]
+        return context.make_tuple(builder, vectors, rows)
+
+    return vectors(vectors), generate
+
+
+@intrinsic
+def zipped(typing: Any, left: Any, right: Any) -> Any:
+    """The lanes of two vectors in turns, as two vectors."""
+    result = types.UniTuple(_vector, 2)
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        lanes = [lane + side for lane in range(LANES) for side in (0, LANES)]
+        halves = (ir.VectorType(_INT32, LANES)(lanes[first : first + LANES]) for first in (0, LANES))
+        return context.make_tuple(builder, result, [builder.shuffle_vector(*given, half) for half in halves])
+
+    return result(_vector, _vector), generate
+
+
+@intrinsic
+def store_quads(typing: Any, values: Any, index: Any, stride: Any, count: Any, vector: Any) -> Any:
+    """Store a vector's first `count` quads, from `values[index]` on and `stride` apart."""
+    assert values.dtype == types.float32
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        array, at, step, wanted, whole = given
+        for n in range(4):
+            with builder.if_then(builder.icmp_signed(">", wanted, wanted.type(n))):
+                quad = builder.shuffle_vector(whole, whole, ir.VectorType(_INT32, 4)(list(range(4 * n, 4 * n + 4))))
+                builder.store(quad, _pointer(context, builder, values, array, at, quad.type, 4), align=4)
+            at = builder.add(at, step)
+        return context.get_dummy_value()
+
+    return types.void(values, types.int64, types.int64, types.int64, _vector), generate
+
+
 def _define(symbol: Any, instruction: str) -> None:
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:

@@ -1,7 +1,7 @@
 """The image families on the CPU.
 
-`render` makes one output row at a time, and all of its steps work in the first-level cache. Only its two ends depend
-on the data types; they are small kernels of their own, so a new type does not compile the rest again.
+`render` makes a few output rows at a time, so that all of its steps work in the processor's cache. Only its two ends
+depend on the data types; they are small kernels of their own, so a new type does not compile the rest again.
 """
 
 import functools
@@ -13,10 +13,11 @@ import numpy as np
 
 from pipeflow.core.dtypes import Array
 from pipeflow.core.ragged import address
+from pipeflow.families.image.bands import BAND, blend_columns, interleave, pitch_for, tabulate_columns
 from pipeflow.families.image.filters import ONE, f32, first_tap, write_weights
 from pipeflow.families.image.steps import STEP, Steps, apply_to_planes
 from pipeflow.families.image.tables import IMAGE, span
-from pipeflow.native.intrinsics import address_of, array_at, call, prefetch_bytes, weighted_quads
+from pipeflow.native.intrinsics import address_of, array_at, call, prefetch_bytes
 from pipeflow.native.jit import Kernel, Row, callback, helper, record, task
 from pipeflow.native.tasks import Task
 from pipeflow.native.values import converters, storage_type
@@ -40,7 +41,7 @@ ROW = record(
 )
 _STEP = numba.from_dtype(STEP)
 _ROWS_AHEAD = 4
-_SLACK = 4  # a quad that starts at a row's last value reaches past it
+_PADDING = 320  # the most words that rounding up the workspace's rows and tables can add
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,10 @@ def finishers(target: np.dtype[Any]) -> list[Kernel]:
 def render(images: Array, steps: Steps, source: Memory, target: Memory, scratch: int) -> tuple[Task, int]:
     """The task, and the scratch memory that it needs, whose first `scratch` bytes it leaves alone."""
     rows = computing_rows(images, steps, source, target, scratch, _row_blender(source.dtype))
-    height, width = (images["target"][name].astype(np.int64) for name in ("height", "width"))
-    tables = height * (images["y"]["taps"] + 1) + width * (images["x"]["taps"] + 1)
-    lines = (images["source"]["width"] + 2 * width) * images["channels"] + 2 * _SLACK
-    return Task(_render, rows), int(rows["workspace"][0] + 4 * (tables + lines).max())
+    width = images["target"]["width"].astype(np.int64)
+    tables = images["y"]["taps"] + (width + 3) * (images["x"]["taps"] + 2)
+    lines = BAND * (2 * images["source"]["width"].astype(np.int64) + width) * images["channels"]
+    return Task(_render, rows), int(rows["workspace"][0] + 4 * (_PADDING + (tables + lines).max()))
 
 
 def computing_rows(images: Array, steps: Steps, source: Memory, target: Memory, scratch: int, reader: Kernel) -> Array:
@@ -88,36 +89,39 @@ def _render(row: Row, scratch: int) -> bool:
     height, width, channels = np.int64(target.height), np.int64(target.width), np.int64(image.channels)
     if height * width * channels == 0:
         return True
-    tops = array_at(scratch + row.workspace, height, np.uint32)
-    lefts = array_at(_end(tops), width, np.uint32)
-    y_weights = array_at(_end(lefts), height * image.y.taps, f32)
-    x_weights = array_at(_end(y_weights), width * image.x.taps, f32)
-    wide = array_at(_end(x_weights), source.width * channels + _SLACK, f32)  # source rows blended into one
-    line = array_at(_end(wide), width * channels + _SLACK, f32)  # the output row, pixel by pixel
-    planes = array_at(_end(line), channels * width, f32)  # the same, channel by channel
+    wide, narrow = pitch_for(source.width * channels), pitch_for(width * channels)
+    y_weights = array_at(scratch + row.workspace, image.y.taps, f32)
+    lefts = array_at(_after(y_weights), (width + 3) & -4, np.int64)
+    x_weights = array_at(_after(lefts), len(lefts) * image.x.taps, f32)
+    lines = array_at(_after(x_weights), BAND * wide, f32)  # for each output row, its source rows blended into one
+    band = array_at(_after(lines), BAND * wide, f32)
+    planes = array_at(_after(band), BAND * narrow, f32)  # the output rows, each channel by channel
+    pixels = row.source + row.source_in_scratch * scratch
 
-    unscaled = image.x.taps == 1 and abs(image.x.step) == ONE and source.width == width and _starts_at_an_end(image)
-    _tabulate(image.y, source.height, tops, y_weights)
-    if not unscaled:
-        _tabulate(image.x, source.width, lefts, x_weights)
-        for x in range(width):
-            lefts[x] *= channels
-    for k in range(_SLACK):
-        wide[len(wide) - 1 - k] = 0  # leftovers could be denormal numbers, which are slow
-    pixels, mirrored = row.source + row.source_in_scratch * scratch, unscaled and image.x.step < 0
-    packed_rgb = channels == source.stride_x == 3 and source.stride_c == 1
-    for y in range(height):
-        weights = y_weights[y * image.y.taps :]
-        if unscaled and image.y.taps == 1 and (source.stride_x == 1 or packed_rgb):
-            call(row.read_row, (row, pixels, np.int64(tops[y]), 0, address_of(planes)))
-        else:
-            call(row.read_row, (row, pixels, np.int64(tops[y]), address_of(weights), address_of(wide)))
-            if not unscaled:
-                _blend_columns(wide, lefts, x_weights, image.x.taps, channels, line)
-            _split(wide if unscaled else line, planes, width, channels)
-        if mirrored:
-            _reverse(planes, line, width, channels)
-        call(row.finish_row, (row, y, address_of(line if mirrored else planes)))
+    if image.x.taps == 1 and abs(image.x.step) == ONE and source.width == width and _starts_at_an_end(image):
+        packed_rgb = channels == source.stride_x == 3 and source.stride_c == 1
+        for y in range(height):
+            if image.y.taps == 1 and (source.stride_x == 1 or packed_rgb):
+                call(row.read_row, (row, pixels, first_tap(image.y, source.height, y), 0, address_of(planes)))
+            else:
+                _blend_rows(row, pixels, y, y_weights, lines)
+                _split(lines, planes, width, channels)
+            if image.x.step < 0:
+                _reverse(planes, lines, width, channels)
+            call(row.finish_row, (row, y, address_of(lines if image.x.step < 0 else planes)))
+        return True
+
+    tabulate_columns(image.x, source.width, width, channels, lefts, x_weights)
+    for x in range(len(lines)):
+        lines[u64(x)] = 0  # leftovers in the spare lanes could be denormal numbers, which are slow
+    for top in range(0, height, BAND):
+        count: Any = min(BAND, height - top)
+        for n in range(count):
+            _blend_rows(row, pixels, top + n, y_weights, lines[n * wide :])
+        interleave(lines, band)
+        blend_columns(band, lefts, x_weights, width, channels, planes)
+        for n in range(count):
+            call(row.finish_row, (row, top + n, address_of(planes[n * narrow :])))
     return True
 
 
@@ -127,46 +131,17 @@ def _starts_at_an_end(image: Row) -> Any:
 
 
 @helper
-def _end(array: Array) -> Any:
-    return address_of(array) + array.size * array.itemsize
+def _after(array: Array) -> Any:
+    """The address of the next cache line."""
+    return (address_of(array) + array.size * array.itemsize + 63) & -64
 
 
 @helper
-def _tabulate(axis: Row, extent: int, firsts: Array, weights: Array) -> None:
-    for j in range(len(firsts)):
-        firsts[j] = first_tap(axis, extent, j)
-        write_weights(axis, extent, j, firsts[j], axis.taps, weights, j * axis.taps, 1)
-
-
-def _column_blender(fixed_taps: int) -> Any:
-    """LLVM unrolls the taps only if their count is a constant when it first sees the loop. 0 takes any count."""
-
-    @helper
-    def blend(wide: Array, lefts: Array, weights: Array, taps: int, channels: int, line: Array) -> None:
-        count = fixed_taps or taps
-        # Four channels at a time. Spare lanes spill into the next pixel, so the quads that do are written first.
-        for c in range((channels - 1) // 4 * 4, -1, -4):
-            for x in range(len(lefts)):
-                weighted_quads(line, x * channels + c, wide, lefts[u64(x)] + c, channels, weights, x * count, count)
-
-    return blend
-
-
-_blend_any, _blend_2, _blend_3, _blend_4, _blend_5 = map(_column_blender, (0, 2, 3, 4, 5))
-
-
-@helper
-def _blend_columns(wide: Array, lefts: Array, weights: Array, taps: int, channels: Any, line: Array) -> None:
-    if taps == 2:
-        _blend_2(wide, lefts, weights, taps, channels, line)
-    elif taps == 3:
-        _blend_3(wide, lefts, weights, taps, channels, line)
-    elif taps == 4:
-        _blend_4(wide, lefts, weights, taps, channels, line)
-    elif taps == 5:
-        _blend_5(wide, lefts, weights, taps, channels, line)
-    else:
-        _blend_any(wide, lefts, weights, taps, channels, line)
+def _blend_rows(row: Row, pixels: int, y: int, weights: Array, line: Array) -> None:
+    axis, extent = row.image.y, row.image.source.height
+    top = first_tap(axis, extent, y)
+    write_weights(axis, extent, y, top, axis.taps, weights, np.int64(0), np.int64(1))
+    call(row.read_row, (row, pixels, top, address_of(weights), address_of(line)))
 
 
 @helper

@@ -34,7 +34,7 @@ def first_tap(axis: Row, extent: int, j: int) -> Any:
 
 
 @helper
-def write_weights(axis: Row, extent: int, j: int, first: int, count: int, weights: Array, at: int, stride: int) -> None:
+def write_weights(axis: Row, extent: int, j: int, first: int, count: int, weights: Array, at: Any, stride: Any) -> None:
     """Write output pixel j's weights for `count` source pixels from `first` on, which must cover its taps.
 
     Taps outside the source add to the pixel at its edge. Nothing is read back, as that would be slow on a GPU.
