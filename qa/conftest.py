@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pipeflow.graph.trace import current_trace
+from pipeflow.runtime import executor
+from pipeflow_operators.storage import window
 from qa.support import DATA
 
 # The same examples on every run, and no limit on time: the first example may compile kernels.
@@ -45,6 +47,14 @@ def pytest_make_collect_report():
 def _no_nodes_from_other_tests():
     """Nodes made outside any pipeline are numbered together, and a random node's draws depend on its number."""
     current_trace.set(None)
+
+
+@pytest.fixture(autouse=True)
+def _patient_closing(request, monkeypatch):
+    """Closing gives up on a slow thread, which on a busy machine would go on working under later checks."""
+    if not request.node.get_closest_marker("stuck"):
+        for module in (executor, window):
+            monkeypatch.setattr(module, "_CLOSE_SECONDS", 60)
 
 
 @pytest.fixture(scope="session")

@@ -14,14 +14,13 @@ from scipy import ndimage
 from pipeflow import GraphError, Loader, Pipeline, StateError, fn, ops
 from pipeflow.pipeline import experimental
 from qa.support.dali_idioms import IDIOMS, Library
-from qa.support.engine import numbers, patient_close, valid_labels
+from qa.support.engine import numbers, valid_labels
 
 OURS = Library("pipeflow")
 
 
 @pytest.mark.filterwarnings("ignore:the readers differ in length")
 @pytest.mark.parametrize("name", IDIOMS)
-@patient_close()  # a prefetched batch must not write the file of `dump_image` while it is read
 def test_idiom(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     idiom, expected = IDIOMS[name]

@@ -11,7 +11,7 @@ from pipeflow import DeviceError, GraphError, Loader, fn, pipeline_def, types
 from pipeflow.core.ragged import Ragged
 from pipeflow.core.spec import Spec
 from pipeflow.runtime.source import Dataset, Source, emit_reader
-from qa.support.engine import flat, patient_close
+from qa.support.engine import flat
 
 
 class Spy(Dataset):
@@ -78,7 +78,6 @@ def test_nothing_is_announced_unasked():
 
 
 @pytest.mark.parametrize("use", ["build", "run"])
-@patient_close()
 def test_a_data_set_is_closed_once(use):
     pipe = spied(spy := Spy())
     getattr(pipe, use)()

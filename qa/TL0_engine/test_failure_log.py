@@ -9,7 +9,7 @@ import pytest
 
 from pipeflow import ErrorBudgetExceeded, Loader, SampleError, SampleWarning
 from pipeflow.runtime import failures
-from qa.support.engine import apply, no_cycle_collector, numbers, patient_close
+from qa.support.engine import apply, no_cycle_collector, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeflow.SampleWarning")
 
@@ -105,7 +105,6 @@ def test_a_listed_error_does_not_keep_its_batch_alive(fail):
     assert len(pipe.failures) == 1 and [batch() for batch in batches] == [None]
 
 
-@patient_close()
 @no_cycle_collector()
 def test_a_raised_error_lets_go_of_its_batch_once_it_is_handled():
     batches = []

@@ -98,6 +98,7 @@ def test_close_is_final_and_can_be_repeated():
         loader.pipe.run()
 
 
+@pytest.mark.stuck
 def test_close_from_another_thread_ends_a_wait_with_a_clear_error():
     started, release = threading.Event(), threading.Event()
     pipe = numbers(100, lambda labels: apply(lambda *_: started.set() or release.wait(60), labels))

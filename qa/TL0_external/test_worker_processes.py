@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from pipeflow import Loader, SampleError, fn, pipeline_def
-from qa.support.engine import patient_close
 from qa.support.external import END, lists, runs, streaming
 from qa.support.files import run_python
 
@@ -72,7 +71,6 @@ def test_a_generator_function_runs_on_one_process():
     assert runs(streaming(batches, parallel=True, settings={"py_num_workers": 0}), 1) == [[0, os.getpid()]]
 
 
-@patient_close()
 def test_a_data_set_on_processes():
     class Lazy:
         """It opens a file on first use, and cannot be pickled from then on."""

@@ -11,7 +11,7 @@ from pipeflow import Loader, SampleWarning, fn, pipeline_def
 from pipeflow.inspection.profile import Profile, Stage
 from pipeflow.pipeline import runner_of
 from qa.support.conformance import make_folder
-from qa.support.engine import apply, no_cycle_collector, numbers, patient_close
+from qa.support.engine import apply, no_cycle_collector, numbers
 
 
 def burn(label, generator):
@@ -26,7 +26,6 @@ def nap(label, generator):
     return label
 
 
-@patient_close()
 @no_cycle_collector()
 def test_computing_and_waiting_are_told_apart():
     pipe = numbers(40, lambda labels: apply(nap, apply(burn, labels)))
@@ -60,7 +59,6 @@ def test_profiling_leaves_a_loader_where_it_is():
     assert [batch[:, 0].tolist() for batch in batches] == [[4, 5, 6, 7], [8, 9, 10, 11]]
 
 
-@patient_close()
 def test_a_fused_stage_is_split_into_phases_and_traced(tmp_path):
     @pipeline_def(batch_size=7, num_threads=2)
     def images():

@@ -2,7 +2,6 @@ import pytest
 
 from pipeflow import Loader, Pipeline
 from pipeflow_operators.codecs.video.direct import DirectCursor
-from qa.support.stored import patient_closing  # noqa: F401
 
 
 @pytest.fixture

@@ -13,12 +13,6 @@ from qa.support.conformance import Given, assert_same, picture, run_on
 from qa.support.imaging import exif
 
 
-@pytest.fixture(autouse=True)
-def _closing_waits(monkeypatch):
-    """Or `decoded` could count a batch that the test before was prefetching."""
-    monkeypatch.setattr("pipeflow.runtime.executor._CLOSE_SECONDS", 60)
-
-
 @pytest.fixture
 def files(tmp_path):
     paths = [tmp_path / f"{n}.{'jpg' if n % 4 else 'png'}" for n in range(40)]

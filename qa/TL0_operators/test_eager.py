@@ -72,8 +72,7 @@ def test_every_operator_but_the_sources_is_there_with_its_docstring():
         eager.resise  # noqa: B018
 
 
-def test_no_thread_is_left_by_calls_or_by_mistakes(monkeypatch):
-    monkeypatch.setattr("pipeflow.runtime.executor._CLOSE_SECONDS", 60)  # a busy machine is no stuck function
+def test_no_thread_is_left_by_calls_or_by_mistakes():
     before = set(threading.enumerate())
     with ThreadPoolExecutor(3) as pool:
         assert all(np.array_equal(image, PHOTO[:, ::-1]) for image in pool.map(eager.flip, [PHOTO] * 20))

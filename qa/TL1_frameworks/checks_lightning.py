@@ -70,8 +70,7 @@ def test_resuming_from_any_checkpoint_gives_the_same_weights(tmp_path, saving, o
 
 
 @pytest.mark.parametrize("validate", [False, True])
-def test_the_data_module_runs_each_stage_and_leaves_no_thread(validate, monkeypatch):
-    monkeypatch.setattr("pipeflow.runtime.executor._CLOSE_SECONDS", 60)  # a busy machine is no stuck function
+def test_the_data_module_runs_each_stage_and_leaves_no_thread(validate):
     before, small = set(threading.enumerate()), functools.partial(regression, 20)
     data = DataModule(lambda: regression(30), small if validate else None, predict=small, last_batch="drop")
     model, runner = Linear(), trainer(max_epochs=2, num_sanity_val_steps=0)

@@ -1,1 +1,1 @@
-from qa.support.stored import cache, patient_closing  # noqa: F401
+from qa.support.stored import cache  # noqa: F401

@@ -4,7 +4,6 @@ import contextlib
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
-from unittest import mock
 
 import numpy as np
 from hypothesis import strategies as st
@@ -14,15 +13,9 @@ from pipeflow import Loader, Pipeline, fn
 from pipeflow.core.spec import Spec
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
-from pipeflow.runtime import executor
 
 lengths, batch_sizes = st.integers(1, 60), st.integers(1, 9)
 rank_counts, thread_counts = st.integers(1, 5), st.integers(1, 3)
-
-
-def patient_close():
-    """Closing a pipeline waits for its threads however busy the machine is, and not just for a moment."""
-    return mock.patch.object(executor, "_CLOSE_SECONDS", 60)
 
 
 @contextlib.contextmanager

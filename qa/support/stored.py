@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from pipeflow import Loader, Pipeline, SampleWarning, fn, tfrecord
-from pipeflow.runtime import executor
-from pipeflow_operators.storage import disk, window
+from pipeflow_operators.storage import disk
 
 IMAGE_FEATURES = {
     "image/encoded": tfrecord.FixedLenFeature((), tfrecord.string, ""),
@@ -27,13 +26,6 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr(disk, "cache_root", lambda: folder)
     return folder
-
-
-@pytest.fixture(autouse=True)
-def patient_closing(monkeypatch):
-    """Closing gives up on a slow thread, which would go on reading, warning and holding files under later checks."""
-    for module in (executor, window):
-        monkeypatch.setattr(module, "_CLOSE_SECONDS", 30)
 
 
 def pipeline(reader, *arguments, batch_size=64, on_error="raise", depth=2, **options):

@@ -184,8 +184,9 @@ def nemo_asr(
 ) -> Any:
     """Read and decode utterances. Gives the audio, then whichever of the rate, the text and the index are asked for.
 
-    A segment equals that span of the whole file. Of a local file that libsndfile reads, little else is decoded, but a
-    remote file is fetched whole. Damage fails no segment before it, and in FLAC and M4A none after it either.
+    A segment equals that span of the whole file, except that in Opus's speech mode a sound without pauses can differ
+    by about 0.002. Of a local file that libsndfile reads, little else is decoded, but a remote file is fetched whole.
+    Damage fails no segment before it, and in FLAC and M4A none after it either.
 
     >>> fn.readers.nemo_asr(manifest_filepaths=f"{data}/sounds/manifest.json", sample_rate=11025, read_idxs=True)
 

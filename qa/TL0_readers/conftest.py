@@ -1,1 +1,0 @@
-from qa.support.stored import patient_closing  # noqa: F401
