@@ -97,10 +97,16 @@ def keep_if(outputs: Any, /, condition: DataNode, *, name: str | None = None) ->
         raise ValueError("it needs its pipeline: call it in a @pipeline_def function or under `with pipe:`")
     nodes = _ancestors(outputs)
     merged = [node for node in nodes if isinstance(node.operator, Interleave)]
-    anchors = merged or [node for node in nodes if isinstance(node.operator, Source)]
-    inputs = transfer(as_node(condition), "cpu"), *map(DataNode, anchors[:1])
+    anchors = [_blank(merged[0])] if merged else [DataNode(node) for node in nodes if isinstance(node.operator, Source)]
+    inputs = transfer(as_node(condition), "cpu"), *anchors[:1]
     definition.keep(add_node(Keep(None), inputs, "cpu", name=name)[0].node)
     return outputs
+
+
+def _blank(merge: Node) -> DataNode:
+    """A zero for each interleaved sample. A filter that read `merge` itself would wait for every source's decoder."""
+    readers = merge.inputs[len(merge.inputs) // 2 :]
+    return add_node(merge.operator, (*[transfer(as_node(0), "cpu")] * len(readers), *readers), "cpu")[0]
 
 
 @operator(mixes=True)

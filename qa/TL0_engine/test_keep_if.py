@@ -104,3 +104,12 @@ def test_a_source_may_be_filtered_by_a_reader_that_is_paired_with_it():
         first, scores, second = (fn.readers.dataset(Numbers(*own)) for own in [(6, 0), (6, 50), (2, 10)])
         pipe.set_outputs(fn.interleave([second, fn.keep_if(first, scores > 52)]))
     assert sorted(flat(rows_of(Loader(pipe)))) == [3, 4, 5, 10, 11]
+
+
+def test_a_filter_after_interleaving_spares_the_operators_of_each_source():
+    with Pipeline(4, 1, seed=0) as pipe:
+        readers = [fn.readers.dataset(Numbers(4, first)) for first in (0, 10)]
+        sources = [(apply(lambda number, _: number / (number % 2), numbers), numbers % 2) for numbers in readers]
+        decoded, score = fn.interleave(sources)
+        pipe.set_outputs(fn.keep_if(decoded, score))
+    assert sorted(flat(rows_of(Loader(pipe)))) == [1, 3, 11, 13]
