@@ -164,10 +164,27 @@ def test_names_headers_and_sizes(server, tmp_path):
     options = {"storage_options": {"headers": {"authorization": "Bearer abc"}}}
     assert first(read_bytes(files, server, list(contents), **options)) == list(contents.values())
     assert b"uthorization: Bearer abc\r\n" in server.last_request and b"pipeflow" in server.last_request
-    server.fault = lambda path: OK + b"Content-Length: %d\r\n\r\n" % 2**50
+
+
+def test_a_file_that_is_too_large_is_hung_up_on(server):
+    def promise(path):
+        (connection,) = server.connections
+        connection.write(OK + b"Content-Length: %d\r\n\r\n" % 2**50)
+        return "stall"
+
+    server.fault = promise
     with pytest.raises(SampleError, match="max_file_bytes"):
-        read(files, server)
+        read(files, server, NAMES[:1], **ALONE)
     eventually(lambda: not server.connections)
+
+
+@pytest.mark.parametrize("status", [202, 302, 304])
+def test_an_answer_that_is_no_file_is_not_taken_for_an_empty_one(server, status):
+    server.fault = lambda path: status if "05" in path or path.endswith("class 0/") else None
+    good, (failure,) = salvage(files, server, retries=1)
+    assert good == IMAGES[:5] + IMAGES[6:] and f"status {status}" in failure
+    with pytest.raises(DatasetError, match=f"status {status}"):  # or the other class would get its label
+        read(fn.readers.file, file_root=server.url + "/", retries=1)
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl program")

@@ -20,6 +20,7 @@ _PARTS = re.compile(r"([^/]*//[^/?#]*)([^?#]*)([^#]*)")
 _UNSAFE = re.compile(r"[^\w%/:?\[\]@!$&'()*+,;=~.-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
 _GZIP_NAME = re.compile(r"[^?]*\.(gz|tgz|gzip)(\?|$)", re.IGNORECASE)
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))|(https?://[^\s<>"']+)""", re.I)
+_DELIVERED = (200, 203, 204, 206)
 _BUFFER = 4 << 20  # aiohttp pauses and resumes the socket whenever this much is unread
 
 
@@ -84,7 +85,12 @@ class Web:
         # Servers call a .gz file "gzip-encoded", but its bytes on disk are the encoded ones.
         options = {"auto_decompress": not _GZIP_NAME.match(url), "raise_for_status": True, **self._system.kwargs}
         options["headers"] = {**(options.get("headers") or {}), **headers}
-        return await (await self._system.set_session()).request(method, _address(url), **options)
+        answer = await (await self._system.set_session()).request(method, _address(url), **options)
+        if answer.status not in _DELIVERED:  # such as a firewall's 202, or a redirect to nowhere
+            answer.raise_for_status()
+            answer.close()
+            raise OSError(f"the answer, with HTTP status {answer.status}, is not the file")
+        return answer
 
     async def get(self, url: str, start: int, size: int | None, most: int, **headers: str) -> tuple[bytes, Any]:
         """A range of a file, or with a size of None all of it, and the address that redirects led to."""
