@@ -88,13 +88,14 @@ def test_a_rank_fetches_its_own_shards_once_and_keeps_few(tmp_path, cache):
             for batch in batches:
                 mine += texts(batch)
                 most = max(most, len(spooled(cache)))
+                assert soon(lambda: len(spooled(cache)) <= 4 * WINDOW)  # each is deleted by a thread of its own
                 if len(mine) == SIZE * (SHARDS // 2 - 2 * WINDOW):  # later on, it looks ahead into the next epoch
                     early = requested(server)
         assert set(early) <= shards_of(mine) and set(early.values()) == {1}
         assert len(server.log) <= SHARDS // 2 + 2 * WINDOW and {(m, span) for m, _, span in server.log} == {
             ("GET", None)
         }
-        assert WINDOW <= most <= 4 * WINDOW and not list(cache.glob("streams/[!.]*"))
+        assert most >= WINDOW and not list(cache.glob("streams/[!.]*"))
         everything += mine
     assert sorted(everything) == ALL
 
