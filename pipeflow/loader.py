@@ -1,13 +1,16 @@
 """Epochs over a pipeline. Framework plugins subclass `Loader` and only convert the tensors."""
 
 import operator
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Never, Self
 
 import numpy as np
 
-from pipeflow.errors import refuse_torch_arguments
+from pipeflow.errors import GraphError, refuse_torch_arguments
 from pipeflow.external.forms import AsText, form_of
+from pipeflow.graph.flow import Interleave
+from pipeflow.graph.node import Graph
 from pipeflow.graph.registry import refuse_unknown
 from pipeflow.pipeline import Pipeline, runner_of
 from pipeflow.runtime.delivery import BatchInfo
@@ -41,6 +44,7 @@ class Loader:
         self.pipe = pipe
         self._runner = runner_of(pipe)
         self._position = self._runner.epochs(last_batch)
+        _check_texts(pipe.program.graph)
         self._forms = [form_of(output) for output in pipe.program.graph.outputs]
         # Outputs that stay lists, even in a last batch of one sample.
         self._ragged = {n for n, form in enumerate(self._forms) if form}
@@ -83,7 +87,7 @@ class Loader:
         with self._runner.turn:
             self._runner.seek(self._position)
             try:
-                return self._runner.peek(self._position.step)
+                return [] if self._position.step.is_empty else self._runner.peek(self._position.step)
             except Ended:
                 return []
 
@@ -131,16 +135,22 @@ class Loader:
         return outputs
 
     def _fetch(self) -> list[Batch]:
+        if (step := self._position.step).is_empty:
+            warnings.warn(step.sampler.emptiness(step.epoch), stacklevel=4)
+            self._end_epoch()
         self._runner.seek(self._position)
         try:
             batches, self.info = self._runner.fetch(self._position.step)
         except Ended:
             if self._position.has_length:
                 raise RuntimeError("an external source ended before the readers' epoch; give it cycle=True") from None
-            self._position.begin(self.epoch + 1)
-            self._begun = False
-            raise StopIteration from None
+            self._end_epoch()
         return batches
+
+    def _end_epoch(self) -> Never:
+        self._position.begin(self.epoch + 1)
+        self._begun = False
+        raise StopIteration from None
 
     def _converted(self, output: int, batch: Batch) -> Any:
         if isinstance(form := self._forms[output], AsText):
@@ -148,6 +158,15 @@ class Loader:
         if not batch.is_dense_tensor():
             self._ragged.add(output)
         return [self.convert(item) for item in batch] if output in self._ragged else self.convert(batch.as_tensor())
+
+
+def _check_texts(graph: Graph) -> None:
+    """An output has one form, so one source's encoding would be taken for that of all."""
+    for node in graph.nodes:
+        if isinstance(node.operator, Interleave):
+            forms = map(form_of, node.inputs[: len(node.inputs) // 2])
+            if len({form if isinstance(form, AsText) else None for form in forms}) > 1:
+                raise GraphError(f"{node.origin}: the sources differ in fn.as_text. Call it once, after fn.interleave")
 
 
 class _Epoch:

@@ -38,7 +38,8 @@ class Lookahead:
             if first.sampler.quotas and not first.sampler.quotas[self._program.scopes[node]]:
                 continue  # its weight is 0, so no step has a sample of it
             while max(self._samples[reader], self._steps[reader]) < dataset.lookahead:
-                coming = self._after(first, self._steps[reader])
+                if (coming := self._after(first, self._steps[reader])) is None:
+                    break
                 samples = coming.samples
                 if coming.sources is not None:
                     samples = samples.take(np.flatnonzero(coming.sources == self._program.scopes[node]))
@@ -48,9 +49,12 @@ class Lookahead:
                 if count:
                     dataset.anticipate(first.sampler.indices(samples, reader))
 
-    def _after(self, first: Step, steps: int) -> _Coming:
+    def _after(self, first: Step, steps: int) -> _Coming | None:
+        """None if an empty epoch is in the way."""
         while len(self._coming) <= steps:
             step = self._coming[-1].step.next if self._coming else first
+            if step.is_empty:
+                return None
             samples = step.samples()
             self._coming.append(_Coming(step, samples, step.sampler.sources(samples), {}))
         return self._coming[steps]

@@ -205,7 +205,7 @@ class Program:
         sampler = Sampler(length, batch_size, rank, ranks, last_batch, seed, orders, like_dali, repeats_last)
         sampler = replace(sampler, leaders=self._leaders, quotas=self._quotas)
         if not sampler.steps:
-            raise ValueError(f"dropping leaves nothing: a step takes {sampler.span} of {sampler.length} samples")
+            raise ValueError(sampler.emptiness(0))
         return sampler
 
     @property

@@ -87,6 +87,15 @@ class Sampler:
         """Packed epochs, and interleaved ones in buckets, can differ in their number of steps."""
         return self.step_at(epoch, 0).steps_left if epoch and self.ordering.deals else self.steps
 
+    def emptiness(self, epoch: int) -> str:
+        """Why an epoch has no steps."""
+        if not self.ordering.deals:
+            return f"dropping leaves nothing: a step takes {self.span} of {self.length} samples"
+        return (
+            f"dropping leaves nothing of epoch {epoch}: its {self.length} samples fill no whole step on all ranks. "
+            "Use smaller batches, or keep the last one"
+        )
+
     def step(self, epoch: int, position: int = 0, earlier: tuple[Segment, ...] = ()) -> "Step":
         """The step that starts at `position`, or the next epoch's first if nothing is left there."""
         step = self.step_at(epoch, position, earlier)
@@ -193,6 +202,11 @@ class Step:
         return left // span if self.sampler.last_batch == "drop" else -(-left // span)
 
     @property
+    def is_empty(self) -> bool:
+        """Whether "drop" leaves nothing of the epoch. If epochs differ in their steps, that can befall a later one."""
+        return bool(self.segments) and not self._deal.steps
+
+    @property
     def iteration(self) -> int:
         """How many steps of the epoch come before it."""
         return self.sampler.steps_in(self.epoch) - self.steps_left
@@ -217,6 +231,8 @@ class Step:
 
     @property
     def next(self) -> "Step":
+        if self.is_empty:
+            return self.sampler.step(self.epoch + 1)
         return self.sampler.step(self.epoch, self.end, self.segments)
 
     @property
@@ -228,6 +244,8 @@ class Step:
 
     def samples(self) -> Samples:
         sampler = self.sampler
+        if self.is_empty:
+            raise ValueError(sampler.emptiness(self.epoch))
         if self.segments:
             positions, valid, groups = self._deal.batch(sampler.rank, self._deal.step_at(self.position))
             return replace(self._rows(np.full(len(valid), self.epoch), positions, valid), groups=groups)

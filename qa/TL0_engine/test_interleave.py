@@ -169,6 +169,10 @@ def read(sampler=None):
     return fn.readers.dataset(Numbers(6), sampler=sampler)
 
 
+def text():
+    return fn.readers.dataset(["é".encode()])
+
+
 @pytest.mark.parametrize(
     ("graph", "message"),
     [
@@ -188,6 +192,9 @@ def read(sampler=None):
         (lambda: (fn.interleave([read(), read()]), read()), "none of the sources"),
         (lambda: fn.interleave([read(samplers.Distributed()), read()]), "cannot order a source"),
         (lambda: fn.interleave([read(samplers.Budget([1] * 6, max_total=2)), read()]), "all must"),
+        (lambda: fn.interleave([fn.as_text(text(), encoding="latin-1"), fn.as_text(text())]), "differ in fn.as_text"),
+        (lambda: fn.interleave([text(), fn.as_text(text())]), "differ in fn.as_text"),
+        (lambda: fn.keep_if(fn.interleave([a := read(), read()]), a), "combines all samples with"),
     ],
 )
 def test_mistakes_are_explained(graph, message):
@@ -200,3 +207,8 @@ def test_sources_that_name_their_samples_alike_are_told_apart():
     pipe = mixed([3, 3], lambda numbers: apply(lambda number, _: 1 / (number % 1000), numbers), on_error="skip")
     list(Loader(pipe))
     assert sorted(error.source for error in pipe.failures) == ["Numbers[0] of source 0", "Numbers[0] of source 1"]
+
+
+def test_sources_may_all_end_in_the_same_text():
+    pipe = pipeline_def(lambda: fn.interleave([fn.as_text(text()), fn.as_text(text())]), batch_size=2, num_threads=1)()
+    assert list(Loader(pipe)) == [["é", "é"]]

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeflow import DatasetError, GraphError, Loader, Pipeline, SampleError, fn, samplers
+from pipeflow.runtime.source import Dataset
 from pipeflow.sampling.order import Order
 from pipeflow.sampling.sampler import Sampler
 from qa.support.engine import batch_sizes, flat, numbers, rank_counts, rank_loaders, valid_labels
@@ -187,6 +188,22 @@ def test_a_loop_that_takes_a_longer_epoch_for_the_first_is_warned():
     list(itertools.islice(loader, first))
     with pytest.warns(UserWarning, match="as many as the first has"):
         iter(loader)
+
+
+@pytest.mark.parametrize("lookahead", [0, 5])
+def test_a_later_epoch_of_which_dropping_leaves_nothing_is_an_empty_loop(lookahead, monkeypatch):
+    monkeypatch.setattr(Dataset, "lookahead", lookahead)
+    with Pipeline(2, 1, seed=0) as pipe:  # every other epoch has two short samples, which fill only one row
+        reader = fn.readers.dataset([0, 1, 2, 3], sampler=samplers.Packed([9, 9, 1, 1], capacity=CAPACITY))
+        pipe.set_outputs(fn.interleave([reader], num_samples=2))
+    loader = Loader(pipe, "drop")
+    for epoch in (1, 3):
+        assert [batch.tolist() for batch in loader] == [[0, 1]]
+        loader.load_state_dict(loader.state_dict())
+        assert (loader.epoch, len(loader), loader.peek()) == (epoch, 0, [])
+        with pytest.warns(UserWarning, match=f"leaves nothing of epoch {epoch}") as caught:
+            assert not list(loader)
+        assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(
