@@ -95,18 +95,20 @@ def keep_if(outputs: Any, /, condition: DataNode, *, name: str | None = None) ->
     """
     if (definition := Definition.current()) is None:
         raise ValueError("it needs its pipeline: call it in a @pipeline_def function or under `with pipe:`")
-    nodes = _ancestors(outputs)
-    merged = [node for node in nodes if isinstance(node.operator, Interleave)]
-    anchors = [_blank(merged[0])] if merged else [DataNode(node) for node in nodes if isinstance(node.operator, Source)]
-    inputs = transfer(as_node(condition), "cpu"), *anchors[:1]
+    inputs = transfer(as_node(condition), "cpu"), *_anchor(outputs, condition)
     definition.keep(add_node(Keep(None), inputs, "cpu", name=name)[0].node)
     return outputs
 
 
-def _blank(merge: Node) -> DataNode:
-    """A zero for each interleaved sample. A filter that read `merge` itself would wait for every source's decoder."""
+def _anchor(outputs: Any, condition: DataNode) -> Sequence[DataNode]:
+    """What tells a filter whose samples the outputs are. It is computed first, so it must need nothing but readers."""
+    nodes = _ancestors(outputs)
+    if not (merge := next((node for node in nodes if isinstance(node.operator, Interleave)), None)):
+        return [DataNode(node) for node in nodes if isinstance(node.operator, Source)][:1]
+    if any(node.operator is merge.operator for node in _ancestors(condition)):
+        return ()
     readers = merge.inputs[len(merge.inputs) // 2 :]
-    return add_node(merge.operator, (*[transfer(as_node(0), "cpu")] * len(readers), *readers), "cpu")[0]
+    return add_node(merge.operator, (*[transfer(as_node(0), "cpu")] * len(readers), *readers), "cpu")
 
 
 @operator(mixes=True)

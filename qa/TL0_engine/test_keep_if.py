@@ -111,5 +111,6 @@ def test_a_filter_after_interleaving_spares_the_operators_of_each_source():
         readers = [fn.readers.dataset(Numbers(4, first)) for first in (0, 10)]
         sources = [(apply(lambda number, _: number / (number % 2), numbers), numbers % 2) for numbers in readers]
         decoded, score = fn.interleave(sources)
+        decoded = fn.keep_if(decoded, fn.random.coin_flip(probability=1))
         pipe.set_outputs(fn.keep_if(decoded, score))
     assert sorted(flat(rows_of(Loader(pipe)))) == [1, 3, 11, 13]
