@@ -7,6 +7,7 @@ import subprocess
 import time
 import traceback
 import zipfile
+import zlib
 from collections import Counter
 
 import fsspec
@@ -145,6 +146,10 @@ ANSWERS = {
     "old": b"HTTP/1.0 200 OK\r\n\r\nbody",
     "chunked": OK + b"Transfer-Encoding: chunked\r\n\r\n1\r\nb\r\n3\r\nody\r\n0\r\n\r\n",
     "gzipped": OK + b"Content-Encoding: gzip\r\nContent-Length: %d\r\n\r\n" % len(GZIPPED) + GZIPPED,
+    "x-gzip": OK + b"Content-Encoding: x-gzip\r\n\r\n" + GZIPPED,
+    "gzipped twice": OK + b"Content-Encoding: gzip, GZIP\r\n\r\n" + gzip.compress(GZIPPED),
+    "deflated": OK + b"Content-Encoding: deflate\r\n\r\n" + zlib.compress(b"body"),
+    "all as a range": b"HTTP/1.1 206 -\r\nContent-Range: bytes 0-3/4\r\n\r\nbody",
     "redirect": b"HTTP/1.1 302 Found\r\nLocation: /moved\r\nContent-Length: 0\r\nConnection: close\r\n\r\n",
     "long head": OK + b"X: %s\r\n" % (b"x" * 5000) * 4 + b"Content-Length: 4\r\n\r\nbody",
     "early hints": b"HTTP/1.1 103 Early Hints\r\n\r\n" + OK + b"Content-Length: 4\r\n\r\nbody",
@@ -156,6 +161,20 @@ def test_answers_of_every_kind(server, tmp_path, kind):
     write_tree(tmp_path, {"moved": "body"})
     server.fault = lambda path: None if path == "/moved" else ANSWERS[kind]
     assert first(read_bytes(files, server, NAMES[:4], max_requests=1)) == [b"body"] * 4
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (OK + b"Content-Encoding: gzip\r\n\r\n" + GZIPPED[:-11], "ended before"),
+        (b"HTTP/1.1 206 -\r\nContent-Range: bytes 0-1/4\r\n\r\nbo", "2 of the file's 4 bytes"),
+    ],
+    ids=["gzip", "range"],
+)
+def test_a_part_of_a_file_is_not_taken_for_all(server, answer, words):
+    server.fault = lambda path: answer
+    with pytest.raises(SampleError, match=words):
+        read(files, server, NAMES[:1], **ALONE)
 
 
 def test_names_headers_and_sizes(server, tmp_path):

@@ -6,6 +6,7 @@ request for a missing file.
 
 import contextlib
 import functools
+import gzip
 import html
 import re
 import urllib.request
@@ -16,11 +17,13 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from pipeflow.errors import import_extra
 
 _RANGE_START = re.compile(r"bytes[ =]*(\d{1,18})-", re.IGNORECASE)
+_RANGE_TOTAL = re.compile(r"/(\d{1,18})")
 _PARTS = re.compile(r"([^/]*//[^/?#]*)([^?#]*)([^#]*)")
 _UNSAFE = re.compile(r"[^\w%/:?\[\]@!$&'()*+,;=~.-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
 _GZIP_NAME = re.compile(r"[^?]*\.(gz|tgz|gzip)(\?|$)", re.IGNORECASE)
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))|(https?://[^\s<>"']+)""", re.I)
 _DELIVERED = (200, 203, 204, 206)
+_LEFT_TO_AIOHTTP = ("deflate", "br", "zstd")
 _BUFFER = 4 << 20  # aiohttp pauses and resumes the socket whenever this much is unread
 
 
@@ -81,9 +84,12 @@ class Web:
     def __init__(self, system: Any) -> None:
         self._system = system
 
-    async def _request(self, method: str, url: str, headers: Mapping[str, str]) -> Any:
-        # Servers call a .gz file "gzip-encoded", but its bytes on disk are the encoded ones.
-        options = {"auto_decompress": not _GZIP_NAME.match(url), "raise_for_status": True, **self._system.kwargs}
+    def _decodes(self, url: str) -> bool:
+        """Servers call a .gz file "gzip-encoded", but its bytes on disk are the encoded ones."""
+        return bool(self._system.kwargs.get("auto_decompress", not _GZIP_NAME.match(url)))
+
+    async def _request(self, method: str, url: str, headers: Mapping[str, str], *, raw: bool = False) -> Any:
+        options = {"raise_for_status": True, **self._system.kwargs, "auto_decompress": not raw and self._decodes(url)}
         options["headers"] = {**(options.get("headers") or {}), **headers}
         answer = await (await self._system.set_session()).request(method, _address(url), **options)
         if answer.status not in _DELIVERED:  # such as a firewall's 202, or a redirect to nowhere
@@ -96,15 +102,30 @@ class Web:
         """A range of a file, or with a size of None all of it, and the address that redirects led to."""
         if size is not None:
             headers["Range"] = f"bytes={start}-{start + size - 1}"
-        async with await self._request("GET", url, headers) as answer:
-            if (length := answer.content_length or 0) > most and "Content-Encoding" not in answer.headers:
-                raise Oversized(length)
-            body: bytes = await answer.read()
+        body, answer = await self._body(url, headers, most, raw=True)
         match = _RANGE_START.match(answer.headers.get("Content-Range", ""))
         first = int(match[1]) if match else start if answer.status == 206 else 0
         if first != start and len(body) <= most:
             raise WrongRange(f"the server answered from byte {first:,} when asked for byte {start:,}")
         return body, answer.url
+
+    async def _body(self, url: str, headers: Mapping[str, str], most: int, *, raw: bool) -> tuple[bytes, Any]:
+        """gzip is undone here: aiohttp passes a stream that is cut short, and knows neither x-gzip nor layers."""
+        async with await self._request("GET", url, headers, raw=raw) as answer:
+            coding = answer.headers.get("Content-Encoding", "").lower()
+            if (length := answer.content_length or 0) > most and not coding:
+                raise Oversized(length)
+            body: bytes = await answer.read()
+        if raw and "Range" not in headers and answer.status == 206:
+            total = _RANGE_TOTAL.search(answer.headers.get("Content-Range", ""))
+            if total and len(body) < int(total[1]):
+                raise WrongRange(f"the server sent {len(body):,} of the file's {int(total[1]):,} bytes")
+        if coding and raw and self._decodes(url):
+            if coding in _LEFT_TO_AIOHTTP:
+                return await self._body(url, headers, most, raw=False)
+            for _ in range(coding.count("gzip")):
+                body = gzip.decompress(body)
+        return body, answer
 
     async def save(self, url: str, target: str, most: int, **headers: str) -> None:
         """Write all of a file to disk as it arrives."""
