@@ -27,6 +27,11 @@ class Spec:
         """Whether the layout is that of an image, a clip or a volume."""
         return self.layout in IMAGE_LAYOUTS
 
+    @property
+    def is_bytes(self) -> bool:
+        """Whether it is uint8 with one axis, as a file's contents and text are."""
+        return self.dtype == np.uint8 and self.ndim == 1
+
     def computed(self, dtype: np.dtype[Any] | None) -> "Spec":
         """The output of float32 arithmetic on this, in `dtype` or its own type. Integers beyond 2**24 lose digits."""
         dtype = self.dtype if dtype is None else dtype

@@ -33,7 +33,7 @@ class AsText(AsList):
     errors: str
 
     def infer(self, *inputs: Spec) -> Spec:
-        if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:
+        if not inputs[0].is_bytes:
             raise ValueError(f"the input must be bytes, which are 1-d uint8, not {inputs[0]}")
         return inputs[0]
 

@@ -68,7 +68,7 @@ def _binary(function: str, *, reflected: bool = False) -> Callable[[Any, Any], "
 
 def _is_data(node: Any) -> bool:
     """Text, or something that was read. Any other node may be an argument, which code tests as in `size == "auto"`."""
-    return (node.spec.dtype, node.spec.ndim) == (np.uint8, 1) or any(n.operator.phase == "read" for n in node.roots)
+    return node.spec.is_bytes or any(n.operator.phase == "read" for n in node.roots)
 
 
 class Syntax:

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
-
 from pipeflow import types
 from pipeflow.custom import (
     Argument,
@@ -37,7 +35,7 @@ class AudioDecoder(Operator, GivesRate):
     phase = "decode"
 
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
-        if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:
+        if not inputs[0].is_bytes:
             raise ValueError(f"the input must be the bytes of a file (uint8, 1-d), not {inputs[0]}")
         return self.decoding.specs
 

@@ -125,7 +125,7 @@ class JsonDecoder(Operator):
     phase = "decode"
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:
+        if not inputs[0].is_bytes:
             raise ValueError(f"the input must be a document's bytes, uint8 1-d, not {inputs[0]}")
         return tuple(field.spec for field in self.fields)
 

@@ -55,7 +55,7 @@ def numpy(
         ndim: The arrays' rank.
     """
     require_nodes(data)
-    if data.spec.dtype != np.uint8 or data.spec.ndim != 1:
+    if not data.spec.is_bytes:
         raise ValueError(f"the input must be a file's bytes, uint8 1-d, not {data.spec}")
     if ndim is not None and not (isinstance(ndim, int | np.integer) and 0 <= ndim <= 64):
         raise ValueError(f"ndim must be an integer from 0 to 64, not {ndim!r}")

@@ -28,7 +28,7 @@ class ReadHeaders(Operator):
     phase = "decode"
 
     def infer(self, *inputs: Spec) -> Spec:
-        if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:
+        if not inputs[0].is_bytes:
             raise ValueError(f"the input must be an encoded file (uint8 1-d), not {inputs[0]}")
         return Spec(np.dtype(np.int32), 1)
 

@@ -19,7 +19,7 @@ class RawImage(Operator):
     phase = "decode"
 
     def infer(self, *inputs: Spec) -> Spec:
-        if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:
+        if not inputs[0].is_bytes:
             raise ValueError(f"the input must be bytes, which is 1-d uint8, not {inputs[0].ndim}-d {inputs[0].dtype}")
         return Spec(self.dtype, 3, "HWC")
 

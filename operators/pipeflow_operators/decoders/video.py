@@ -57,7 +57,7 @@ class ChooseFrames(Operator):
     phase = "decode"
 
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
-        if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:
+        if not inputs[0].is_bytes:
             expected = "path must be text" if self.by_path else "the input must be the bytes of a file"
             raise ValueError(f"{expected} (uint8, 1-d), not {inputs[0]}")
         return Spec(np.dtype(np.int64), 1), Spec(np.dtype(np.uint8), 1)

@@ -13,7 +13,7 @@ class CompareText(Operator):
     equal: bool
 
     def infer(self, *inputs: Spec) -> Spec:
-        if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:
+        if not inputs[0].is_bytes:
             raise TypeError(
                 f"only text, which is uint8 1-d, can be compared with a string, not {inputs[0]}. A label is the "
                 "number of its class, and a JSON field is a number unless its type is given as str"

@@ -87,7 +87,7 @@ class Tokenize(Operator):
     lock: Any = field(default_factory=threading.Lock, repr=False)  # some change their settings in every call
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        if inputs[0].dtype != np.uint8 or inputs[0].ndim != 1:
+        if not inputs[0].is_bytes:
             raise ValueError(f"the input must be UTF-8 text, which is uint8 1-d, not {inputs[0]}")
         return Spec(self.dtype, 1), Spec(self.dtype, 1)
 
