@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import warnings
 import zlib
 
 import av
@@ -297,3 +298,12 @@ def test_joined_videos_keep_their_own_parameters(epoch, tmp_path, codec, usual, 
     expected = checksums([*sequential(first), *sequential(second)])
     assert checksums(sequential(path)) == expected
     assert_exact(epoch, path, expected, 1, sequence_length=1, step=1, random_shuffle=True)
+
+
+@pytest.mark.parametrize("name", ["h264-open.ts", "hevc-open.ts", "mpeg2.mpeg"])
+def test_streams_that_were_joined_byte_for_byte(epoch, made, tmp_path, name):
+    (path := tmp_path / name).write_bytes(made(name).read_bytes() * 2)
+    with pytest.warns(UserWarning, match="starts anew.*their times are not"):
+        assert_exact(epoch, path, checksums(sequential(made(name))) * 2, 4, sequence_length=4, step=4)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        epoch(lambda: fn.readers.video(filenames=made(name), sequence_length=40))

@@ -13,7 +13,7 @@ from pipeflow.custom import record
 from pipeflow.types import Array
 from pipeflow_operators.codecs.video.container import open_container
 from pipeflow_operators.codecs.video.framing import find_damage
-from pipeflow_operators.codecs.video.packets import NO_TIME, describe_packets, packets_of
+from pipeflow_operators.codecs.video.packets import NO_TIME, describe_packets, joins, packets_of
 
 # What a container tells its decoder.
 SETTINGS = ("height", "width", "reorder_depth", "color_range", "colorspace", "color_primaries", "color_trc")
@@ -23,6 +23,7 @@ FACTS = record(
     plain_decoder="U16",  # its name, if it needs no more than those settings, `extradata` and ranges of the file
     timed=bool,  # whether the packets' times gave the order
     cut_short=bool,  # whether the file ends before its container says
+    joined=bool,  # whether its clock starts anew on the way
 )
 
 # Here a packet is one frame and carries its time, so nothing needs to be decoded to learn the order.
@@ -160,6 +161,7 @@ def build_index(opener: Opener, max_pixels: int) -> VideoIndex:
         if size[0] * size[1] > max_pixels:
             raise ValueError(f"a frame is {size[1]}x{size[0]}; the limit, max_pixels, is {max_pixels:,}")
         packets, counted = describe_packets(stream), stream.frames if container.format.name == "avi" else 0
+        joined = len(joins(stream, packets)) > 0
         timed = container.format.name.startswith(_TIMED_FORMATS) and decoder.codec.canonical_name in _TIMED_CODECS
         colours, extradata = [getattr(decoder, name) for name in SETTINGS[3:]], decoder.extradata or b""
         is_plain = container.format.name.startswith("mov") and decoder.codec.canonical_name in _PLAIN_CODECS
@@ -179,7 +181,7 @@ def build_index(opener: Opener, max_pixels: int) -> VideoIndex:
     )
     packets["frame"][order] = numbers
     facts = first.height, first.width, depth, *colours, _orientation(first), rate, tick
-    described = np.array((*facts, plain_decoder * timed, timed, cut_short), FACTS)
+    described = np.array((*facts, plain_decoder * timed, timed, cut_short, joined), FACTS)
     return VideoIndex(packets, times, described, np.frombuffer(extradata, np.uint8))
 
 

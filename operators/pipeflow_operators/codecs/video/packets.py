@@ -21,6 +21,7 @@ PACKET = record(
     **dict.fromkeys(("key", "hidden", "disposable", "damaged", "reconfigures", "may_overtake"), bool),
 )
 
+_JITTER = 0.25  # seconds by which the times that FFmpeg guesses may be off
 _NEEDED = -1  # in place of the temporal layer of a picture that its own layer does not refer to
 _START_CODE = re.compile(rb"\0\0\x01(?=(..))", re.DOTALL)
 _BLANK, _LONG_BLANK = bytes(16), bytes(256)
@@ -39,11 +40,11 @@ def describe_packets(stream: Any) -> Array:
         if has_units and setup[:1] == b"\1" and (at := 21 if codec == "hevc" else 4) < len(setup)
         else 0
     )
-    rows, layers, ends_blank, top, after_key = [], [], [], 0, False
+    rows, layers, ends_blank, flagged, top, after_key = [], [], [], [], 0, False
     parameters: list[list[tuple[int, bytes]]] = []
     for packet in packets_of(stream):
         data, layer, overtakes = bytes(packet), _NEEDED, True
-        damaged = packet.is_corrupt or (codec in _NEVER_BLANK and len(data) > len(_BLANK) and not data.strip(b"\0"))
+        damaged = codec in _NEVER_BLANK and len(data) > len(_BLANK) and not data.strip(b"\0")
         damaged |= data.startswith(_BLANK) and codec in _NEVER_BLANK and (codec not in _WITH_START_CODES or width > 0)
         if has_units:
             units = _units(data, width) if width else _START_CODE.findall(data)
@@ -62,9 +63,13 @@ def describe_packets(stream: Any) -> Array:
             (pts, dts, position, len(data), -1, 0, key, packet.is_discard, False, damaged, reconfigures, overtakes)
         )
         layers.append(layer)
+        flagged.append(packet.is_corrupt)
         after_key = key
         ends_blank.append(data.endswith(_BLANK))
     packets, blank = np.array(rows, PACKET), np.array(ends_blank, bool)
+    # A transport stream's packet counter starts anew at a join, for which FFmpeg blames one of the last two frames.
+    before_join = np.isin(np.arange(len(packets)), joins(stream, packets)[:, None] - [1, 2])
+    packets["damaged"] |= np.array(flagged, bool) & ~before_join
     packets["disposable"] = np.equal(layers, top) & ~packets["damaged"]
     if width and any(parameters[1:]):  # a stream with start codes has them in its first packet, and not in a header
         _note_new_parameters(packets, parameters, setup)
@@ -73,6 +78,15 @@ def describe_packets(stream: Any) -> Array:
     elif codec in _NEVER_BLANK and 10 * blank[:-1][~packets["damaged"][:-1]].sum() < len(blank):  # or zeros are padding
         packets["damaged"] |= blank & np.append(packets["damaged"][1:], width > 0 or codec in ("mpeg4", "mjpeg"))
     return packets
+
+
+def joins(stream: Any, packets: Array) -> Array:
+    """The packets at which the clock starts anew, as in MPEG files that `cat` has joined."""
+    if stream.container.format.name not in ("mpeg", "mpegts"):
+        return np.empty(0, np.int64)
+    stamped = np.flatnonzero(packets["dts"] != NO_TIME)
+    back = stamped[1:][np.diff(packets["dts"][stamped]) * float(stream.time_base) < -_JITTER]
+    return np.asarray(back[packets["key"][back]])
 
 
 def packets_of(stream: Any) -> Iterator[Any]:

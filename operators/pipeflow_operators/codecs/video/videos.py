@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -12,14 +13,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from pipeflow.errors import import_extra
+from pipeflow.errors import DataWarning, import_extra
 from pipeflow.types import Array
 from pipeflow_operators.codecs.video.clips import ClipFormat
 from pipeflow_operators.codecs.video.cursor import Cursor, Cursors
 from pipeflow_operators.codecs.video.index import Opener, VideoIndex, as_file, build_index
 from pipeflow_operators.storage import Index, Storage, display, file_indexes, is_url
 
-INDEX_VERSION = 6
+INDEX_VERSION = 7
 
 _FRAMES_IN_MEMORY = 2_000_000  # of indexes, at about 80 bytes each
 _FRAMES_FOR_OVERHEAD = 50
@@ -45,7 +46,9 @@ class Videos:
 
     def index(self, name: str, data: Array | None = None) -> VideoIndex:
         if data is not None:
-            return self._memory.index(name, None, lambda: build_index(self._opener(name, data), self.max_pixels))
+            return self._memory.index(
+                name, None, lambda: _checked(build_index(self._opener(name, data), self.max_pixels))
+            )
         return self._memory.index(name, self.storage.stamp(name), lambda: self._load(name))
 
     def remembers(self, name: str) -> bool:
@@ -74,7 +77,7 @@ class Videos:
         (stored,) = self.stored([path])
         if "error" in stored:
             raise ValueError(str(stored["error"]))
-        return VideoIndex(**stored)
+        return _checked(VideoIndex(**stored), display(path))
 
     def _build(self, path: str) -> Index:
         av = import_extra("av", "formats")
@@ -111,6 +114,17 @@ class Videos:
             return self.storage.open(name) if is_url(name) else name
 
         return opened
+
+
+def _checked(index: VideoIndex, name: str = "a video") -> VideoIndex:
+    if index.facts["joined"]:
+        warnings.warn(
+            f"the clock of {name} starts anew on the way, as in joined files. Its frames and their numbers are right, "
+            "but their times are not. To use those, keep the parts as files of their own",
+            DataWarning,
+            stacklevel=1,
+        )
+    return index
 
 
 class _Memory:
