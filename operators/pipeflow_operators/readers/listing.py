@@ -21,7 +21,7 @@ from pipeflow_operators.storage.paths import entries, files_under, matcher
 MOST_HEADINGS = 10  # lines above the first file of a list
 
 _NOTES = r"txt|md|rst|html?|pdf|docx?|xlsx?|[ct]sv|jsonl?|xml|xmp|aae|ya?ml|ini|db|log|cache|py|ipynb|sh|md5|sha\d+"
-_is_note = re.compile(rf".*\.(?:{_NOTES})|readme|licen[cs]e|Icon\r", re.IGNORECASE).fullmatch
+_is_note = re.compile(rf".*\.(?:{_NOTES}|srt|vtt)|readme|licen[cs]e|Icon\r", re.IGNORECASE).fullmatch
 _CELLS_AFTER_A_NAME = re.compile(r'\.[a-z]\w*"?[ \t,;](?!.*(?:[/\\]|\.[a-z]))', re.IGNORECASE)
 
 
@@ -67,6 +67,17 @@ def scan_folders(
             stacklevel=1,
         )
     return names, [label for label, files in enumerate(chosen) for _ in files], list(classes)
+
+
+def matching(root: str, names: Sequence[str], file_filters: Sequence[str], otherwise: Sequence[str]) -> list[str]:
+    """Those `names` in `root` that the patterns choose, which are as for `scan_folders`."""
+    for patterns in filter(None, [file_filters, otherwise]):
+        wanted = matcher(patterns)
+        if chosen := [name for name in names if wanted(name.rpartition("/")[2])]:
+            if otherwise and len(chosen) < len(names):
+                _report_other_endings(root, chosen, sorted(set(names).difference(chosen)))
+            return chosen
+    raise DatasetError(f"no file matches {', '.join(file_filters)} in {display(root)}")
 
 
 def _report_other_endings(root: str, names: Sequence[str], others: Sequence[str]) -> None:

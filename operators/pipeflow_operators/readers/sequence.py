@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +17,9 @@ from pipeflow_operators.arguments import whole
 from pipeflow_operators.codecs.video.clips import MAX_FRAMES
 from pipeflow_operators.decoders.image import MAX_PIXELS, image
 from pipeflow_operators.readers.file import DEFAULT_FILTERS, IMAGE_FILTERS
-from pipeflow_operators.readers.listing import one_path
+from pipeflow_operators.readers.listing import matching, one_path
 from pipeflow_operators.readers.video.dataset import Sampling
 from pipeflow_operators.storage import FileSet, PathLike, StoredDataset, StoredSource
-from pipeflow_operators.storage.paths import matcher
 from pipeflow_operators.tensor.join import stack
 
 _PATTERNS = [pattern for pattern in DEFAULT_FILTERS if pattern in IMAGE_FILTERS]
@@ -53,6 +53,7 @@ class Sequences(StoredDataset):
 @dataclass(frozen=True, eq=False)
 class SequenceReader(StoredSource):
     root: str
+    file_filters: tuple[str, ...] | None  # None if the user chose none
     sampling: Sampling
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -60,7 +61,8 @@ class SequenceReader(StoredSource):
 
     def open(self) -> Sequences:
         root, folders = storage.absolute(self.root), defaultdict(list)
-        for name in sorted(filter(matcher(_PATTERNS), self.storage.walk(root)), key=_natural):
+        filters = (self.file_filters, ()) if self.file_filters else (_PATTERNS, IMAGE_FILTERS)
+        for name in sorted(matching(root, self.storage.walk(root), *filters), key=_natural):
             folders[name.rpartition("/")[0]].append(storage.join(root, name))
         sizes = np.array([len(frames) for frames in folders.values()], np.int64)
         counts = self.sampling.counts(sizes)
@@ -84,6 +86,7 @@ def sequence(
     sequence_length: int,
     step: int = 1,
     stride: int = 1,
+    file_filters: str | Sequence[str] | None = None,
     image_type: DALIImageType = types.RGB,
     max_frames: int = MAX_FRAMES,
     max_pixels: int = MAX_PIXELS,
@@ -98,6 +101,7 @@ def sequence(
         sequence_length: The frames in a clip.
         step: The distance between the starts of clips.
         stride: The distance between a clip's frames.
+        file_filters: Glob patterns for the frames. By default, the usual images' endings, with a warning about others.
         image_type: The colour space, as `output_type` of `decoders.image`.
         max_frames: The limit on `sequence_length`.
         max_pixels: A clip fails if one of its frames has more pixels.
@@ -106,6 +110,7 @@ def sequence(
     if sampling.length > max_frames:
         raise ValueError(f"sequence_length is {sampling.length:,}; the limit, max_frames, is {max_frames:,}")
     place: DeviceName = options.pop("device", None) or "cpu"
-    files = storage.emit_stored(SequenceReader(one_path("file_root", file_root), sampling), **options)
+    filters = None if file_filters is None else storage.path_list("file_filters", file_filters)
+    files = storage.emit_stored(SequenceReader(one_path("file_root", file_root), filters, sampling), **options)
     frames = [image(encoded, output_type=image_type, max_pixels=max_pixels) for encoded in files]
     return stack(*frames, axis_name="F").to(place)

@@ -1,13 +1,15 @@
 """Images with a text file of objects each, as Darknet and Ultralytics keep them."""
 
+import contextlib
 import os
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from pipeflow.custom import Context, DataNode, Ragged, Spec, operator
-from pipeflow.errors import DatasetError
+from pipeflow.errors import DatasetError, DataWarning
 from pipeflow.types import Array
 from pipeflow_operators.codecs import packed_rows
 from pipeflow_operators.readers import encodings, listing
@@ -28,6 +30,7 @@ from pipeflow_operators.storage import (
 from pipeflow_operators.storage.paths import split_tail
 
 _BOXES, _LABELS = Spec(np.dtype(np.float32), 2), Spec(np.dtype(np.int32), 1)
+_LONGEST_LINE = 1 << 16
 _OVERHANG = 0.5  # tools let boxes stick out a little; further out, the numbers are pixels
 
 
@@ -48,7 +51,27 @@ class YoloReader(StoredSource):
         dataset.source = self
         if self.storage.exists(classes := join(parent(texts[0]), "classes.txt")):  # as LabelImg writes it
             dataset.class_names = [line for _, line in listing.list_lines(self.storage, classes, None)]
+        if self.images.file_root is not None and self.images.files is None and self.images.file_list is None:
+            self._report_unread(parent(self._text_of(join(absolute(self.images.file_root), "any.jpg"))), texts)
         return dataset
+
+    def _report_unread(self, folder: str, texts: list[str]) -> None:
+        """Labels with another name or place than their image's would leave it without objects in silence."""
+        paths = (join(folder, name) for name in self.storage.walk(folder)) if os.path.isdir(folder) else ()
+        others = sorted({path for path in paths if path.lower().endswith(".txt")}.difference(texts))
+        if unread := list(filter(self._has_objects, others)):
+            warnings.warn(
+                f"{len(unread):,} files of labels, such as {display(unread[0])}, belong to no image that is read, so "
+                "their objects are left out. Give each its image's name and sub-folder, with the ending .txt",
+                DataWarning,
+                stacklevel=1,
+            )
+
+    def _has_objects(self, path: str) -> bool:
+        """By its first line. Notes and lists of names have none."""
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            return bool(len(self.parse(file.readline(_LONGEST_LINE))[1]))
+        return False
 
     def _text_of(self, image: str) -> str:
         head, tail = split_tail(image)

@@ -16,7 +16,7 @@ from pipeflow_operators.readers.records.streamed import IndexedStream, StreamedS
 from pipeflow_operators.storage import Index, StoredSource, display, file_indexes, is_url
 from pipeflow_operators.storage.spool import Spool
 
-_INDEX_SUFFIXES = (".idx", ".index", ".json", ".txt", ".lst", ".pbtxt")
+_INDEXES_AND_NOTES = (".idx", ".index", ".json", ".txt", ".lst", ".pbtxt", ".md", "/readme", "/license")
 _IN_TURN = 2
 
 
@@ -86,7 +86,7 @@ class ShardReader(StoredSource):
     def find_shards(self) -> list[str]:
         """The data files. Index files and notes that a glob or a folder brings along are left out."""
         found = self._expand(self.paths, self.patterns)
-        return [path for path in found if not display(path).lower().endswith(_INDEX_SUFFIXES)] or found
+        return [path for path in found if not display(path).lower().endswith(_INDEXES_AND_NOTES)] or found
 
     def made_indexes(self, paths: list[str], *, keep_copies: bool) -> list[Index]:
         """From the cache if they are there. Without `keep_copies`, a shard is fetched whole and then deleted."""

@@ -14,7 +14,7 @@ from pipeflow_operators.readers.records.zeros import ZEROED
 
 BLOCK = 512
 _ZEROS = bytes(BLOCK)
-_REGULAR, _HARD_LINK, _SPARSE, _WITHOUT_DATA = b"07\0", b"1", b"S", b"123456"
+_REGULAR, _HARD_LINK, _SYMBOLIC_LINK, _SPARSE, _WITHOUT_DATA = b"07\0", b"1", b"2", b"S", b"123456"
 _LONG_FIELDS = {b"L": b"path", b"K": b"linkpath"}
 _PAX, _PAX_FIELD = b"xX", re.compile(rb"(\d{1,9}) ([^=]*)=")
 _MAX_EXTENSION = 1 << 20
@@ -48,8 +48,8 @@ def is_in_place(file: BinaryIO, member: Member) -> bool:
     return is_header(header := file.read(BLOCK)) and _number(header[124:136]) == member.size
 
 
-def members(file: BinaryIO, size: int) -> list[Member]:
-    """The regular files and the hard links to them, in order."""
+def members(file: BinaryIO, size: int, links: list[str] | None = None) -> list[Member]:
+    """The regular files and the hard links to them, in order. The names of symbolic links are added to `links`."""
     position, lost = 0, False
     began = zeros = 0  # where this archive began, since several may be joined, and how many zeros precede `position`
     found: list[Member] = []
@@ -93,6 +93,8 @@ def members(file: BinaryIO, size: int) -> list[Member]:
                 found.append(seen[name])
             elif kind == _HARD_LINK and (target := seen.get(extended.get(b"linkpath") or _text(header[157:257]))):
                 found.append(target._replace(name=os.fsdecode(name)))
+            elif kind == _SYMBOLIC_LINK and links is not None:
+                links.append(os.fsdecode(name))
             extended = {}
         position = start + -(-length // BLOCK) * BLOCK
     if not zeros:

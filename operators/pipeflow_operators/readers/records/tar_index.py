@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeflow.errors import DatasetError
 from pipeflow.types import Array
+from pipeflow_operators.readers.file import IMAGE_FILTERS
 from pipeflow_operators.readers.listing import text_lines
 from pipeflow_operators.readers.records import tar
 from pipeflow_operators.readers.records.compressed import Plain
@@ -23,6 +24,7 @@ Missing: TypeAlias = Literal["empty", "skip", "error"]
 
 _REMOTE_READ = 8 << 20
 _WORTH_COMPILING = 4 << 20  # bytes of a shard
+_PHOTOS = tuple(pattern[1:] for pattern in IMAGE_FILTERS)
 _INDEX_TITLE = re.compile(r"v1\.([12])\s+([0-9]{1,18})")
 
 
@@ -54,7 +56,7 @@ class Components:
                 members = regular_members(file, source.size)
                 if members and (index := self._regular_table(members, source)):
                     return index
-            found = tar.members(file, source.size)
+            found = tar.members(file, source.size, links := list[str]())
         is_foreign = found and found[0].damage not in (None, ZEROED) and not any(member.name for member in found)
         if is_foreign and source.size and not source.damage:
             raise DatasetError(f"{display(path)} is not a tar file")
@@ -63,7 +65,9 @@ class Components:
         # Where samples may be missing without any having failed.
         gaps = (n for n, member in enumerate(found) if not member.name)
         doubt = next((found[n].start for n in gaps if not any(m.damage for m in found[max(0, n - 1) : n + 2])), -1)
-        return self._table(self._group(found), source, doubt)
+        endings = tuple(f".{extension.lower()}" for wanted in self.extensions for extension in wanted)
+        lost = sum(name.lower().endswith(endings) for name in links)
+        return self._table(self._group(found), source, doubt, lost)
 
     def _regular_table(self, members: Members, source: Plain) -> Index | None:
         """What `_group` and `_table` give, if each sample's members are neighbours and it has every output."""
@@ -97,9 +101,10 @@ class Components:
         return [None if name is None else sample.components[name] for name in self._choose(sample)]
 
     def _near_misses(self, sample: _Sample, chosen: list[str | None]) -> Iterator[str]:
-        """The extensions that an output is left empty despite: they differ in case, or by a dot in the name."""
+        """The extensions that an output is left empty despite: in another case, after a further dot, or a photo's."""
         absent = (wanted for wanted, name in zip(self.extensions, chosen, strict=True) if name is None)
         endings = tuple(f".{extension.lower()}" for wanted in absent for extension in wanted)
+        endings += _PHOTOS if any(ending in _PHOTOS for ending in endings) else ()
         return (name for name in sample.components if name not in chosen and f".{name.lower()}".endswith(endings))
 
     def _group(self, members: Iterable[tar.Member]) -> list[_Sample]:
@@ -133,7 +138,7 @@ class Components:
         if gap.damage and not hurt:
             samples.insert(place, _Sample("", gap.start, damage=gap.damage))
 
-    def _table(self, samples: Iterable[_Sample], source: Plain, doubt: int = -1) -> Index:
+    def _table(self, samples: Iterable[_Sample], source: Plain, doubt: int = -1, links: int = 0) -> Index:
         keys: list[bytes] = []
         ranges: list[int] = []
         damage: dict[int, str] = {}
@@ -165,6 +170,7 @@ class Components:
             **_names(keys, list(spellings), np.reshape(spelt, starts.shape)),
             "missed": np.array(list(missed)[:20], np.str_),
             "misses": np.array(missed.total()),
+            "links": np.array(links),
             "doubt": np.array(doubt),
             "unclosed": np.array(doubt == source.size),
             "found": np.array(complete),

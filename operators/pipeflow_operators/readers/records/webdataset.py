@@ -88,7 +88,7 @@ class WebDatasetReader(ShardReader):
 
     @property
     def kind(self) -> object:
-        return "tar", 4, self.components
+        return "tar", 5, self.components
 
     @property
     def uncounted(self) -> str:
@@ -103,7 +103,8 @@ class WebDatasetReader(ShardReader):
         return self.components.index(self.storage, path, source, index_path)
 
     def oddities(self, paths: list[str], indexes: list[Index]) -> list[str]:
-        return [*_absent(self.components, paths, indexes), *_gaps(paths, indexes), *_misfits(paths, indexes)]
+        others = (message for check in (_gaps, _misfits, _links) for message in check(paths, indexes))
+        return [*_absent(self.components, paths, indexes), *others]
 
     def dataset(self, paths: list[str], indexes: list[Index]) -> Archives:
         return Archives(self.storage, paths, indexes, self.dtypes)
@@ -153,6 +154,14 @@ def _misfits(paths: list[str], indexes: list[Index]) -> Iterator[str]:
             f"{display(found[0])}{others} does not fit its index file, so its samples may be the wrong bytes: the "
             "index is out of date or another's, it misplaces names of over 100 bytes as wds2idx does, or the file is "
             "damaged. Leave out index_paths, and an index is made and cached"
+        )
+
+
+def _links(paths: list[str], indexes: list[Index]) -> Iterator[str]:
+    if found := [(path, int(index["links"])) for path, index in zip(paths, indexes, strict=True) if index["links"]]:
+        yield (
+            f"{sum(count for _, count in found):,} members are left out, first in {display(found[0][0])}, since they "
+            "are symbolic links and hold no data. Make the archive with `tar --dereference`"
         )
 
 

@@ -196,6 +196,13 @@ class Cells:
             array = inner
         else:
             flat, padding = self._leaf(_numbers(array), owners, levels)
+            if arrow().types.is_decimal(array.type) and not array.type.scale and (abs(flat) >= 2**53).any():
+                warnings.warn(
+                    f"the column {self.name!r} has whole decimals beyond 2**53, which are rounded to float64. If they "
+                    "are ids, save them as integers or text",
+                    DataWarning,
+                    stacklevel=1,
+                )
         if not levels:
             return flat
         shapes = np.stack(extents, axis=1)

@@ -102,12 +102,14 @@ class Fields:
         texts = with_points(written, self.form.decimal)
         with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             values = np.asarray(texts.cast(pa.from_numpy_dtype(dtype)).to_numpy(False).reshape(-1, len(positions)))
-            if dtype.kind != "i" or not _has_letters(texts):  # Arrow takes 0xff for the int8 -1
+            # Arrow takes 0xff for the int8 -1, and a number that is too large for infinity.
+            if not (_has_letters(texts) if dtype.kind == "i" else np.isinf(values).any()):
                 return values
         values, bad = _carefully(pa.compute.utf8_lower(texts), dtype, fill)
         for n in np.flatnonzero(bad).tolist():
             row, name, text = n // len(positions), self.form.names[positions[n % len(positions)]], written[n].as_py()
-            self.problems.setdefault(row, f"line {self.lines[row]}, column {name!r}: {_complaint(text, dtype, fill)}")
+            complaint = _complaint(text, dtype, fill, self.form.decimal)
+            self.problems.setdefault(row, f"line {self.lines[row]}, column {name!r}: {complaint}")
         return values.reshape(-1, len(positions))
 
 
@@ -115,6 +117,13 @@ def with_points(texts: Any, decimal: str) -> Any:
     """Numbers with a point for their decimal mark. Where that is a comma, a point is no part of a number."""
     replaced = arrow().compute.replace_substring
     return replaced(replaced(texts, ".", "?"), ",", ".") if decimal == "," else texts
+
+
+def overflowed(texts: Any, values: Array) -> Array:
+    """Which values are infinite although they were written in digits."""
+    if (found := np.isinf(values)).any():
+        found &= np.asarray(arrow().compute.match_substring_regex(texts, "[0-9]").fill_null(False))
+    return np.asarray(found)
 
 
 def _has_letters(texts: Any) -> bool:
@@ -140,7 +149,8 @@ def _carefully(texts: Any, dtype: np.dtype[Any], fill: float | None) -> tuple[Ar
         missing = pa.compute.is_in(texts, pa.array(dialect.MISSING, texts.type)).to_numpy(zero_copy_only=False)
         floats, valid = np.where(missing, np.float64(fill), floats), valid | missing
     if dtype.kind == "f":
-        return saturated(np, floats, dtype), ~valid
+        values = saturated(np, floats, dtype)
+        return values, ~valid | overflowed(texts, values)
     values = saturated(np, np.nan_to_num(floats), dtype)
     valid = valid & (values == floats)
     if dtype.itemsize == 8:  # beyond 53 bits, a float is not exact
@@ -151,11 +161,11 @@ def _carefully(texts: Any, dtype: np.dtype[Any], fill: float | None) -> tuple[Ar
     return values, ~valid
 
 
-def _complaint(text: str, dtype: np.dtype[Any], fill: float | None) -> str:
+def _complaint(text: str, dtype: np.dtype[Any], fill: float | None, decimal: str) -> str:
     if text.lower() in dialect.MISSING:
         cure = "fill_value= would stand in for it" if fill is None else f"{dtype} cannot hold the fill_value {fill}"
         return f"the value is missing; {cure}"
-    if dialect.is_number(text) and (dtype.kind == "f" or "," in text):
+    if dialect.is_number(text) and (set(",.") - {decimal} if dtype.kind == "f" else {","}) & set(text):
         return f"{text!r} has another decimal mark than expected, or separates thousands; decimal= sets the mark"
     is_number = dialect.is_number(text) or re.fullmatch(_HEXADECIMAL, text.lower())
     return f"{text!r:.60} is not " + (f"a value of {dtype}; dtype= sets the type" if is_number else "a number")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,7 +11,7 @@ import numpy as np
 
 from pipeflow import types
 from pipeflow.custom import DataNode, Spec, emit_reader, operator
-from pipeflow.errors import import_extra
+from pipeflow.errors import DataWarning, import_extra
 from pipeflow_operators.codecs import npy, packed_rows
 from pipeflow_operators.codecs.pillow import open_image
 from pipeflow_operators.decoders.image import image
@@ -61,7 +62,8 @@ class ParquetReader(RowsSource):
         with open_file(self.storage, path, footer(path)) as file:
             table = file.read_row_group(group, list(self.kinds), use_threads=False)
         stored = dict(zip(table.column_names, map(cells.whole, table.columns), strict=True))
-        arrays = hive.columns(path, self.partitions, count)
+        absent = {name: kind for name, kind in self.kinds.items() if name not in stored}
+        arrays = hive.columns(path, self.partitions, count) | hive.own_columns(path, absent, count)
         for name in filter(self.kinds.__contains__, stored):
             arrays |= _leaves_like(name, stored[name], self.kinds[name])
         problems: dict[int, str] = {}
@@ -219,7 +221,8 @@ def parquet(
     partitions = hive.partitions(found.paths, given or found.paths[:1])
 
     def look(path: str) -> tuple[list[Column], dict[str, Any]]:
-        schema = _schema(found, path)
+        if not (schema := _schema(found, path)):  # as an empty data frame is saved
+            raise ValueError("it has no columns")
         for name in schema:
             partitions.pop(name, None)
         leaves = {name: _empty_leaves(name, kind, paths=True) for name, (kind, _) in schema.items()}
@@ -227,7 +230,16 @@ def parquet(
         parts = hive.columns(path, partitions, 0), *leaves.values()
         arrays = cells.by_name(leaf for part in parts for leaf in part.items())
         usual = [leaf for name, (kind, _) in schema.items() for leaf in _empty_leaves(name, kind)]
-        names = _chosen([*usual, *partitions], fields, columns)
+        uneven = hive.uneven(found.paths, partitions)
+        if uneven and columns is None:
+            warnings.warn(
+                f"the columns {uneven} are in the names of only some files' folders, so they are left out. Name them "
+                "in columns=, with a fill_value= for the other files",
+                DataWarning,
+                stacklevel=1,
+            )
+        usual += [name for name in partitions if name not in uneven]
+        names = _chosen(usual, fields | {name: name for name in uneven}, columns)
         raw = select(names, raw_columns, "column") if raw_columns else []
         chosen = []
         for name, fill in zip(names, per_column("fill_value", fill_value, names), strict=True):
@@ -265,6 +277,6 @@ def _chosen(usual: Sequence[str], fields: Mapping[str, str], wanted: str | Seque
             name for name in dict.fromkeys(usual) if not name.startswith("__index_level_")
         ]  # a data frame's row numbers
     named = [name for name in ([wanted] if isinstance(wanted, str) else wanted) if name in fields]
-    names = select(dict.fromkeys([*usual, *fields.values(), *named]), wanted, "column")
+    names = select(dict.fromkeys([*usual, *(fields[n] for n in usual if n in fields), *named]), wanted, "column")
     groups = ([leaf for leaf in usual if name in (leaf, fields.get(leaf))] or [name] for name in names)
     return list(dict.fromkeys(leaf for group in groups for leaf in group))

@@ -13,7 +13,7 @@ from pipeflow.errors import DataWarning, suggestion
 from pipeflow.types import Array
 from pipeflow_operators.readers.tables import cells, dialect, text
 from pipeflow_operators.readers.tables.csv import first_lines, warn_of_doubts
-from pipeflow_operators.readers.tables.fields import Fields, with_points
+from pipeflow_operators.readers.tables.fields import Fields, overflowed, with_points
 from pipeflow_operators.readers.tables.parquet import open_file
 from pipeflow_operators.storage import Storage, display
 
@@ -50,7 +50,15 @@ class Sheet:
         for pattern, replacement in (("^true$", "1"), ("^false$", "0"), (r"^\+", "")):
             texts = pa.compute.replace_substring_regex(texts, pattern, replacement)
         if pa.compute.match_substring_regex(texts, "^-?[0-9]+$").false_count:
-            return texts.cast(floats)
+            numbers = texts.cast(floats)
+            if len(rows := np.flatnonzero(overflowed(texts, np.asarray(numbers)))):
+                warnings.warn(
+                    f"{len(rows):,} values of the column {name!r}, such as {column[rows[0]].as_py()!r:.60} in line "
+                    f"{self.places[rows[0]]}, are too large for {floats} and are read as infinity. Scale them down",
+                    DataWarning,
+                    stacklevel=1,
+                )
+            return numbers
         try:
             return texts.cast(pa.int64())
         except pa.ArrowInvalid:  # too long for a number, so an identifier

@@ -26,6 +26,9 @@ from pipeflow_operators.storage import PathLike, Paths, StoredSource
 
 _ENDINGS = "mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "ts", "mts", "flv", "wmv", "ogv", "3gp", "mxf"
 _PATTERNS = [f"*.{ending}" for ending in _ENDINGS]
+# Saved states name a data set by its list, so these serve only where the others match nothing.
+_FURTHER_ENDINGS = "m2ts m2t m2v vob 3g2 f4v qt asf divx dv rm rmvb nut ivf y4m h264 264 h265 265 hevc mjpeg gif"
+_FURTHER_PATTERNS = [f"*.{ending}" for ending in _FURTHER_ENDINGS.split()]
 _HINTS = ("additional_decode_surfaces", "skip_vfr_check", "file_list_include_end")
 _RESIZING = set(inspect.signature(resize).parameters) - {"dtype", "device", "name"}
 
@@ -34,6 +37,7 @@ _RESIZING = set(inspect.signature(resize).parameters) - {"dtype", "device", "nam
 class VideoReader(StoredSource):
     root: str | None
     file_list: str | None
+    file_filters: tuple[str, ...] | None  # None if the user chose none
     encoding: str | None
     listed: tuple[Part, ...] = field(repr=False)
     expands: bool  # whether those may be folders and globs, as no labels are tied to them
@@ -50,23 +54,28 @@ class VideoReader(StoredSource):
     def open(self) -> Clips:
         parts = [part._replace(path=storage.absolute(part.path)) for part in self.listed]
         classes: list[str] = []
+        filters, otherwise = (self.file_filters, ()) if self.file_filters else (_PATTERNS, _FURTHER_PATTERNS)
         if self.expands:
-            parts = [Part(path, 0) for part in parts for path in self._expanded(part.path)]
+            parts = [Part(path, 0) for part in parts for path in self._expanded(part.path, filters, otherwise)]
         if self.file_list is not None:
             parts = read_parts(self.storage, storage.absolute(self.file_list), self.encoding)
         if self.root is not None:
             root = storage.absolute(self.root)
-            names, labels, classes = listing.scan_folders(root, _PATTERNS, ["*"], False, self.storage)
+            names, labels, classes = listing.scan_folders(root, filters, ["*"], False, self.storage, otherwise)
             parts = [Part(storage.join(root, name), label) for name, label in zip(names, labels, strict=True)]
         spans = find_spans(self.videos, parts, self.in_frames, self.rounding)
         clips = Clips(self.videos, parts, spans, self.sampling, self.format)
         clips.class_names = classes
         return clips
 
-    def _expanded(self, path: str) -> list[str]:
+    def _expanded(self, path: str, filters: Sequence[str], otherwise: Sequence[str]) -> list[str]:
         """A video's own name stays, so that a missing one costs one sample."""
-        is_file = path.lower().endswith(tuple(pattern[1:] for pattern in _PATTERNS)) and not set("*?{") & set(path)
-        return [path] if is_file else self.storage.expand([path], _PATTERNS)
+        if path.lower().endswith(tuple(pattern[1:] for pattern in _PATTERNS)) and not set("*?{") & set(path):
+            return [path]
+        if set("*?[{") & set(path) or not self.storage.is_folder(path):
+            return self.storage.expand([path], filters)
+        names = listing.matching(path, self.storage.walk(path), filters, otherwise)
+        return [storage.join(path, name) for name in names]
 
 
 @operator(name="readers.video", gpu=True, hints=_HINTS, forwards=storage.STORED_READER)
@@ -77,6 +86,7 @@ def video(
     file_list: PathLike | None = None,
     filenames: Paths | None = None,
     labels: Sequence[int] | Array | None = None,
+    file_filters: str | Sequence[str] | None = None,
     stride: int = 1,
     step: int = -1,
     uniform_sample: bool = False,
@@ -114,6 +124,8 @@ def video(
             count from the video's end.
         filenames: Paths to read. Without `labels`, also folders, globs or brace patterns.
         labels: One for each of `filenames`, or an empty list for their positions. A label is int32 of shape (1,).
+        file_filters: Glob patterns for the files in folders. By default, the usual videos' endings, with a warning
+            about others. If those match nothing, endings such as .m2ts, .y4m and .gif are read.
         stride: The distance between a clip's frames.
         step: The distance between the starts of clips. By default `sequence_length * stride`.
         uniform_sample: Give one clip of each video instead, spread evenly from its first frame to its last.
@@ -156,6 +168,7 @@ def video(
     reader = VideoReader(
         listing.one_path("file_root", file_root) if file_root else None,
         listing.one_path("file_list", file_list) if file_list else None,
+        None if file_filters is None else storage.path_list("file_filters", file_filters),
         encodings.checked(encoding),
         () if filenames is None else _labelled(storage.path_list("filenames", filenames), labels),
         filenames is not None and labels is None,
