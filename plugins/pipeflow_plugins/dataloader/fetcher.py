@@ -1,6 +1,5 @@
 """Reading and collating one batch of a data set, in whichever process."""
 
-import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -43,7 +42,7 @@ class Fetcher:
         usual = batched and collate_fn is data.default_collate
         self._gathers = usual and _only_stores(self._inner)
         self._tried = self._reads_batches  # whether an item has shown which generators are used, or none can
-        self._splits = self._reads_batches  # whether a batch that draws can be read item by item
+        self._splits = self._reads_batches  # whether a batch can be read item by item
         self._used: list[Generator] = []
         self._unused: Sequence[Generator] = GENERATORS
         self._outer: States = {}
@@ -133,14 +132,25 @@ class Fetcher:
         return bool(drawn)
 
     def _together(self, keys: list[Any], seeds: Seeds) -> tuple[Any, Failures]:
-        if not (self._used and self._splits):
-            for generator in self._used:
-                generator.seed(seeds.at(0))
-            with contextlib.suppress(Exception):  # reading one by one tells which item it is
-                items = self._dataset.__getitems__(keys)
-                self._splits = isinstance(items, list)
-                return items, {}
-        return self._one_by_one(keys, seeds)
+        if self._used and self._splits:
+            apart = self._one_by_one(keys, seeds)
+            if self._splits:
+                return apart
+        for generator in self._used:
+            generator.seed(seeds.at(0))
+        try:
+            return self._asked_for(keys), {}
+        except Exception:
+            apart = self._one_by_one(keys, seeds)  # which tells which item it is
+            if not self._splits:
+                raise
+            return apart
+
+    def _asked_for(self, keys: list[Any]) -> Any:
+        """`__getitems__` may give a finished batch instead of a list of items."""
+        items = self._dataset.__getitems__(keys)
+        self._splits &= isinstance(items, list | tuple) and len(items) == len(keys)
+        return items
 
     def _one_by_one(self, keys: list[Any], seeds: Seeds) -> tuple[list[Any], Failures]:
         dataset, used, in_lists = self._dataset, self._used, self._reads_batches
@@ -152,7 +162,7 @@ class Fetcher:
                 for generator in used:
                     generator.seed(seed)
             try:
-                items[row] = dataset.__getitems__([key])[0] if in_lists else dataset[key]
+                items[row] = self._asked_for([key])[0] if in_lists else dataset[key]
             except Exception as error:
                 failures[row] = error
         return items, failures

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import pickle
 import sys
 import warnings
+import zlib
 from functools import partial
 from typing import Any, NoReturn
 
@@ -21,10 +23,10 @@ from pipeflow_plugins.dataloader.subsets import behaves_as, unwrapped
 from pipeflow_plugins.handover import require_gpu
 from pipeflow_plugins.pytorch import _to_torch, torch
 from pipeflow_plugins.transforms.containers import flattened, name_of
-from pipeflow_plugins.transforms.convert import nodes_of, warn_of
+from pipeflow_plugins.transforms.convert import nodes_of
 from pipeflow_plugins.transforms.known import converter_of
 from pipeflow_plugins.transforms.picture import Unknown
-from pipeflow_plugins.transforms.python import leaves
+from pipeflow_plugins.transforms.python import Trial
 
 
 class NotConverted(Exception):
@@ -58,11 +60,10 @@ class FolderBatches:
             labels = _numbered(self._targets) if isinstance(loader.sampler, ClassBalanced) else None
             files, _ = fn.readers.file(file_root=root or None, files=names, labels=labels, **reader)
             images = fn.decoders.image(files, adjust_orientation=False, device="mixed" if on_gpu else "cpu")
-            result, in_python = nodes_of(folder.transform, images, partial(_check_result, loader))
+            result, self.in_python = nodes_of(folder.transform, images, partial(_check_trial, loader))
             if any(node.spec.layout == "HWC" for node in flatten(result)[0]):
                 _give_up("its transform gives no tensor")
             self.pipe.set_outputs([result])
-        warn_of(in_python)
         require_gpu(self.pipe, "PyTorch", torch.cuda.device_count)
         self._runner = runner_of(self.pipe)
 
@@ -81,12 +82,37 @@ class FolderBatches:
             (views,) = self._runner.definition.structure(outputs)
             if usual and all(output.is_dense_tensor() for output in outputs):
                 images = map_leaves(lambda output: _to_torch(self.pipe, output.as_tensor()), views)
-                return [list(images) if type(images) is tuple else images, collate(targets)]
+                return [_with_lists(images), collate(tuple(targets))]
             rows = [map_leaves(lambda output, n=n: _to_torch(self.pipe, output[n]), views) for n in range(len(targets))]  # type: ignore[misc]
             return collate(list(zip(rows, targets, strict=True)))
 
     def rest(self, loader: Any) -> None:
         """A loop has ended. The next epoch's first batches are already being made."""
+
+
+def marks_of(dataset: Any) -> Any:
+    """What changes if a script changes anything that converting reads."""
+    folder, selections = unwrapped(dataset)
+    if (library := sys.modules.get("torchvision.datasets.folder")) and behaves_as(folder, library.DatasetFolder):
+        samples = zlib.crc32(pickle.dumps([folder.samples, selections]))
+        return folder.transform, _settings(folder.transform), folder.loader, samples
+    return None
+
+
+def _settings(value: Any) -> Any:
+    """A step's `repr` leaves some out."""
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple | torch.nn.ModuleList):
+        return list(map(_settings, value))
+    return (type(value), _settings(vars(value))) if _is_known(value) else repr(value)
+
+
+def _with_lists(value: Any) -> Any:
+    """torch's collating makes lists of plain tuples."""
+    if isinstance(value, dict):
+        return {key: _with_lists(part) for key, part in value.items()}
+    return getattr(value, "_make", list)(map(_with_lists, value)) if isinstance(value, list | tuple) else value
 
 
 def _check(folder: Any, loader: Any) -> None:
@@ -113,13 +139,24 @@ def _check(folder: Any, loader: Any) -> None:
         _give_up(reason)
 
 
-def _check_result(loader: Any, result: Any) -> None:
-    """What a Python step gives comes out of the graph as tensors, which is all that torch's collating makes of some."""
-    usual = loader.collate_fn is torch.utils.data.default_collate
-    for leaf in leaves(result):
-        is_array = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biuf"
-        if not (isinstance(leaf, torch.Tensor) or (usual and (is_array or isinstance(leaf, int | float)))):
-            _give_up(f"its transform gives {type(leaf).__name__}, which is no tensor")
+def _check_trial(loader: Any, trial: Trial, is_last: bool) -> None:
+    if trial.reads_metadata:
+        _give_up(f"{', '.join(map(name_of, trial.function.steps))} reads the file's EXIF data or colour profile")
+    if is_last:
+        _check_result(trial.result, usual=loader.collate_fn is torch.utils.data.default_collate)
+
+
+def _check_result(value: Any, *, usual: bool) -> None:
+    """The graph gives real tensors in plain containers, which is all that torch's collating makes of some values."""
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    if type(value) in (dict, list, tuple, torch.Size) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        for part in value.values() if isinstance(value, dict) else value:
+            _check_result(part, usual=usual)
+    elif isinstance(value, torch.Tensor):
+        if value.is_complex() or value.layout is not torch.strided:
+            _give_up("its transform gives a complex or sparse tensor")
+    elif not (usual and (is_array or isinstance(value, int | float))):
+        _give_up(f"its transform gives {type(value).__name__}, which is no tensor")
 
 
 def _give_up(reason: str) -> NoReturn:

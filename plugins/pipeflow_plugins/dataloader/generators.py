@@ -130,4 +130,10 @@ def drawn_aside(start: Callable[[], Iterator[Any]], seed: int, at_once: int = 1)
         with aside:
             return list(itertools.islice(iterator, at_once))
 
+    def take_one(_: None) -> Any:
+        with aside:
+            return next(iterator)
+
+    if at_once == 1:  # unlike a chain, a map goes on after an error
+        return map(take_one, itertools.repeat(None))
     return itertools.chain.from_iterable(iter(take, []))

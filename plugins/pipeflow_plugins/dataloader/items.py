@@ -4,6 +4,7 @@ Items may be any objects, so they stay with their worker. The graph carries thei
 replace them as it does for any reader. That costs more than cheap items do, so it runs only once one has failed.
 """
 
+import operator
 import threading
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field, replace
@@ -86,8 +87,11 @@ class _Items(Dataset):
             self.workers.stop()
 
     def _read(self, method: str, indices: Array, seed: int, positions: Sequence[int]) -> tuple[Failures, Any]:
-        keys = indices.tolist()
-        keys = keys if keys[0] >= 0 else list(map(self._key, keys))
+        keys, given = indices.tolist(), self.lane.keys
+        if keys[0] < 0:
+            keys = list(map(self._key, keys))
+        elif given and type(given[0]) is not int:  # the data set may rely on their type, as with `index.item()`
+            keys = list(map({operator.index(key): key for key in given}.get, keys))
         return self.lane.line(method, keys, Seeds(_epoch_key(seed, self.epoch), positions))
 
     def _key(self, index: int) -> Any:
@@ -139,6 +143,7 @@ class ItemBatches:
     """The batches of a `DataLoader` whose data set runs as Python."""
 
     any_keys = True
+    in_python: Sequence[str] = ()  # it has no steps of a transform
 
     def __init__(self, loader: Any, location: str, reason: str, reader: dict[str, Any], **settings: Any) -> None:
         self._items, self.reason = _Items(loader.dataset), reason

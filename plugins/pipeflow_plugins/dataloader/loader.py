@@ -1,24 +1,25 @@
 """The `DataLoader` itself: its arguments, its epochs and its state."""
 
 import operator
-import pickle
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from types import GenericAlias
 from typing import Any, Self
 
 from pipeflow import BatchInfo, DeviceError, SampleError, StateError
 from pipeflow.external.fingerprint import fingerprint
 from pipeflow.graph.trace import as_seed
+from pipeflow.pipeline import runner_of
 from pipeflow.runtime.delivery import OnError
 from pipeflow.samplers import Ordering
 from pipeflow.sampling import state
 from pipeflow_plugins.dataloader import orders
-from pipeflow_plugins.dataloader.folders import FolderBatches, NotConverted
+from pipeflow_plugins.dataloader.folders import FolderBatches, NotConverted, marks_of
 from pipeflow_plugins.dataloader.items import ItemBatches
 from pipeflow_plugins.dataloader.loop import Loop, Place
-from pipeflow_plugins.dataloader.subsets import unwrapped
 from pipeflow_plugins.pytorch import torch
+from pipeflow_plugins.transforms.convert import warn_of
 
 data = torch.utils.data
 
@@ -42,6 +43,7 @@ class DataLoader(data.DataLoader):  # type: ignore[name-defined, misc]
 
     sampler: Any
     generator: Any
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     def __init__(
         self,
@@ -186,26 +188,32 @@ class DataLoader(data.DataLoader):  # type: ignore[name-defined, misc]
 
     def _key(self) -> int:
         if self._seed is None:
-            self._seed = int(torch.randint(1 << 52, (), generator=self.generator, device="cpu"))
+            device = getattr(self.generator, "device", "cpu")
+            self._seed = int(torch.randint(1 << 52, (), generator=self.generator, device=device))
         return self._seed
 
-    def _batches(self) -> ItemBatches | FolderBatches:
-        """The pipeline, which is built anew if the script has changed the data set or its transform."""
-        inner, selections = unwrapped(self.dataset)
-        transform, size = getattr(inner, "transform", None), self._size()
-        marks: Any = (size, self.num_workers, self.prefetch_factor, self.on_error, self.device, self.convert)
-        if "torchvision" in sys.modules and hasattr(inner, "samples") and hasattr(inner, "loader"):
-            marks = (marks, transform, repr(transform), inner.loader, _digest([inner.samples, selections]))
-        if self._built is None or self._built[0] != marks:
-            self.close()
-            reader = orders.reader_keywords(self) or {"num_shards": 1}
-            budget = max(100, size // 100) if self.error_budget is None else self.error_budget
-            settings = {"batch_size": self.batch_size or 1, "on_error": self.on_error, "error_budget": budget}
-            try:
-                self._built = marks, FolderBatches(self, reader, **settings)
-            except NotConverted as reason:
-                self._built = marks, ItemBatches(self, self._location, str(reason), reader, **settings)
-        return self._built[1]
+    def _batches(self, *, for_loop: bool = False) -> ItemBatches | FolderBatches:
+        """The pipeline, which is built anew if the script has changed the data set, its transform or its sampler."""
+        size, reader = self._size(), orders.reader_keywords(self) or {"num_shards": 1}
+        own = size, self.num_workers, self.prefetch_factor, self.on_error, self.error_budget, self.device, self.convert
+        marks = own, orders.marks_of(self), marks_of(self.dataset)
+        same = self._built[1] if self._built and self._built[0] == marks else None
+        # Steps that run as Python may depend on anything, so they start afresh for each loop, as torch's workers do.
+        if same and not (for_loop and same.in_python and not self.persistent_workers):
+            return same
+        self.close()
+        budget = max(100, size // 100) if self.error_budget is None else self.error_budget
+        settings = {"batch_size": self.batch_size or 1, "on_error": self.on_error, "error_budget": budget}
+        try:
+            batches: ItemBatches | FolderBatches = FolderBatches(self, reader, **settings)
+        except NotConverted as reason:
+            batches = ItemBatches(self, self._location, str(reason), reader, **settings)
+        self._built = marks, batches
+        if same:
+            runner_of(batches.pipe).log = runner_of(same.pipe).log
+        else:
+            warn_of(batches.in_python)
+        return batches
 
     def _current(self) -> ItemBatches | FolderBatches:
         return self._built[1] if self._built else self._batches()
@@ -239,7 +247,3 @@ class DataLoader(data.DataLoader):  # type: ignore[name-defined, misc]
             place = Place(max(place.epoch, self.sampler.epoch), sampler_epoch=self.sampler.epoch)
         self._place, self._loop, self._begun, self._restored = place, loop, True, False
         return place
-
-
-def _digest(value: Any) -> int:
-    return zlib.crc32(pickle.dumps(value))

@@ -117,7 +117,7 @@ def _check_of(step: Step) -> int | None:
 
 def _first_step(loader: "DataLoader", place: Place, skip: int | None) -> Step:
     """`skip` is a number of batches from the epoch's start, to begin at instead."""
-    any_keys = loader._batches().any_keys
+    any_keys = loader._batches(for_loop=True).any_keys
     if orders.reader_keywords(loader):
         sampler = orders.sampler_of(loader, None if place.sampler_epoch is None else place.sampler_epoch - place.epoch)
         step = sampler.step(place.epoch, place.position, place.segments) if skip is None else sampler.step(place.epoch)
@@ -149,4 +149,5 @@ def _streamed(loader: "DataLoader", place: Place) -> Iterator[Any]:
         batches = start() if loader.num_workers else drawn_aside(start, seed)
     finally:
         loader.generator = given
-    return itertools.islice(batches, place.position, None) if place.position else batches
+    next(itertools.islice(batches, place.position, place.position), None)
+    return batches

@@ -9,7 +9,7 @@ from pipeflow_plugins.pytorch import torch
 
 def moved(batch: Any, device: Any, non_blocking: bool) -> Any:
     """The batch with its tensors on a device."""
-    if isinstance(batch, torch.Tensor):
+    if isinstance(batch, torch.Tensor | torch.nn.utils.rnn.PackedSequence):  # whose sizes must stay on the host
         return batch.to(device, non_blocking=non_blocking)
     if isinstance(batch, Mapping):
         result = copy.copy(batch) if isinstance(batch, MutableMapping) else {}

@@ -50,11 +50,13 @@ def reader_keywords(loader: "DataLoader") -> dict[str, Any] | None:
     if loader._streams or (loader.batch_size is None and loader.batch_sampler is not None):
         return None
     if isinstance(sampler, Ordering):
+        if not _batches_as_given(loader):
+            raise ValueError(f"with samplers.{kind.__name__}, batch_sampler cannot be changed. Make a new DataLoader")
         if not loader._size():
             raise ValueError(f"samplers.{kind.__name__} needs a data set that has a length and is not empty")
         return {"sampler": sampler, "random_shuffle": loader._shuffles} | _shard(loader)
     source = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
-    if not (isinstance(source, Sized) and isinstance(loader.dataset, Sized)):
+    if not (isinstance(source, Sized) and isinstance(loader.dataset, Sized) and _batches_as_given(loader)):
         return None
     if not 0 < (size := len(source)) == len(loader.dataset) or not data.DataLoader.__len__(loader):
         return None
@@ -65,6 +67,21 @@ def reader_keywords(loader: "DataLoader") -> dict[str, Any] | None:
     if kind is data.SequentialSampler or (shuffles and sampler.generator is loader.generator):
         return {"random_shuffle": shuffles, "num_shards": 1}
     return None
+
+
+def marks_of(loader: "DataLoader") -> Any:
+    """What changes if `reader_keywords` do."""
+    keywords = reader_keywords(loader) or {}
+    if isinstance(order := keywords.get("sampler"), Distributed) and order is not loader.sampler:
+        keywords["sampler"] = order.shuffle, order.seed, order.drop_last
+    return keywords
+
+
+def _batches_as_given(loader: "DataLoader") -> bool:
+    """Scripts change the `batch_sampler` that torch has made, and endless loaders put their own in its place."""
+    own, given = loader.batch_sampler, (loader.batch_size, loader.drop_last)
+    plain = type(own) is data.BatchSampler and own.sampler is loader.sampler
+    return own is None or (plain and (own.batch_size, own.drop_last) == given)
 
 
 def _shard(loader: "DataLoader") -> dict[str, int]:

@@ -28,7 +28,7 @@ from pipeflow_plugins.pytorch import torch
 Line: TypeAlias = Callable[..., tuple[Failures, Any]]  # calls a method of one `Fetcher`, by its name
 
 _POLL_SECONDS = 0.5
-_EXIT_SECONDS = 2.0
+_EXIT_SECONDS = 5
 _SMALL_BYTES = 1 << 17  # a tensor up to this size is copied sooner than its shared memory is handed over
 
 
@@ -89,10 +89,10 @@ class Workers:
     def _call(self, process: Any, connection: Connection, request: tuple[Any, ...]) -> Any:
         deadline = time.monotonic() + self._timeout
         try:
-            connection.send(request)
+            connection.send_bytes(_pickled(request))
             while not connection.poll(_POLL_SECONDS):
                 if time.monotonic() > deadline:
-                    raise self._give_up(lambda: f"DataLoader timed out after {self._timeout} seconds")
+                    raise self._give_up(lambda: _timed_out(process, self._timeout))
                 with self._lock:
                     if not process.is_alive():  # a child of its own may be keeping the line open
                         raise EOFError
@@ -109,6 +109,11 @@ class Workers:
             self._cause = self._cause or why()
             self.stop()
         return RuntimeError(self._cause)
+
+
+def _timed_out(process: Any, seconds: float) -> str:
+    process.kill()  # there is no use in waiting for its batch
+    return f"DataLoader timed out after {seconds} seconds"
 
 
 def _obituary(process: Any) -> str:
@@ -153,9 +158,30 @@ def _serve(lines: list[Connection], info: dict[str, Any], init: Any, collate_fn:
                 method, *arguments = line.recv()
                 if method == "load":  # some data sets key a generator of their own by `torch.initial_seed()`
                     torch.default_generator.manual_seed(arguments[1].at(0))
-                line.send_bytes(_pickled(broken) if broken else _reply(getattr(fetchers[line], method), arguments))
+                with _undisturbed():
+                    reply = _pickled(broken) if broken else _reply(getattr(fetchers[line], method), arguments)
+                line.send_bytes(reply)
                 lines.remove(line)
                 lines.append(line)  # the others have waited longer
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Put off being stopped for a while, since a data set may be in the middle of writing a file to its cache."""
+    asked = False
+
+    def later(*_: object) -> None:
+        nonlocal asked
+        asked = True
+        signal.alarm(_EXIT_SECONDS)  # at exit, multiprocessing would wait for ever
+
+    usual = signal.signal(signal.SIGTERM, later)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+        if asked:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _reply(method: Line, arguments: list[Any]) -> bytes:

@@ -82,6 +82,8 @@ def random_order(step: Any, picture: Picture) -> Picture:
 
 
 def _one_of(branches: Sequence[Sequence[Any]], chances: Any, picture: Picture) -> Picture:
+    if len(branches) == 1:
+        return _in_turn(branches[0], picture)
     picture, ends = picture.settled(""), []
 
     def traced(steps: Sequence[Any]) -> DataNode:
@@ -93,4 +95,4 @@ def _one_of(branches: Sequence[Sequence[Any]], chances: Any, picture: Picture) -
     fork = Fork("one of", choice(len(branches), p=chances), len(branches))
     node = fork.merge(fork.trace([lambda steps=steps: traced(steps) for steps in branches]))
     height, width = np.min([end.least for end in ends], axis=0).tolist()
-    return replace(ends[0], node=node, least=(height, width))
+    return replace(ends[0], node=node, least=(height, width), in_range=all(end.in_range for end in ends))

@@ -1,7 +1,7 @@
 """From a transform to the nodes that do its work."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -35,15 +35,17 @@ def convert_transform(transform: Any, images: DataNode) -> Any:
     return result
 
 
-def warn_of(in_python: list[str]) -> None:
+def warn_of(in_python: Sequence[str]) -> None:
     if in_python:
         warnings.warn(
             f"pipeflow runs these transforms as Python, which is slower: {', '.join(in_python)}", stacklevel=3
         )
 
 
-def nodes_of(transform: Any, images: DataNode, check: Callable[[Any], None] | None = None) -> tuple[Any, list[str]]:
-    """Also names the steps that run as Python. If the last one does, `check` is first shown what it returns."""
+def nodes_of(
+    transform: Any, images: DataNode, check: Callable[[Trial, bool], None] | None = None
+) -> tuple[Any, list[str]]:
+    """Also names the steps that run as Python. `check` is first shown their trial, and whether they are the last."""
     with calling("convert_transform"):
         value: Any = _picture(images)
         steps = [] if transform is None else flattened(transform)
@@ -62,8 +64,8 @@ def nodes_of(transform: Any, images: DataNode, check: Callable[[Any], None] | No
                 with _calling(steps):
                     trial = Trial.of(steps, value)
             own, steps, in_python = steps[: len(names)], steps[len(names) :], in_python + names
-            if check and not steps:
-                check(trial.result)
+            if check:
+                check(trial, not steps)
             with _calling(own):
                 value = trial.emit(names, is_last=not steps)
     return value.result() if isinstance(value, Picture) else value, in_python
@@ -73,7 +75,7 @@ def _picture(images: DataNode) -> Picture:
     require_nodes(images)
     spec = images.spec
     if spec.layout == "CHW":
-        return Picture(images, "tensor", spec.dtype)
+        return Picture(images, "tensor", spec.dtype, in_range=True)
     if spec.dtype != np.uint8 or spec.ndim != 3 or spec.layout not in ("", "HWC"):
         hint = ". Decode it first" if spec.ndim == 1 else ""
         raise ValueError(f"the input must be uint8 HWC, for PIL images, or CHW, for tensors, not {spec}{hint}")

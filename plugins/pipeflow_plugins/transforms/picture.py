@@ -37,6 +37,7 @@ class Picture:
     edits: tuple[tuple[str, Group], ...] = ()  # each with the name of its step
     gain: Any = 1.0
     bias: Any = 0.0
+    in_range: bool = False  # whether floats are known to be from 0 to 1
 
     @property
     def is_tensor(self) -> bool:
@@ -71,7 +72,7 @@ class Picture:
         if layout not in ("", node.spec.layout):
             with named(f"to {layout}"):
                 node = emit(Arrangement(layout), node)
-        return Picture(node, self.kind, self.dtype, self.least)
+        return Picture(node, self.kind, self.dtype, self.least, in_range=self.in_range)
 
     def result(self) -> DataNode:
         """The array that Python would hold."""
@@ -86,4 +87,7 @@ class Picture:
     def scaled(self, gain: Any, bias: Any, dtype: Any) -> "Picture":
         """As floats, with `x * gain + bias`."""
         picture = self.settled("") if self.dtype == np.float16 else self
-        return replace(picture, dtype=np.dtype(dtype), gain=picture.gain * gain, bias=picture.bias * gain + bias)
+        top = 255 if self.dtype == np.uint8 else 1 if self.in_range else np.inf
+        in_range = bool(np.all((bias == 0) & (gain > 0) & (top * gain <= 1)))
+        gain, bias = picture.gain * gain, picture.bias * gain + bias
+        return replace(picture, dtype=np.dtype(dtype), gain=gain, bias=bias, in_range=in_range)

@@ -32,14 +32,28 @@ class PythonSteps(PythonFunction):
         return self.remark
 
 
+class _Watched(str):
+    """A key of a PIL image's `info` that is never found, but notes being asked for. Pillow passes it on to copies."""
+
+    asked = False
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        self.asked |= str.__eq__(self, other) is True
+        return self is other
+
+
 @dataclass(frozen=True)
 class _Steps:
     steps: Sequence[Any]
     kind: Kind
     gives: Kind | None = None  # what the steps after these were converted for
+    outline: Any = None  # how the first sample's result is nested
 
-    def result(self, array: Any) -> Any:
+    def result(self, array: Any, watched: Sequence[_Watched] = ()) -> Any:
         value = _as_kind(array, self.kind)
+        if watched and isinstance(value, Image.Image):
+            value.info = dict.fromkeys(watched, b"")
         for step in self.steps:
             value = step(value)
         return value
@@ -51,7 +65,7 @@ class _Steps:
                 f"it gave {result!r:.80}, which the next steps cannot take as they do the first sample's {self.gives}. "
                 "Make it give one kind of image, or give the DataLoader convert=False"
             )
-        return tuple(Converter(copy=False).sample(leaf) for leaf in leaves(result))
+        return tuple(Converter(copy=False).sample(leaf) for leaf in _leaves(result, self.outline))
 
 
 @dataclass(frozen=True)
@@ -62,14 +76,15 @@ class Trial:
     given: DataNode
     result: Any  # for the first sample that has one
     draws: bool  # from the global generators
+    reads_metadata: bool  # the file's, which decoding does not keep
 
     @classmethod
     def of(cls, steps: Sequence[Any], picture: Picture) -> Self:
         given, function, before = picture.result(), _Steps(steps, picture.kind), generators.states()
-        results = []
+        results, watched = [], [_Watched("exif"), _Watched("icc_profile")]
 
         def first(array: Any) -> int:
-            results.append(function.result(array))
+            results.append(function.result(array, watched))
             return 0
 
         def all_of(arrays: list[Any]) -> list[int]:  # a step may draw only for some images, such as large ones
@@ -83,7 +98,7 @@ class Trial:
                 if not generators.moved(before):
                     call = Call(trial, [Declared(None, None, "")], batched=trial is all_of)
                     emit_call(call, given.cpu(), device=None, name=None, seed=None)
-            return cls(function, given, results[0], bool(generators.moved(before)))
+            return cls(function, given, results[0], bool(generators.moved(before)), any(key.asked for key in watched))
         finally:
             generators.restore(before)
 
@@ -95,8 +110,9 @@ class Trial:
     def emit(self, names: Sequence[str], *, is_last: bool) -> Any:
         """A `Picture` if the result has a `kind`. Otherwise nodes, nested as the result is."""
         function, given, kind = self.function, self.given, self.kind
-        arrays = replace(function, gives=None if is_last else kind).arrays
-        specs, workers = tuple(map(_spec, leaves(self.result))), current_definition().settings.py_num_workers
+        outline, workers = _outline(self.result), current_definition().settings.py_num_workers
+        arrays = replace(function, gives=None if is_last else kind, outline=outline).arrays
+        specs = tuple(map(_spec, _leaves(self.result, outline)))
         declared = [Declared(spec.dtype, spec.ndim, spec.layout) for spec in specs]
         if self.draws and workers:
             call, where = Call(in_processes(arrays, workers), declared), "in worker processes"
@@ -132,10 +148,26 @@ def _spec(leaf: Any) -> Spec:
     return Spec(array.dtype, array.ndim, "" if not kind else "CHW" if "tensor" in kind else "HWC")
 
 
-def leaves(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list | tuple) else [value]
+def _outline(value: Any) -> Any:
+    """By key or position, each part's own. A leaf has None."""
+    parts = _parts(value)
+    return None if parts is None else {key: _outline(part) for key, part in parts.items()}
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    return value if isinstance(value, Mapping) else dict(enumerate(value)) if isinstance(value, list | tuple) else None
+
+
+def _leaves(value: Any, outline: Any) -> list[Any]:
+    """In the outline's order, since a dict's may differ between samples."""
+    if (parts := _parts(value)) is None and outline is None:
+        return [value]
+    if parts is None or outline is None or set(parts) != set(outline):
+        raise TypeError(
+            "what it gave has other keys or another length than for the first sample. "
+            "Make it give the same, or give the DataLoader convert=False"
+        )
+    return [leaf for key, inner in outline.items() for leaf in _leaves(parts[key], inner)]
 
 
 def _nested(like: Any, nodes: Any) -> Any:

@@ -15,6 +15,7 @@ from pipeflow_operators.image.effects import by_chance
 from pipeflow_operators.image.effects.random_erasing import random_erasing
 from pipeflow_operators.image.filters import histogram, sharpness
 from pipeflow_operators.random.apply import random_apply
+from pipeflow_plugins.pytorch import torch
 from pipeflow_plugins.transforms.known import converts, is_v2
 from pipeflow_plugins.transforms.picture import Picture, Unknown
 
@@ -37,6 +38,8 @@ def to_tensor(step: Any, picture: Picture) -> Picture:
 def maybe_to_tensor(step: Any, picture: Picture) -> Picture:
     if picture.is_tensor:
         return picture
+    if torch.get_default_dtype() != torch.float32:
+        raise Unknown(f"to {torch.get_default_dtype()}")
     return replace(picture.scaled(1 / 255, 0, np.float32) if picture.dtype == np.uint8 else picture, kind="tensor")
 
 
@@ -79,6 +82,8 @@ def normalize(step: Any, picture: Picture) -> Picture:
     if not picture.is_tensor or picture.dtype.kind != "f":
         raise TypeError(f"it needs a float tensor, not a {picture.dtype} {picture.kind}. Put ToTensor() before it")
     picture.require(*_FLOATS.values())
+    if any(size > 1 for given in (step.mean, step.std) for size in np.shape(given)[1:]):
+        raise Unknown("with values for each pixel")
     mean, std = (np.array([float(value) for value in np.ravel(given)]) for given in (step.mean, step.std))
     if not std.all():
         raise ValueError(f"std must not be 0, but is {std.tolist()}")
@@ -88,6 +93,8 @@ def normalize(step: Any, picture: Picture) -> Picture:
 @converts("ColorJitter")
 def color_jitter(step: Any, picture: Picture, probability: float = 1.0) -> Picture:
     ranges = step.brightness or 0, step.contrast or 0, step.saturation or 0, step.hue or 0
+    if step.hue and picture.dtype != np.uint8 and not picture.in_range:  # torchvision's has no clamp for them
+        raise Unknown("with a hue, on values that may lie outside 0 to 1")
     turn = Edit.HUE if picture.is_tensor else Edit.PILLOW_HUE
     return picture.then("ColorJitter", jitter_group(probability, *ranges, turn))
 
