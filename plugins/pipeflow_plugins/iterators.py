@@ -124,7 +124,7 @@ class GenericIterator:
             self._size = meta["epoch_size" if self._last_batch == "drop" else "epoch_size_padded"]
             self._size //= meta["number_of_shards"]
         else:
-            self._size = len(self) * self.batch_size
+            self._size = len(self.loaders[0]) * self.batch_size  # a subclass's `len` may depend on this
 
     @property
     def size(self) -> int:
@@ -164,7 +164,9 @@ class GenericIterator:
         self._counter += self.batch_size * (1 if self.loaders else len(self._pipes))
         return [self._named(output) for output in outputs]
 
-    next = __next__
+    def next(self) -> Any:
+        """The same as `next(iterator)`."""
+        return self.__next__()
 
     def _from_loaders(self) -> list[Any]:
         self._loops = self._loops or [iter(loader) for loader in self.loaders]

@@ -81,8 +81,6 @@ class DALIGenericIterator(iterators.GenericIterator):
             return outputs[0]
         return {name: self._joined(name, [each[name] for each in outputs]) for name in self.output_map}
 
-    next = __next__  # type: ignore[assignment]
-
     def _devices(self) -> list[Any]:
         gpus, ids = {gpu.local_hardware_id: gpu for gpu in _gpus()}, [pipe.device_id for pipe in self._pipes]
         own_gpus = len(set(ids)) == len(ids) and set(ids) <= gpus.keys()

@@ -123,3 +123,21 @@ def test_data_that_is_fed_after_the_iterator_is_made():
 def test_mistakes(options, message):
     with pytest.raises((TypeError, ValueError, KeyError), match=message):
         next(plugin.DALIGenericIterator(**{"pipelines": named(), "output_map": ["x"]} | options))
+
+
+def test_a_subclass_may_derive_its_length_from_the_size():
+    class Counted(plugin.DALIGenericIterator):
+        def __len__(self):
+            return self._size // self.batch_size
+
+    iterator = Counted(named(), ["x"], reader_name="Reader")
+    assert (iterator.size, len(iterator), len(epoch(iterator))) == (12, 3, 3)
+
+
+def test_the_next_method_follows_a_subclass():
+    class Labels(plugin.DALIGenericIterator):
+        def __next__(self):
+            return super().__next__()[0]["x"][:, 0].tolist()
+
+    iterator = Labels(named(), ["x"], reader_name="Reader")
+    assert [next(iterator), iterator.next()] == [[0, 1, 2, 3], [4, 5, 6, 7]]
