@@ -1,11 +1,11 @@
-"""Warnings of arguments that are valid, but are written as torchvision would mean them."""
+"""Warnings of arguments that are valid, but are written as torchvision or DALI would mean them."""
 
 import warnings
 from typing import Any
 
 import numpy as np
 
-from pipeflow.custom import DataNode, calling
+from pipeflow.custom import DataNode, ImageOperator, calling
 
 
 def warn_of_fractions(data: DataNode, mean: Any, std: Any) -> None:
@@ -23,6 +23,28 @@ def warn_of_fractions(data: DataNode, mean: Any, std: Any) -> None:
 def warn_of_probability(flag: Any) -> None:
     if isinstance(flag, float) and 0 < flag < 1:
         _warn_at_call(f"takes {flag} for yes, and flips every image. Give fn.random.coin_flip(probability={flag})")
+
+
+def warn_of_filtered_channels(data: DataNode) -> None:
+    """DALI's image operators name the layout that they assume, so that a later filter leaves the channels apart."""
+    if data.spec.ndim == 3 and _is_unnamed_image(data):
+        _warn_at_call(
+            "mixes the channels, because its input has no layout, though an earlier operator took it as HWC. "
+            'Name it with layout="HWC" on its source, or with fn.reshape(data, layout="HWC")'
+        )
+
+
+def _is_unnamed_image(data: DataNode) -> bool:
+    waiting, seen = [data], set()
+    while waiting:
+        made = waiting.pop()
+        if made.spec.layout or made.spec.ndim != data.spec.ndim or made.node in seen:
+            continue
+        if isinstance(made.node.operator, ImageOperator):
+            return True
+        seen.add(made.node)
+        waiting += made.node.inputs
+    return False
 
 
 def _warn_at_call(predicate: str) -> None:

@@ -1,11 +1,13 @@
 """The linear filters against SciPy and OpenCV."""
 
+import warnings
+
 import cv2
 import numpy as np
 import pytest
 from scipy import ndimage
 
-from pipeflow import GraphError, SampleError, fn, types
+from pipeflow import GraphError, Pipeline, SampleError, fn, types
 from qa.support.conformance import assert_same, picture, run_on
 
 IMAGES = [picture(*size) for size in ((37, 53), (1, 1), (2, 61), (45, 3))] + [picture(9, 20, channels=4)]
@@ -144,3 +146,23 @@ def test_a_filter_for_each_frame():
 def test_mistakes(expression, error, message):
     with pytest.raises(error, match=message):
         run_on(lambda x: eval(expression, globals() | {"x": x}), IMAGES, layout="HWC")
+
+
+@pytest.mark.parametrize("operator", [fn.gaussian_blur, fn.laplacian])
+@pytest.mark.parametrize(
+    ("shape", "before", "warns"),
+    [
+        ((6, 6, 3), fn.flip, True),
+        ((6, 6, 3), lambda data: fn.noise.gaussian(2 * fn.rotate(data, angle=5)), True),
+        ((6, 6, 3), lambda data: fn.reshape(fn.flip(data), layout="HWC"), False),
+        ((6, 6, 6), lambda data: fn.noise.gaussian(2 * fn.cast(data, dtype=types.FLOAT16)), False),
+        ((6, 6, 6, 1), lambda data: fn.flip(data)[:, :, :, 0], False),
+        ((6, 6), fn.flip, False),
+    ],
+)
+def test_filtering_across_what_was_taken_for_channels_warns(operator, shape, before, warns):
+    with Pipeline(batch_size=1), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        operator(before(types.Constant(np.zeros(shape, np.float32))), window_size=3)
+    assert len(caught) == warns
+    assert all("took it as HWC" in str(each.message) and each.filename == __file__ for each in caught)

@@ -26,6 +26,7 @@ from pipeflow.custom import (
 )
 from pipeflow.types import Array, DataType, as_dtype
 from pipeflow_operators.image.filters.convolution import FLOAT, Stencil, correlate, correlate_separable, kernels
+from pipeflow_operators.slips import warn_of_filtered_channels
 
 _WIDEST_BLUR, _WIDEST_DERIVATIVE = 3001, 23
 
@@ -170,6 +171,7 @@ def gaussian_blur(
         dtype: The input's type (the default) or `types.FLOAT`.
     """
     require_nodes(images)
+    warn_of_filtered_channels(images)
     primitive = Blur(spatial_layout(images.spec), optional_type(dtype), box=False)
     blurred = primitive.emit(images, sigma=sigma, window_size=window_size, device=device, name=name)
     constant = not isinstance(sigma, DataNode) and not isinstance(window_size, DataNode)
@@ -231,6 +233,7 @@ def laplacian(
     require_nodes(images)
     if normalized_kernel and scale is not None:
         raise ValueError("give scale or normalized_kernel, not both")
+    warn_of_filtered_channels(images)
     primitive = Laplacian(spatial_layout(images.spec), optional_type(dtype), bool(normalized_kernel))
     sizes = {"window_size": window_size, "smoothing_size": smoothing_size}
     return primitive.emit(images, **sizes, scale=1.0 if scale is None else scale, device=device, name=name)
