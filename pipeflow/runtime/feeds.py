@@ -8,7 +8,7 @@ import numpy as np
 from pipeflow.core.spec import Spec
 from pipeflow.errors import GraphError
 from pipeflow.runtime.inputs import Converter, spec_of
-from pipeflow.runtime.streams import Ended, Stream, StreamBatch
+from pipeflow.runtime.streams import RECHECK_SECONDS, Ended, Stream, StreamBatch
 
 
 class Feed(Stream):
@@ -72,7 +72,8 @@ class Feed(Stream):
         with self._lock:
             if not self._queue and self.repeat_last and self._last:
                 self.put(self._last)
-            self._changed.wait_for(lambda: self._queue or self._closed or not self.blocking)
+            while self.blocking and not (self._queue or self._closed):
+                self._changed.wait(RECHECK_SECONDS)
             if self._closed:
                 raise RuntimeError("the pipeline is closed")
             if not self._queue:

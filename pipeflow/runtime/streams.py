@@ -22,7 +22,7 @@ from pipeflow.runtime.context import Cancelled
 Iteration: TypeAlias = int | Fraction  # how many batches of an epoch have gone before
 
 _NEVER = np.zeros(1, np.int64)
-_RECHECK_SECONDS = 0.25  # in case whoever should have woken a thread was interrupted
+RECHECK_SECONDS = 0.25  # in case whoever should have woken a thread was interrupted, or a signal did not wake it
 
 
 class Ended(Exception):
@@ -76,7 +76,7 @@ class Stream:
                     if (item := self._item(turn - self._turn)) is not None:
                         break
                     if self._fetcher or self._fetch is None:
-                        self._changed.wait(_RECHECK_SECONDS)
+                        self._changed.wait(RECHECK_SECONDS)
                         continue
                     self._fetcher, wanted = threading.get_ident(), (self._epoch, self._iteration + len(self._queue))
                 self.put(*_fetched(self._fetch, *wanted))
@@ -110,7 +110,7 @@ class Stream:
         with self._lock:
             if self.rewinds:
                 while self._fetcher:
-                    self._changed.wait(_RECHECK_SECONDS)
+                    self._changed.wait(RECHECK_SECONDS)
                 self._queue.clear()
             elif self._queue and isinstance(self._queue[0], Ended):
                 self._queue.popleft()

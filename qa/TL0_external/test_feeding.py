@@ -1,5 +1,6 @@
 """`feed_input` and `iter_setup`, with and without declared types."""
 
+import signal
 import threading
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from pipeflow import GraphError, Loader, Pipeline, fn, ops, pipeline_def, types
 from pipeflow.pipeline import runner_of
+from pipeflow.runtime.feeds import Feed
 from qa.support.external import END, lists, runs, streaming
 from qa.support.files import jpeg
 
@@ -127,6 +129,26 @@ def test_blocking_waits_for_another_thread_or_for_close():
     for thread in threads:
         thread.join(60)
     assert not any(thread.is_alive() for thread in threads)
+
+
+def test_a_signal_that_does_not_wake_a_blocking_wait_is_handled_during_it():
+    feed, handled = Feed("x"), threading.Event()
+    feed.blocking = True
+
+    def signal_and_feed():
+        with feed._lock:  # which is free once the consumer waits
+            signal.raise_signal(signal.SIGUSR1)  # goes to this thread
+        feed.feed([handled.wait(60)], "", None, 1)
+
+    feeder, previous = threading.Thread(target=signal_and_feed), signal.signal(signal.SIGUSR1, lambda *_: handled.set())
+    try:
+        with feed._lock:
+            feeder.start()
+            feed.demand()
+        assert feed.at(0).outputs[0][0]
+    finally:
+        feeder.join()
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_another_thread_may_feed_just_after_building_has_found_no_data(monkeypatch):
