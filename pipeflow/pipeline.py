@@ -251,8 +251,9 @@ class Pipeline(DaliMethods):
     def sample(self, index: int, epoch: int = 0) -> Any:
         """Make sample `index` of the data set exactly as training does in an epoch, as NumPy arrays.
 
-        It follows the seeds of the loader that last used the pipeline. If operators mix samples, it makes the sample's
-        whole batch. A sample that a sampler draws several times is given as at its first draw.
+        It follows the seeds of the loader that last used the pipeline. Before any loader has run, it follows the order
+        of `run()`. If operators mix samples, it makes the sample's whole batch. A sample that a sampler draws several
+        times is given as at its first draw.
         """
         return reports.sample(self._runner, index, epoch)
 
