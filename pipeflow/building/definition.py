@@ -73,6 +73,7 @@ class Definition:
         self.streams: dict[Hashable, Stream] = {}  # mostly by name or ordinal; they outlast a trace, as does their data
         self._traced_streams: list[Stream] = []
         self._effects: tuple[Node, ...] = ()
+        self.filtered_together: list[list[Node]] = []  # the readers behind the outputs of each `fn.keep_if`
         self.building = threading.RLock()  # a batch that another thread feeds must not change types under a trace
 
     @staticmethod
@@ -109,6 +110,7 @@ class Definition:
         """Trace the outputs that `function` returns. What fails for want of fed data is tried again later."""
         self._function, self.graph, self._returned = None, None, []
         self._trace, self._traced_streams, self._effects = Trace(self.settings.device_id), [], ()
+        self.filtered_together = []
         try:
             with self:
                 self.can_retrace = True

@@ -42,7 +42,7 @@ def interleave(sources: Any, /, *, weights: Sequence[float] | None = None, num_s
             raise ValueError("weights must be finite and not negative, and one must be positive")
     if num_samples is not None and builtin.index(num_samples) < 1:
         raise ValueError(f"num_samples must be a positive integer, not {num_samples}")
-    readers, taken = [], set[Node]()
+    readers, taken = [], dict[Node, int]()
     for number, source in enumerate(sources):
         nodes = _ancestors(source)
         if any(isinstance(node.operator, Interleave) for node in nodes):
@@ -53,8 +53,11 @@ def interleave(sources: Any, /, *, weights: Sequence[float] | None = None, num_s
             raise ValueError(f"source {number} must come from a reader")
         if shared := [node for node in own if node in taken]:
             raise ValueError(f"each source needs its own reader, but two use {shared[0].origin}")
-        taken.update(own)
+        taken |= dict.fromkeys(own, number)
         readers.append(DataNode(own[0]))
+    for filtered in definition.filtered_together if (definition := Definition.current()) else ():
+        if len({taken[node] for node in filtered if node in taken}) > 1:
+            raise ValueError("one fn.keep_if was given several sources. Filter each by itself, or after fn.interleave")
     shares = None if weights is None else tuple(map(float, weights))
     return _Sources(Interleave(shares, num_samples and builtin.index(num_samples)), readers).merge(sources)
 
@@ -95,16 +98,17 @@ def keep_if(outputs: Any, /, condition: DataNode, *, name: str | None = None) ->
     """
     if (definition := Definition.current()) is None:
         raise ValueError("it needs its pipeline: call it in a @pipeline_def function or under `with pipe:`")
-    inputs = transfer(as_node(condition), "cpu"), *_anchor(outputs, condition)
+    inputs = transfer(as_node(condition), "cpu"), *_anchor(definition, outputs, condition)
     definition.keep(add_node(Keep(None), inputs, "cpu", name=name)[0].node)
     return outputs
 
 
-def _anchor(outputs: Any, condition: DataNode) -> Sequence[DataNode]:
+def _anchor(definition: Definition, outputs: Any, condition: DataNode) -> Sequence[DataNode]:
     """What tells a filter whose samples the outputs are. It is computed first, so it must need nothing but readers."""
     nodes = _ancestors(outputs)
     if not (merge := next((node for node in nodes if isinstance(node.operator, Interleave)), None)):
-        return [DataNode(node) for node in nodes if isinstance(node.operator, Source)][:1]
+        definition.filtered_together.append(paired := [node for node in nodes if isinstance(node.operator, Source)])
+        return [DataNode(node) for node in paired[:1]]
     if any(node.operator is merge.operator for node in _ancestors(condition)):
         return ()
     readers = merge.inputs[len(merge.inputs) // 2 :]

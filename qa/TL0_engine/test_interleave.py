@@ -195,6 +195,7 @@ def text():
         (lambda: fn.interleave([fn.as_text(text(), encoding="latin-1"), fn.as_text(text())]), "differ in fn.as_text"),
         (lambda: fn.interleave([text(), fn.as_text(text())]), "differ in fn.as_text"),
         (lambda: fn.keep_if(fn.interleave([a := read(), read()]), a), "combines all samples with"),
+        (lambda: fn.interleave(fn.keep_if([read(), read()], fn.random.coin_flip())), "Filter each by itself"),
     ],
 )
 def test_mistakes_are_explained(graph, message):
