@@ -54,6 +54,10 @@ class Prepared:
         share = getattr(self.loader, "_share", None)
         return int((share.batch_size or 1) * share.ranks if share else self.batch_size)
 
+    @property
+    def total_dataset_length(self) -> int:
+        return len(self.dataset)
+
     def __len__(self) -> int:
         return max(0, len(self.loader) - (self._skip or 0))
 

@@ -101,6 +101,15 @@ def test_a_data_set_that_makes_whole_batches_is_never_taken_apart(batch_size):
         list(loader(lambda key: 1 / key))
 
 
+def test_a_data_set_that_draws_may_pad_to_the_longest_of_a_batch():
+    class Padded(Made):
+        def __getitems__(self, keys):
+            return [torch.full([max(keys) + random.randrange(1)], key) for key in keys]
+
+    ours, theirs = (lists(kind(Padded(None), 2)) for kind in KINDS)
+    assert ours == theirs
+
+
 def test_a_bad_item_of_a_data_set_that_reads_batches_is_named():
     class Rows(Made):
         def __getitems__(self, keys):

@@ -1,6 +1,7 @@
 """Less usual things that scripts do with an `ImageFolder`, beside torch's `DataLoader` on the same objects."""
 
 import collections
+import multiprocessing
 import random
 
 import pytest
@@ -108,3 +109,13 @@ def test_failures_outlast_the_epoch_of_a_python_step(root):
     with pytest.warns(UserWarning, match="neg"), pytest.warns(SampleWarning):
         list(loader), list(loader)
     assert [failure.count for failure in loader.failures] == [2]
+
+
+@pytest.mark.parametrize("why", ["spawn", "daemon"])
+def test_a_step_that_draws_needs_no_workers_where_none_can_be_forked(root, why, monkeypatch):
+    if why == "spawn":
+        monkeypatch.setattr(multiprocessing, "get_start_method", lambda *_, **__: "spawn")
+    else:
+        monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    with pytest.warns(UserWarning, match="no process can be forked"):
+        assert_alike(loader_of(root, T.ToTensor(), lambda x: x + random.randrange(1)))

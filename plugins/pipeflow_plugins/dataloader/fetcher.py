@@ -56,7 +56,14 @@ class Fetcher:
         self._seeds, self._outer = seeds, states(self._outer)
         items, failures = self._read(keys, seeds)
         self._items = items if failures else []
-        return failures, None if failures else self._collated(items)
+        try:
+            return failures, None if failures else self._collated(items)
+        except Exception:
+            if not (self._used and self._splits):
+                raise
+        # The items were read apart, but the data set may pad them to the longest that it is asked for.
+        self._outer = states(self._outer)
+        return {}, self._collated(self._watched(self._at_once, keys, seeds)[0])
 
     def add(self, keys: list[Any], seeds: Seeds) -> tuple[Failures, None]:
         """Read stand-ins, whose rows follow the others'."""
@@ -136,15 +143,18 @@ class Fetcher:
             apart = self._one_by_one(keys, seeds)
             if self._splits:
                 return apart
-        for generator in self._used:
-            generator.seed(seeds.at(0))
         try:
-            return self._asked_for(keys), {}
+            return self._at_once(keys, seeds)
         except Exception:
             apart = self._one_by_one(keys, seeds)  # which tells which item it is
             if not self._splits:
                 raise
             return apart
+
+    def _at_once(self, keys: list[Any], seeds: Seeds) -> tuple[Any, Failures]:
+        for generator in self._used:
+            generator.seed(seeds.at(0))
+        return self._asked_for(keys), {}
 
     def _asked_for(self, keys: list[Any]) -> Any:
         """`__getitems__` may give a finished batch instead of a list of items."""

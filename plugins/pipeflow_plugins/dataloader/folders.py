@@ -1,6 +1,7 @@
 """torchvision's `ImageFolder` as a pipeline that reads, decodes and transforms without Python."""
 
 import contextlib
+import multiprocessing
 import os
 import pickle
 import sys
@@ -140,10 +141,17 @@ def _check(folder: Any, loader: Any) -> None:
 
 
 def _check_trial(loader: Any, trial: Trial, is_last: bool) -> None:
+    names = " + ".join(map(name_of, trial.function.steps))
     if trial.reads_metadata:
-        _give_up(f"{', '.join(map(name_of, trial.function.steps))} reads the file's EXIF data or colour profile")
+        _give_up(f"{names} reads the file's EXIF data or colour profile")
+    if trial.draws and not (loader.num_workers or _can_fork()):  # the script need not be fit to be spawned
+        _give_up(f"{names} draws random numbers, and no process can be forked to seed them in")
     if is_last:
         _check_result(trial.result, usual=loader.collate_fn is torch.utils.data.default_collate)
+
+
+def _can_fork() -> bool:
+    return multiprocessing.get_start_method() == "fork" and not multiprocessing.current_process().daemon
 
 
 def _check_result(value: Any, *, usual: bool) -> None:
