@@ -62,7 +62,7 @@ def assert_close(transform, images, levels=1.0):
 
 
 def fixed_steps(T):
-    yield from (T.Resize(size) for size in (48, 150, (40, 71), [33]))
+    yield from (T.Resize(size) for size in (48, 150, (40, 71), [33], (8, 8), 3))
     yield from (T.Resize(57, mode) for mode in (Mode.NEAREST, Mode.NEAREST_EXACT, Mode.BICUBIC))
     yield from (T.Resize(50, max_size=70), T.Resize(41, antialias=False))
     yield from (T.CenterCrop(size) for size in (50, (51, 64), 100, (150, 31)))

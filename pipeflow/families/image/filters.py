@@ -21,10 +21,14 @@ class Filter(IntEnum):
     CUBIC = 2
     LANCZOS = 3
     GAUSSIAN = 4
+    # As Pillow's and torch's: these leave out the taps outside the source, and scale up the others.
+    TRIANGLE_INSIDE = 5
+    CUBIC_INSIDE = 6
+    LANCZOS_INSIDE = 7
 
 
-SUPPORT = np.array([0.5, 1, 2, 3, 1])  # each filter's radius before antialiasing widens it
-_NEAREST, _TRIANGLE, _CUBIC, _, _GAUSSIAN = map(int, Filter)
+SUPPORT = np.array([0.5, 1, 2, 3, 1, 1, 2, 3])  # each filter's radius before antialiasing widens it
+_NEAREST, _TRIANGLE, _CUBIC, _, _GAUSSIAN, *_ = map(int, Filter)
 
 
 @helper
@@ -44,14 +48,17 @@ def write_weights(axis: Row, extent: int, j: int, first: int, count: int, weight
     centre = axis.origin + j * axis.step
     start = (centre - axis.radius + HALF) >> 32
     end = start + ((2 * axis.radius + ONE - 1) >> 32)
+    kind = np.int64(axis.filter)
+    if kind > _GAUSSIAN:
+        kind, start, end = kind - _GAUSSIAN, max(start, 0), min(end, np.int64(extent))
     per_radius = f32(1) / f32(axis.radius)
     total = f32(0)
     for k in range(start, end):
-        total += _response(axis.filter, f32(abs(k * ONE + HALF - centre)) * per_radius)
+        total += _response(kind, f32(abs(k * ONE + HALF - centre)) * per_radius)
     scale = f32(1) / total
     weight = f32(0)
     for k in range(start, end):
-        weight += _response(axis.filter, f32(abs(k * ONE + HALF - centre)) * per_radius)
+        weight += _response(kind, f32(abs(k * ONE + HALF - centre)) * per_radius)
         if 0 <= k < extent - 1 or k == end - 1:
             weights[np.uint64(at + (min(max(k, 0), extent - 1) - first) * stride)] = weight * scale
             weight = f32(0)

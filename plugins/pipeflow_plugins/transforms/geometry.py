@@ -16,7 +16,7 @@ from pipeflow_plugins.transforms.known import converts, is_v2
 from pipeflow_plugins.transforms.picture import Picture, Unknown
 
 _PILLOW_MODES = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's number
-_FILTERS = {"bilinear": Filter.TRIANGLE, "bicubic": Filter.CUBIC, "lanczos": Filter.LANCZOS}
+_FILTERS = {"bilinear": Filter.TRIANGLE_INSIDE, "bicubic": Filter.CUBIC_INSIDE, "lanczos": Filter.LANCZOS_INSIDE}
 _FILTERS |= dict.fromkeys(("nearest", "nearest-exact"), Filter.NEAREST)
 _BORDERS = {"edge": Border.REPLICATE, "reflect": Border.REFLECT_101, "symmetric": Border.REFLECT}
 _TAPS = {"nearest": 1, "nearest-exact": 1, "bilinear": 2, "bicubic": 4}
