@@ -28,7 +28,7 @@ class Filter(IntEnum):
 
 
 SUPPORT = np.array([0.5, 1, 2, 3, 1, 1, 2, 3])  # each filter's radius before antialiasing widens it
-_NEAREST, _TRIANGLE, _CUBIC, _, _GAUSSIAN, *_ = map(int, Filter)
+_NEAREST, _TRIANGLE, _CUBIC, _GAUSSIAN = map(int, (Filter.NEAREST, Filter.TRIANGLE, Filter.CUBIC, Filter.GAUSSIAN))
 
 
 @helper
@@ -49,7 +49,7 @@ def write_weights(axis: Row, extent: int, j: int, first: int, count: int, weight
     start = (centre - axis.radius + HALF) >> 32
     end = start + ((2 * axis.radius + ONE - 1) >> 32)
     kind = np.int64(axis.filter)
-    if kind > _GAUSSIAN:
+    if kind > _GAUSSIAN:  # one of the `_INSIDE` filters, which are numbered in the same order
         kind, start, end = kind - _GAUSSIAN, max(start, 0), min(end, np.int64(extent))
     per_radius = f32(1) / f32(axis.radius)
     total = f32(0)
@@ -65,7 +65,7 @@ def write_weights(axis: Row, extent: int, j: int, first: int, count: int, weight
 
 
 @helper
-def _response(kind: int, distance: Any) -> Any:
+def _response(kind: Any, distance: Any) -> Any:
     """A filter's value at a distance that is given as a fraction of its radius."""
     if kind == _NEAREST:
         return f32(1)
