@@ -69,14 +69,6 @@ class _Sources(Fork):
         with calling("interleave") as self.origin:
             self.guards, self._primitive = tuple(readers), primitive
 
-    def _merged(self, results: Sequence[Any]) -> Any:
-        if len(results) == 1 and isinstance(results[0], DataNode):  # which would be passed on as it is
-            return self._joined(list(results), results[0].device)
-        if len(results) == 1 and isinstance(results[0], dict | tuple | list):
-            leaves, nest = flatten([results[0]])
-            return nest([self._merged([leaf]) for leaf in leaves])[0]
-        return super()._merged(results)
-
     def _joined(self, values: list[DataNode], place: Place) -> DataNode:
         for value in values:
             value.check_visible(None)

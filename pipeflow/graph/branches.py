@@ -45,7 +45,8 @@ class Fork:
 
     def _merged(self, results: Sequence[Any]) -> Any:
         first = results[0]
-        if all(result is first or _equal_constants(result, first) for result in results):
+        is_alone = len(results) == 1 and isinstance(first, DataNode | Mapping | tuple | list)  # may be the branch's own
+        if not is_alone and all(result is first or _equal_constants(result, first) for result in results):
             return first
         if all(isinstance(result, Mapping) and result.keys() == first.keys() for result in results):
             return {key: self._merged([result[key] for result in results]) for key in first}

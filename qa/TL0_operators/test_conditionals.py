@@ -327,3 +327,10 @@ def test_a_pipeline_with_conditionals_keeps_the_users_lines(root):
     assert [shape[:2] == (5, 5) for shape in augment(5).run()[0].shape()] == [3 <= n < 6 for n in range(7)]
     with pytest.raises(GraphError, match=rf"^resize \(.*test_conditionals.py:{lines[0]}\)"):
         augment((1, 2, 3, 4))
+
+
+def test_a_switch_of_one_branch():
+    def graph(x):
+        return fn.switch(x * 0, [lambda: {"twice": (x + x,)}])["twice"][0]
+
+    assert_same(run_on(graph, NUMBERS), [number + number for number in NUMBERS])
