@@ -1,7 +1,8 @@
 """Every operator of `fn`, run at once on one sample: `eager.resize(image, size=224)`.
 
-Inputs are arrays, tensors, PIL images or bytes. Results are NumPy arrays, or torch tensors if an input is one. Each
-call runs a pipeline of one step, so it gives what a pipeline would, and leaves no thread behind.
+Inputs are arrays, tensors, PIL images or bytes. Decoders and image operators also take a file's path, and the latter
+decode a file first. Results are NumPy arrays, or torch tensors if an input is one. Each call runs a pipeline of one
+step, so it gives what a pipeline would, and leaves no thread behind.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import functools
 import inspect
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +28,7 @@ from pipeflow.pipeline import Pipeline
 from pipeflow.runtime.inputs import Converter, spec_of
 from pipeflow.tensors import Batch
 
-_MOST_CHANNELS = 4
+_MOST_CHANNELS, _MOST_BANDS = 4, 16  # the latter of a satellite's image
 _DATA = (np.ndarray, Image.Image, bytes, bytearray, memoryview)
 _SOURCES = ("readers", "external_source")
 
@@ -43,7 +45,7 @@ class _Input(Operator):
         return tuple(self.array.shape)
 
     def run_cpu(self, ctx: Context) -> Ragged:
-        return Ragged.dense(self.array[None])
+        return Ragged.dense(self.array[None]).take(np.zeros(ctx.size, np.int64))  # a failure is retried in bulk
 
     run_gpu = run_cpu
 
@@ -53,7 +55,8 @@ def _guessed_layout(shape: tuple[int, ...], is_torch: bool) -> str:
     if len(shape) not in (3, 4):
         return ""
     first, last = shape[-3] <= _MOST_CHANNELS, shape[-1] <= _MOST_CHANNELS
-    first |= is_torch and not last and shape[-3] < min(shape[-2:])  # as with a satellite's 13 bands
+    bands_last = shape[-1] <= _MOST_BANDS and shape[-1] < min(shape[-3:-1])
+    first |= is_torch and not last and not bands_last
     return "F" * (len(shape) - 3) + ("CHW" if first and (is_torch or not last) else "HWC") if first or last else ""
 
 
@@ -77,6 +80,20 @@ def _node(value: Any, layout: str | None = None) -> DataNode:
     return emit(_Input(array, layout), device="cpu" if isinstance(array, np.ndarray) else "gpu")
 
 
+def _input(value: Any, parameter: str, layout: str | None) -> DataNode:
+    """A positional input, read and decoded as far as the name of its parameter asks."""
+    node = _node(value, layout)
+    if parameter in ("images", "encoded") and isinstance(value, str | os.PathLike):
+        node = fn.io.file.read(node)
+    if parameter == "images" and isinstance(value, Image.Image) and value.mode in ("P", "PA"):
+        warnings.warn(
+            'the image has a palette, so its values are indices and not colours. Give image.convert("RGB"), or for a '
+            "mask np.asarray(image) and interp_type=types.INTERP_NN",
+            stacklevel=3,
+        )
+    return fn.decoders.image(node) if parameter == "images" and node.spec.is_bytes else node
+
+
 def _sample(node: Any, batch: Batch, as_torch: bool) -> Any:
     """A copy, since a pipeline's buffers are whole pages."""
     if isinstance(node, DataNode) and isinstance(form := form_of(node), AsText):
@@ -91,9 +108,16 @@ def _at_once(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     parameters = inspect.signature(function).parameters.values()
     takes_nodes = {p.name for p in parameters if p.annotation in (DataNode, DataNode | None)}
     positional = [p.name for p in parameters if p.kind <= p.VAR_POSITIONAL]
+    mixes_images = name in registry.entries and registry.entries[name].mixes and positional[:1] == ["images"]
 
     @functools.wraps(function)
     def run(*inputs: Any, input_layout: str | None = None, **arguments: Any) -> Any:
+        if mixes_images and inputs and getattr(inputs[0], "ndim", 0) > 3:
+            warnings.warn(
+                f"eager takes one sample, so {name} takes this for a clip, and has no other to mix it with. To mix a "
+                f"batch, use fn.{name} in a pipeline",
+                stacklevel=2,
+            )
         places = [value.__dlpack_device__() for value in inputs if _is_torch(value) and value.is_cuda]
         pipe = Pipeline(1, 1, device_id=places[0][1] if places else None, prefetch_queue_depth=0)
         with contextlib.closing(pipe):
@@ -104,7 +128,8 @@ def _at_once(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
                         zip(inputs, positional + positional[-1:] * len(inputs), strict=False)
                     ):
                         if value is not None and (key in takes_nodes or _is_data(value)):
-                            nodes[n] = _node(value, None if n else input_layout)
+                            is_alike = not n or getattr(value, "ndim", None) == len(input_layout or "")
+                            nodes[n] = _input(value, key, input_layout if is_alike else None)
                     given = {k: _node(v) if k in takes_nodes and v is not None else v for k, v in arguments.items()}
                 outputs, nest = flatten({"result": function(*nodes, **given)})
                 pipe.set_outputs(outputs)

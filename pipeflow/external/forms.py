@@ -64,7 +64,7 @@ def ragged(data: DataNode, /, *, name: str | None = None) -> DataNode:
 
     >>> fn.ragged(images)
     """
-    return emit(AsList(), data, name=name)
+    return emit(form_of(data) or AsList(), data, name=name)  # text stays text
 
 
 @operator

@@ -45,6 +45,7 @@ def test_a_longer_list_of_parts_is_not_cut_short():
 
 def test_text():
     assert batches(["naïve", "", "ab", "cd"], fn.as_text) == [["naïve", ""], ["ab", "cd"]]
+    assert batches(["ab", "cd"], lambda data: fn.ragged(fn.as_text(data))) == [["ab", "cd"]]
     assert batches([b"caf\xe9"], lambda data: fn.as_text(data, encoding="cp1252")) == [["café"]]
     with pytest.warns(SampleWarning, match=r"list\[0\].*utf-8"):
         assert batches([b"caf\xe9", b"tea"], fn.as_text, on_error="skip") == [["tea"]]

@@ -38,7 +38,37 @@ def test_tensors_come_back_as_tensors():
 
 def test_a_tensor_may_have_many_channels():
     torch = pytest.importorskip("torch")
-    assert eager.resize(torch.zeros(13, 20, 20), size=8).shape == (13, 8, 8)
+    for shape, resized in {(13, 20, 20): (13, 8, 8), (32, 16, 16): (32, 8, 8), (20, 20, 13): (8, 8, 13)}.items():
+        assert eager.resize(torch.zeros(shape), size=8).shape == resized
+
+
+def test_a_file_is_read_and_decoded_for_operators_that_need_it(tmp_path):
+    (path := tmp_path / "photo.png").write_bytes(encoded := encode(PHOTO, "PNG"))
+    for file in (encoded, np.frombuffer(encoded, np.uint8), path, str(path)):
+        assert np.array_equal(eager.flip(file), PHOTO[:, ::-1])
+        assert np.array_equal(eager.decoders.image(file), PHOTO)
+    assert eager.shapes(encoded).tolist() == [len(encoded)]
+    with pytest.raises(SampleError, match=r"absent\.png"):
+        eager.flip(tmp_path / "absent.png")
+
+
+def test_the_layout_is_that_of_every_input_of_its_rank():
+    tiny = PHOTO[:3, :2].transpose(2, 0, 1)
+    assert np.array_equal(eager.cat(tiny, tiny, axis_name="W", input_layout="CHW"), np.tile(tiny, 2))
+
+
+def test_a_sample_that_an_operator_refuses_gets_its_complaint():
+    with pytest.raises(SampleError, match="1 or 3 channels, not 4"):
+        eager.color_jitter(np.zeros((9, 9, 4), np.uint8), hue=0.1)
+    with pytest.raises(SampleError, match="one label, not 2"):
+        eager.one_hot([0, 1], num_classes=2)
+
+
+def test_a_palette_and_a_batch_are_warned_of():
+    with pytest.warns(UserWarning, match="indices and not colours"):
+        eager.flip(Image.fromarray(PHOTO).convert("P"))
+    with pytest.warns(UserWarning, match="no other to mix it with"):
+        eager.mixup(np.stack([PHOTO, PHOTO]))
 
 
 def test_a_list_of_images_is_not_taken_for_a_volume():

@@ -140,9 +140,14 @@ def test_box_formats():
         assert pixels[1].shape == (0, 4) and pixels[2].tolist() == [np.multiply(one[target], (1, 2) * 2).tolist()]
 
 
+def test_a_chw_shape_is_not_taken_for_the_size_of_boxes():
+    with pytest.raises(ValueError, match=r"\[3, 50, 100\] is CHW"):
+        run_on(lambda x: fn.box_convert(x, in_fmt="xyxy", out_fmt="xywh", to_pixels=(3, 50, 100)), [np.ones((1, 4))])
+
+
 def test_a_mask_selects_as_numpys_does():
     def graph(x):
-        return x[x[:, 0] > 0.5], x[x > 0.5], x[x[:, 0] > 2]
+        return x[x[:, 0] > 0.5], x[x > 0.5], x[x[:, 0] > 2], x[x[:, 0] > 0.5, 2:], x[x[:, 0] > 0.5, ..., 1]
 
     boxes = [np.random.default_rng(count).random((count, 4), np.float32) for count in (5, 0, 9000, 1)]
     for n, got in enumerate(zip(*run_on(graph, boxes), strict=True)):

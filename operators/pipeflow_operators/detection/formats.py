@@ -49,6 +49,9 @@ class ConvertBoxes(ArrayOperator):
         for name, size in sizes.items():
             if size.shape[1] > 3:
                 raise ValueError(f"{name} must be a height and a width, or an HWC shape, not {size[0].tolist()}")
+            if size.shape[1] == 3 and (planar := (size[:, 0] <= 4) & (size[:, 2] > 4)).any():
+                shape = size[planar][0].astype(int).tolist()
+                raise ValueError(f"{name} must be a height and a width, or an HWC shape, but {shape} is CHW")
             scale *= size[:, 1::-1] ** (1 if name == "to_pixels" else -1)
         output = ctx.allocate(boxes.shapes, np.float32)
         if boxes.data.size:

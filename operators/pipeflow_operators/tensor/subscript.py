@@ -106,8 +106,10 @@ def _range(ctx: Context, length: Array, start: Array | None, stop: Array | None,
 @implements("subscript")
 def subscript(data: DataNode, key: Any, **options: Any) -> DataNode:
     with calling("subscript"):
-        if isinstance(key, DataNode) and key.spec.dtype == np.bool_:
-            return boolean_mask(data, key, **options)
+        first, *rest = key if isinstance(key, tuple) and key else (key,)
+        if isinstance(first, DataNode) and first.spec.dtype == np.bool_:
+            data = boolean_mask(data, first, **options)
+            return subscript(data, (slice(None), *rest)) if rest else data
         spec, items = data.spec, _spelled_out(key, data.spec.ndim)
         indexing = [item for item in items if not isinstance(item, NewAxis)]
         parts: dict[str, Any] = {}
