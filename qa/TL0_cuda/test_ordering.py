@@ -11,11 +11,11 @@ import pytest
 from pipeflow import Loader, fn, pipeline_def, recipes, types
 from pipeflow.graph.operator import Operator
 from pipeflow.graph.trace import emit
-from pipeflow_operators.codecs.jpeg.cuda import trial
+from pipeflow_operators.codecs.jpeg.cuda import entropy, trial
 from qa.support import ROOT
 from qa.support.emulator.arrays import DeviceArray
 from qa.support.gpu_checks import folder, jpegs  # noqa: F401
-from qa.TL0_cuda.ordering_scenarios import read_on_a_stream, wrong_scenarios
+from qa.TL0_cuda.ordering_scenarios import CONSUMER, read_on_a_stream, wrong_scenarios
 
 
 def waits_in_the_source():
@@ -129,6 +129,28 @@ def test_decoding_never_takes_a_block_that_the_consumer_has_used(gpu, jpegs, mon
         del batch
     pipe.close()
     assert len(exported) < 6 and not exported & uploaded_to
+
+
+def test_the_jpeg_kernels_never_wait_for_the_consumers_stream(gpu, jpegs, monkeypatch):  # noqa: F811
+    @pipeline_def(batch_size=2, prefetch_queue_depth=0)
+    def define():  # the labels' block would fit the decoder's table of jobs
+        encoded, labels = fn.readers.file(files=jpegs[-1:] * 2)
+        return fn.decoders.image(encoded, device="mixed", jpeg_backend="cuda"), labels.gpu()
+
+    def noting_backlog(kernel, *arguments):
+        if kernel is entropy.walk:
+            backlog.append(len(gpu.streams[CONSUMER]) - gpu.done[CONSUMER])
+        run(kernel, *arguments)
+
+    run, backlog = gpu.runner, []
+    monkeypatch.setattr(gpu, "runner", noting_backlog)
+    pipe = define()
+    for _ in range(6):
+        for batch in pipe.run():
+            read_on_a_stream(gpu, batch)
+        del batch
+    pipe.close()
+    assert [bool(work) for work in backlog] == [False] + [True] * 5  # it has yet to read the batch before
 
 
 def test_a_batch_beyond_the_grid_limit_is_refused_by_name(gpu):

@@ -68,7 +68,8 @@ def _enqueue(queue: Any, table: Array, host_files: Array) -> Any:
     memory, start = queue.allocate(working + end - first, unshared=True), first - address(host_files)
     queue.upload_into(memory[working:], host_files[start : start + end - first])  # from where they were read to
     jobs.place(table, address(memory) + working - first, address(memory), threads)
-    on_gpu = queue.upload(table.view(np.uint8))
+    on_gpu = queue.allocate(table.nbytes, unshared=True)  # or the kernels would wait for the consumer's training step
+    queue.upload_into(on_gpu, table.view(np.uint8))
 
     by_image, by_chunk, by_thread = (count, 1, 1), (count, 1, chunks), (count, 1, threads)
     schedule = [
