@@ -41,6 +41,12 @@ def test_the_walk_alone_makes_the_result_exact():
     assert next(rounds) == entropy.ROUNDS
 
 
+def test_what_lies_after_the_stream_changes_nothing(gpu, monkeypatch):
+    # The decoder looks ahead into memory that it has not written, and the usual poison reads as a scan's padding.
+    monkeypatch.setattr("qa.support.emulator.device.POISON", 0)
+    assert_exact([encode(picture(9, 20, seed=n), optimize=True, restart_marker_blocks=n % 2) for n in range(8)])
+
+
 def test_any_batch_takes_the_same_launches_and_two_uploads(gpu):
     rng = np.random.default_rng(0)
     for count in (1, 30):

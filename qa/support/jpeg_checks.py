@@ -131,7 +131,8 @@ def test_damaged_files_give_the_hosts_pixels_or_its_error(gpu, seed):
 def test_a_batch_beyond_the_memory_limit_is_decoded_in_parts(gpu, monkeypatch):
     jobs.complete.load()  # with the real limit, so that only the grouping sees the small one
     monkeypatch.setattr(jobs, "MOST_MEMORY", 200_000)
-    assert_exact([encode(picture(100, 120, seed=n)) for n in range(7)])
+    # The last is over the limit by itself, as the self-test's images are when a real card runs that.
+    assert_exact([*(encode(picture(100, 120, seed=n)) for n in range(6)), encode(picture(200, 240))])
 
 
 def test_the_route_does_not_change_a_training_run(gpu, tmp_path):

@@ -56,7 +56,8 @@ def _groups(rows: Array, sizes: Array) -> list[Array]:
     """Runs of images that fit in `MOST_MEMORY`. An ordinary batch is one."""
     groups = []
     while len(rows):
-        count = min(int(sizes[rows].cumsum().searchsorted(jobs.MOST_MEMORY, "right")), _MOST_IMAGES)
+        fitting = int(sizes[rows].cumsum().searchsorted(jobs.MOST_MEMORY, "right"))
+        count = min(max(fitting, 1), _MOST_IMAGES)
         groups.append(rows[:count])
         rows = rows[count:]
     return groups
