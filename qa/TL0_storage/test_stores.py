@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from pipeflow import fn
+from pipeflow import Loader, SampleError, fn
 from pipeflow_operators.storage import Storage, cached_index, disk, file_indexes, join, refusals, remote
 from pipeflow_operators.storage.sample_cache import KeptSamples
 from qa.support.files import run_python, write_tree
 from qa.support.records import tar
 from qa.support.server import Server
-from qa.support.stored import blobs, read_bytes
+from qa.support.stored import blobs, pipeline, read_bytes, samples_of
 
 IMAGES = blobs(6)
 SHARD = tar({f"{n}.jpg": image for n, image in enumerate(IMAGES)})
@@ -151,6 +151,30 @@ def test_a_store_without_times_or_checksums_is_not_trusted(server, tmp_path):
     for contents in ([b"old", b"old"], [b"n" * 600, b"e", b"w"]):
         write_tree(tmp_path, {"a.tar": tar({f"{n}.jpg": content for n, content in enumerate(contents)})})
         assert shard(f"{server.url}/a.tar") == contents
+
+
+@pytest.mark.parametrize("header", ["ETag", "Last-Modified", "Ignored"])
+def test_a_shard_that_is_replaced_during_a_run(server, tmp_path, header):
+    write_tree(tmp_path, {"a.tar": SHARD})
+    server.headers = lambda path: f"{header}: old\r\n"
+    (pipe := pipeline(fn.readers.webdataset, paths=f"{server.url}/a.tar", ext="jpg")).build()
+    write_tree(tmp_path, {"a.tar": SHARD[::-1] + bytes(512 * (header == "Ignored"))})
+    server.headers = lambda path: f"{header}: new\r\n"
+    with Loader(pipe) as loader, pytest.raises(SampleError, match="has changed since the pipeline was made"):
+        samples_of(loader)
+
+
+@pytest.mark.parametrize("tags", ["of each method", "of three mirrors", "of each answer"])
+def test_tags_that_vary_are_not_taken_for_a_change(server, tmp_path, tags):
+    write_tree(tmp_path, {"a.tar": SHARD})
+
+    def headers(path):
+        tag = {"of each method": server.log[-1][0], "of three mirrors": len(server.log) % 3}.get(tags, len(server.log))
+        return f'ETag: "{tag}"\r\n'
+
+    server.headers = headers
+    with Storage().open(f"{server.url}/a.tar", 1) as file:
+        assert b"".join(iter(lambda: file.read(1000), b"")) == SHARD
 
 
 def test_signed_urls_arrive_as_signed(server, tmp_path):

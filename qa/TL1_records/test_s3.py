@@ -73,6 +73,15 @@ def test_a_replaced_object_is_indexed_again(store):
         assert found == read_bytes(FORMATS["tar"], folder / shard)
 
 
+def test_an_object_that_is_replaced_during_a_run(store):
+    folder, bucket, options = store
+    bucket.pipe("bucket/replaced/a.tar", (folder / "train-0.tar").read_bytes())
+    (pipe := pipeline(FORMATS["tar"], "s3://bucket/replaced/a.tar", **options)).build()
+    bucket.pipe("bucket/replaced/a.tar", (folder / "train-1.tar").read_bytes())  # of the same size
+    with Loader(pipe) as loader, pytest.raises(SampleError, match="has changed since the pipeline was made"):
+        samples_of(loader)
+
+
 def test_what_is_missing_is_named_without_credentials(store):
     folder, bucket, options = store
     with pytest.raises(DatasetError, match=r"No such file.*s3://bucket/absent\.rec") as at_build:

@@ -21,22 +21,22 @@ class Hub:
         self._targets: dict[str, tuple[str, float]] = {}
         self._reuses = True
 
-    async def get(self, url: str, start: int, size: int | None, most: int) -> bytes:
+    async def get(self, url: str, start: int, size: int | None, most: int) -> tuple[bytes, Any]:
         address = self._addresses.get(url) or await self._locate(url)
         if self._reuses and url in self._targets:
             target, since = self._targets[url]
             headers = self._headers if host(target) == host(address) else {}
             try:
-                return (await self._web.get(target, start, size, most, **headers))[0]
+                return await self._web.get(target, start, size, most, **headers)
             except Exception as error:
                 self._targets.pop(url, None)
                 if getattr(error, "status", None) not in (400, 401, 403, 404, 410):
                     raise
                 self._reuses &= time.monotonic() - since > _SHORTEST_LIFE
-        data, reached = await self._web.get(address, start, size, most, **self._headers)
+        data, answer = await self._web.get(address, start, size, most, **self._headers)
         if size is not None:  # a shard, which will be read again
-            self._addresses[url], self._targets[url] = address, (str(reached), time.monotonic())
-        return data
+            self._addresses[url], self._targets[url] = address, (str(answer.url), time.monotonic())
+        return data, answer
 
     async def save(self, url: str, target: str, most: int) -> None:
         await self._web.save(self._addresses.get(url) or await self._locate(url), target, most, **self._headers)

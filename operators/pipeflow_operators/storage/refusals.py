@@ -6,10 +6,10 @@ import re
 import ssl
 import time
 
-from pipeflow_operators.storage.web import Oversized, WrongRange
+from pipeflow_operators.storage.web import Oversized, Replaced, WrongRange
 
 _LASTING = (
-    *(FileNotFoundError, IsADirectoryError, NotADirectoryError, Oversized, WrongRange),
+    *(FileNotFoundError, IsADirectoryError, NotADirectoryError, Oversized, Replaced, WrongRange),
     *(ssl.SSLCertVerificationError, TypeError, NotImplementedError),
 )
 _LOGIN = re.compile("Credential|Authentication|RefreshError")  # in the names of botocore's, Azure's and Google's errors

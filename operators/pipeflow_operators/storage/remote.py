@@ -18,7 +18,7 @@ from pipeflow_operators.storage import refusals
 from pipeflow_operators.storage.hub import Hub
 from pipeflow_operators.storage.local import cut_short, too_large
 from pipeflow_operators.storage.paths import display, host, is_web
-from pipeflow_operators.storage.web import Oversized, Web, open_session, proxy_for
+from pipeflow_operators.storage.web import Oversized, Replaced, Signs, Web, open_session, proxy_for
 
 if TYPE_CHECKING:
     from pipeflow_operators.storage.storage import Storage
@@ -32,6 +32,7 @@ _MARKS = (  # what file systems call the things that change with a file
     *("created", "crc", "crc32c", "md5hash", "content-md5", "generation", "blob_id", "xet_hash", "sha"),
 )
 _AIOHTTP_CONNECTIONS = 100
+_SECOND_LOOKS = 8
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 
 
@@ -47,7 +48,8 @@ class Remote:
         self._systems: dict[str, Any] = {}
         self._webs: dict[str, Web | None] = {}
         self._hub: Hub | None = None
-        self._downloads = storage.downloads
+        self._downloads, self._versions = storage.downloads, storage.versions
+        self._unsteady: set[str] = set()  # the URLs whose tags say nothing
         self.failures: dict[str, OSError] = {}  # of `RemoteFile`s, whose users may take them for damage
         proxy_for.cache_clear()
 
@@ -150,22 +152,40 @@ class Remote:
         return await self.loop.run_in_executor(_blocking_calls(os.getpid()), call)
 
     async def _read(self, url: str, start: int, size: int | None) -> Bytes:
-        most = self._limit if size is None else size
+        most, signs = self._limit if size is None else size, Signs()
         if url in self._downloads:
             with open(self._downloads[url], "rb") as file:
                 file.seek(start)
                 data = file.read(size)
         elif web := self.web(url):
-            data = (await web.get(url, start, size, most))[0]
+            data, answer = await web.get(url, start, size, most)
+            signs = Signs.of(answer.headers)
         elif url.startswith("hf://") and (hub := self._hub or self._open_hub(url)):
-            data = await hub.get(url, start, size, most)
+            data, answer = await hub.get(url, start, size, most)
+            signs = Signs(Signs.of(answer.headers).size)  # the tag is the content network's, not the Hub's
+        elif size is not None and type(self.locate(url)[0]).__module__ == "s3fs.core":
+            data, signs = await _s3_range(*self.locate(url), start, size)
         else:
             data = await self._call("cat_file", url, **({} if size is None else {"start": start, "end": start + size}))
         if len(data) > most:
             raise Oversized(len(data))
         if size is not None and len(data) < size:
             raise cut_short(start, size)
+        if size is not None and url in self._versions:
+            await self._check_signs(url, signs)
         return data
+
+    async def _check_signs(self, url: str, signs: Signs) -> None:
+        """A range of a new file, read with the old one's index, would be wrong data."""
+        size, marks = self._versions[url]
+        if None not in (size, signs.size) and size != signs.size:
+            raise Replaced
+        if signs.tag and f"={signs.tag} " not in f"{marks} " and url not in self._unsteady:
+            # Mirrors may each have their own tag, and a server may tag a range otherwise than the file.
+            now = {_version_in(await self._call("info", url)) for _ in range(_SECOND_LOOKS)}
+            if len(now) == 1 and (size, marks) not in now:
+                raise Replaced
+            self._unsteady.add(url)
 
     def _open_hub(self, url: str) -> Hub | None:
         if type(system := self.locate(url)[0]).__module__.startswith("huggingface_hub."):
@@ -195,6 +215,8 @@ class Remote:
             if cause.size > self._limit:
                 return too_large(cause.size, self._limit)
             return OSError(f"the server of {display(url)} ignores range requests. Download the file, or use another")
+        if isinstance(cause, Replaced):
+            return OSError(f"cannot read {display(url)}: it has changed since the pipeline was made. Make a new one")
         text = f"HTTP status {status}" if status else display(f"{type(cause).__name__}: {cause}").removesuffix(": ")
         for secret in _secrets(self._options):
             text = text.replace(secret, "***")
@@ -206,8 +228,7 @@ class Remote:
         info = await self._ask("info", url)
         if info["type"] == "directory":
             raise IsADirectoryError(21, "Is a directory", display(url))
-        marks = sorted(f"{key.lower()}={value}" for key, value in info.items() if key.lower() in _MARKS and value)
-        return None if info["size"] is None else int(info["size"]), " ".join(marks)
+        return _version_in(info)
 
 
 class RemoteFile(io.RawIOBase):
@@ -247,6 +268,22 @@ class RemoteFile(io.RawIOBase):
             raise
         self._position += size
         return data
+
+
+def _version_in(info: Mapping[str, Any]) -> tuple[int | None, str]:
+    marks = sorted(f"{key.lower()}={value}" for key, value in info.items() if key.lower() in _MARKS and value)
+    return None if info["size"] is None else int(info["size"]), " ".join(marks)
+
+
+async def _s3_range(system: Any, path: str, start: int, size: int) -> tuple[bytes, Signs]:
+    """s3fs's `cat_file` drops the answer's headers."""
+    bucket, key, version = system.split_path(path)
+    options = {"Range": f"bytes={start}-{start + size - 1}", **({"VersionId": version} if version else {})}
+    answer = await system._call_s3("get_object", Bucket=bucket, Key=key, **options, **system.req_kw)
+    try:
+        return await answer["Body"].read(), Signs.of(answer["ResponseMetadata"]["HTTPHeaders"])
+    finally:
+        answer["Body"].close()
 
 
 def without_secrets(options: Mapping[str, Any]) -> list[tuple[str, object]]:

@@ -69,7 +69,7 @@ class Storage:
     _copies: dict[int, Copies] = field(default_factory=dict, init=False)
     _stamps: dict[str, Stamp] = field(default_factory=dict, init=False)
     downloads: dict[str, str] = field(default_factory=dict, init=False)  # copies of the URLs that have no ranges
-    _versions: dict[str, tuple[int | None, str]] = field(default_factory=dict, init=False)
+    versions: dict[str, tuple[int | None, str]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.storage_options, Mapping | None):
@@ -181,7 +181,7 @@ class Storage:
         return True
 
     def stamp(self, path: str) -> Stamp:
-        """A remote file is asked once: it is taken not to change while a pipeline lasts."""
+        """A remote file is asked once: later reads fail if they show that it has changed."""
         if not is_url(path):
             status = os.stat(path)
             return Stamp(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
@@ -193,9 +193,9 @@ class Storage:
         return self._stamps[path]
 
     def _version(self, url: str) -> tuple[int | None, str]:
-        if url not in self._versions:
-            self._versions[url] = self.remote.wait_for(url, self.remote.version)
-        return self._versions[url]
+        if url not in self.versions:
+            self.versions[url] = self.remote.wait_for(url, self.remote.version)
+        return self.versions[url]
 
     def _probe(self, url: str, size: int) -> str:
         """Where a store has no times or checksums, a file is known by its two ends."""

@@ -42,7 +42,7 @@ def versions(files: FileSet) -> Versions:
             return display(path), error.errno
         if not marks:
             doubts.append(f"the server does not say when {display(path)} changes")
-        elif storage._versions.get(path, (size, marks)) != (size, marks):  # copies of the old one may be read
+        elif storage.versions.get(path, (size, marks)) != (size, marks):  # copies of the old one may be read
             doubts.append(f"{display(path)} has changed since the pipeline was made")
         elif "etag=" not in marks:  # a time, in whole seconds
             settled[0] = max(settled[0], time.time() + _COARSE_TICK)

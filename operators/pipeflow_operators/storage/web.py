@@ -11,7 +11,7 @@ import html
 import re
 import urllib.request
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from pipeflow.errors import import_extra
@@ -36,6 +36,22 @@ class Oversized(Exception):
 
 class WrongRange(Exception):
     """The body would be another part of the file than was asked for."""
+
+
+class Replaced(Exception):
+    """The file is no longer the one that was measured and indexed."""
+
+
+class Signs(NamedTuple):
+    """What an answer to a range request says of the whole file."""
+
+    size: int | None = None
+    tag: str | None = None
+
+    @classmethod
+    def of(cls, headers: Mapping[str, str]) -> "Signs":
+        total = _RANGE_TOTAL.search(headers.get("content-range", ""))
+        return cls(int(total[1]) if total else None, headers.get("etag") or headers.get("last-modified"))
 
 
 async def open_session(**options: Any) -> Any:
@@ -99,7 +115,7 @@ class Web:
         return answer
 
     async def get(self, url: str, start: int, size: int | None, most: int, **headers: str) -> tuple[bytes, Any]:
-        """A range of a file, or with a size of None all of it, and the address that redirects led to."""
+        """A range of a file, or with a size of None all of it, and the answer that it came in."""
         if size is not None:
             headers["Range"] = f"bytes={start}-{start + size - 1}"
         body, answer = await self._body(url, headers, most, raw=True)
@@ -107,7 +123,7 @@ class Web:
         first = int(match[1]) if match else start if answer.status == 206 else 0
         if first != start and len(body) <= most:
             raise WrongRange(f"the server answered from byte {first:,} when asked for byte {start:,}")
-        return body, answer.url
+        return body, answer
 
     async def _body(self, url: str, headers: Mapping[str, str], most: int, *, raw: bool) -> tuple[bytes, Any]:
         """gzip is undone here: aiohttp passes a stream that is cut short, and knows neither x-gzip nor layers."""
