@@ -29,6 +29,8 @@ KINDS = {  # the container, the codec, the container's options and the codec's
     "ogg flac": ("ogg", "flac", {}, {}),
     "m4a": ("mp4", "aac", {"movflags": "faststart"}, {}),
     "alac": ("mp4", "alac", {"movflags": "faststart"}, {}),
+    "mp3 in mp4": ("mp4", "libmp3lame", {"movflags": "faststart"}, {}),
+    "opus in mp4": ("mp4", "libopus", {"movflags": "faststart"}, {}),
     "adts": ("adts", "aac", {}, {}),
     "webm": ("webm", "libopus", {"cluster_time_limit": "1000"}, {}),
     "wavpack": ("wv", "wavpack", {}, {}),
@@ -41,6 +43,7 @@ KINDS = {  # the container, the codec, the container's options and the codec's
     "w64": ("w64", "pcm_s16le", {}, {}),
 }
 BY_LIBSNDFILE = {"vorbis": ("OGG", "VORBIS"), "gsm": ("WAV", "GSM610"), "adpcm": ("WAV", "IMA_ADPCM")}
+BY_LIBSNDFILE["sphere"] = "NIST", "PCM_16"
 UNCOMPRESSED = ["wav", "rf64", "aiff", "au", "caf", "w64"]
 CHECKED = [kind for kind in [*KINDS, "vorbis"] if kind not in UNCOMPRESSED]
 
@@ -130,6 +133,17 @@ def test_joined_files_are_read_whole(encoded, segments, kind):
     assert_spans(found, two)
 
 
+@pytest.mark.parametrize("kind", UNCOMPRESSED)
+def test_joined_uncompressed_files(encoded, kind):
+    np.testing.assert_allclose(decode(encoded(kind) * 2)[0], np.tile(SWEEP, 2), atol=2**-15)
+
+
+@pytest.mark.parametrize("kind", ["wav", "aiff", "flac", "opus", "mp3"])
+def test_a_tag_in_front_changes_nothing(encoded, kind):
+    tag = b"ID3\3\0\0\0\0\x08\0" + b"TIT2\0\0\0\3\0\0\0hi".ljust(1024, b"\0")
+    np.testing.assert_allclose(*decode(tag + encoded(kind), encoded(kind)), atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", [*UNCOMPRESSED, "flac", "mp3", "webm", "mp3 in wav"])
 def test_a_file_that_was_written_to_a_pipe(encoded, kind):
     (sound,) = decode(data := encoded(kind, streamed=True))
@@ -169,7 +183,7 @@ def test_zeros_are_reported_wherever_they_lie(encoded, kind):
     assert [n for n, sound in enumerate(decode(data, *files)) if sound is not None] == [0]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in [*KINDS, "vorbis"] if kind not in ("bare mp3", "adts")])
+@pytest.mark.parametrize("kind", [kind for kind in [*KINDS, "vorbis", "sphere"] if kind not in ("bare mp3", "adts")])
 def test_a_cut_costs_only_the_segments_after_it(encoded, segments, kind):
     data = encoded(kind)
     whole, cut = decode(data, data[: len(data) * 2 // 3])
@@ -178,7 +192,7 @@ def test_a_cut_costs_only_the_segments_after_it(encoded, segments, kind):
     assert_spans(found, whole)
 
 
-@pytest.mark.parametrize("kind", ["flac", "m4a", "vorbis", "opus", "mp3", "webm"])
+@pytest.mark.parametrize("kind", ["flac", "m4a", "vorbis", "opus", "mp3", "webm", "mp3 in mp4", "opus in mp4"])
 def test_no_segment_of_a_damaged_file_is_wrong(encoded, segments, kind):
     data = encoded(kind)
     found = segments(zeroed(data, int(len(data) * 0.3), 1024), [n / 4 for n in range(32)])

@@ -25,7 +25,8 @@ _CODEC, _OPUS, _FIRST_MPEG_LAYER = 0xFFFF, 0x64, 0x80
 _RIFF, _RF64, _W64, _FORM, _CAF, _AU, _DATA, _SSND, _LIST, _ID3_CHUNK, _OGGS, _XING, _INFO, _ID3 = (
     int.from_bytes(tag) for tag in b"RIFF,RF64,riff,FORM,caff,.snd,data,SSND,LIST,id3 ,OggS,Xing,Info,ID3".split(b",")
 )
-_FLAC_START = int.from_bytes(b"fLaC")
+_FLAC_START, _NIST = int.from_bytes(b"fLaC"), int.from_bytes(b"NIST")
+_NIST_HEADER, _NIST_COUNT = 1024, np.frombuffer(b"\nsample_count -i ", np.uint8)
 _WINDOW = 1 << 14
 _OGG_SEARCH = 1 << 18  # bytes: damage this near before its target can mislead libsndfile's seeking
 _ID3V1_SIZE, _OPUS_RATE, _OGG_RUN_UP = 128, 48_000, 2  # the last in seconds
@@ -82,6 +83,11 @@ def judge(sound: Row, scratch: int) -> int:
 def _judge_chunks(sound: Row) -> int:
     """libsndfile takes whatever is left of these formats, and nothing if the sizes were never filled in."""
     magic, end = _big(sound, 0, 4), 0
+    if magic >> 8 == _ID3:  # libsndfile would take the tag's size off the end
+        return FOREIGN
+    if magic == _NIST:  # some writers count the samples of all channels
+        stated, frames = _nist_count(sound), sound.info.frames
+        return CUT_SHORT if stated > frames and stated != frames * sound.info.channels else READABLE
     if magic in (_RIFF, _FORM, _CAF):
         end, name, length = 8 if magic == _CAF else 12, 0, 0
         while end < sound.size and name != _DATA and name != _SSND:
@@ -105,7 +111,24 @@ def _judge_chunks(sound: Row) -> int:
     if end > sound.size:
         return CUT_SHORT
     follows = _big(sound, end, 4)
+    if end and magic in (follows, _big(sound, end + 8 * (magic == _RF64), 4)):
+        return FOREIGN  # another file follows
     return READABLE if sound.info.frames or end + 1 >= sound.size or follows in (_LIST, _ID3_CHUNK) else FOREIGN
+
+
+@helper
+def _nist_count(sound: Row) -> int:
+    """The number of samples that a SPHERE header states, or 0."""
+    count = matched = 0
+    for at in range(_NIST_HEADER):
+        byte = _byte(sound, at)
+        if matched < len(_NIST_COUNT):
+            matched = matched + 1 if byte == _NIST_COUNT[matched] else int(byte == _NIST_COUNT[0])
+        elif ord("0") <= byte <= ord("9"):
+            count = 10 * count + byte - ord("0")
+        else:
+            break
+    return count
 
 
 @helper

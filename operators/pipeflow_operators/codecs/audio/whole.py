@@ -20,6 +20,15 @@ from pipeflow_operators.codecs.video.framing import UNKNOWN_SIZE, find_damage
 DAMAGED = "the audio is cut short or damaged"
 
 _FLAC_START, _OGG_START = re.compile(rb"fLaC[\0\x80]\0\0\x22"), re.compile(rb"OggS\0(?=([\0-\7]))")
+_OTHER_STARTS = [  # of RF64, W64, CAF, AU, TTA, FLV and ASF: too long for samples to look like
+    re.compile(start, re.DOTALL)
+    for start in (
+        *(rb"RF64....WAVEds64", rb"riff\x2e\x91\xcf\x11", rb"caff\0\x01\0\0desc", rb"\.snd\0\0.{6}\0\0\0"),
+        *(rb"TTA1\x01\0.\0.\0", rb"FLV\x01.\0\0\0\x09", rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11"),
+    )
+]
+_NOT_MPEG = (b"RIFF", b"FORM", b"OggS", b"\x0b\x77")  # what a tag must not make FFmpeg take for an MP3
+_RESUME = ("aac", "alac", "flac")  # after a lost packet, other codecs come back late or at the wrong time
 _CHUNKED = ("wav", "w64", "aiff", "au", "caf")  # FFmpeg calls their last packet corrupt if it does not know the length
 _STATE_THEIR_LENGTH = ("flac", "wv", "tta")
 _BLOCK_HEADER = 16  # the most bytes between a packet's position and its data
@@ -43,7 +52,7 @@ def decode_whole(source: str | bytes, dtype: np.dtype[Any], max_samples: int) ->
         raise ValueError("not a regular file")
     sound = _Sound(dtype, max_samples)
     try:
-        for data in _joined_files(Path(source).read_bytes() if isinstance(source, str) else source):
+        for data in _joined_files(_untagged(Path(source).read_bytes() if isinstance(source, str) else source)):
             if not (data.startswith(b"OggS") and _by_libsndfile(data, sound)):
                 _by_ffmpeg(data, sound)
     except _Broken:
@@ -91,6 +100,10 @@ class _Sound:
         self.lost.append((self.length, self.length + (1 + _RECOVERY) * count))
         self.add(np.zeros((count, self.channels), self.dtype))
 
+    def distrust_last(self) -> None:
+        if self.parts:
+            self.lost.append((self.length - len(self.parts[-1]), self.length))
+
     def trim(self, count: int) -> None:
         """Take off the encoder's padding, which is less than its last packet."""
         if self.parts and 0 < count < len(self.parts[-1]):
@@ -101,6 +114,13 @@ class _Sound:
             raise ValueError(DAMAGED)
         samples = np.concatenate([np.empty((0, self.channels), self.dtype), *self.parts])
         return Recording(samples, self.rate, cut_short, self.lost)
+
+
+def _untagged(data: bytes) -> bytes:
+    start = 0
+    while data.startswith(b"ID3", start):
+        start += mpeg.id3_size(int.from_bytes(data[start + 6 : start + 10]))
+    return data[start:] if data.startswith(_NOT_MPEG, start) else data
 
 
 def _joined_files(data: bytes) -> list[bytes]:
@@ -119,6 +139,8 @@ def _joined_files(data: bytes) -> list[bytes]:
             at += length
     elif data.startswith((b"fLaC", b"ID3")):
         starts += [start.start() for start in _FLAC_START.finditer(data)][1:]
+    elif signature := next((start for start in _OTHER_STARTS if start.match(data)), None):
+        starts = [start.start() for start in signature.finditer(data)]
     return [data[start:end] for start, end in itertools.pairwise([*starts, len(data)])]
 
 
@@ -177,17 +199,21 @@ def _frames(stream: Any, sound: _Sound, end: int) -> Iterator[Any]:
     decoder, kind = stream.codec_context, stream.container.format.name
     decoder.options = {"err_detect": "crccheck+explode"}
     may_be_zeros = kind in _CHUNKED or decoder.name.startswith(("pcm", "adpcm"))
+    ends_in_zero = False
     try:
         for packet in stream.container.demux(stream):
             if (packet.pos or 0) + packet.size + _BLOCK_HEADER >= end:
                 return
             try:
                 is_zeros = not may_be_zeros and packet.size > 8 and not any(memoryview(packet))
+                if is_zeros and ends_in_zero:  # the zeros began in the packet before
+                    sound.distrust_last()
+                ends_in_zero = not is_zeros and packet.size > 0 and memoryview(packet)[-1] == 0
                 if is_zeros or (packet.is_corrupt and kind not in _CHUNKED):
                     raise av.InvalidDataError(0, DAMAGED)
                 yield from packet.decode()
             except av.FFmpegError as error:
-                if isinstance(error, MemoryError) or not kind.startswith("mov"):
+                if isinstance(error, MemoryError) or not (kind.startswith("mov") and decoder.name in _RESUME):
                     raise
                 sound.lose((packet.duration or 0) * stream.time_base)
     except av.FFmpegError as error:
