@@ -79,7 +79,7 @@ def _load(place: Path, stamp: str) -> Index | None:
     try:
         with open(place, "rb") as file, np.load(file, allow_pickle=False) as stored:
             index = dict(stored)  # the archive's checksums are tested as it is read
-        return index if index.pop(_STAMP) == f"{stamp} {sorted(index)}" else None
+        return index if index.pop(_STAMP) == digest(stamp, sorted(index)) else None
     except Exception:  # absent, or damaged in any of the ways that zipfile and NumPy report
         return None
 
@@ -90,5 +90,5 @@ def _load_or_build(place: Path, stamp: str, build: Callable[[], Index]) -> Index
     index = {name: np.asarray(values) for name, values in build().items()}
     assert not any(values.dtype.hasobject for values in index.values()), "an index cannot hold Python objects"
     with contextlib.suppress(OSError), replacing(place) as file:  # a full disk costs only time
-        np.savez(file, **index, **{_STAMP: np.array(f"{stamp} {sorted(index)}")})  # type: ignore[arg-type]
+        np.savez(file, **index, **{_STAMP: np.array(digest(stamp, sorted(index)))})  # type: ignore[arg-type]
     return index
