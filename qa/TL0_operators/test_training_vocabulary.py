@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
-from pipeflow import GraphError, SampleError, fn, types
+from pipeflow import DataWarning, GraphError, SampleError, fn, types
 from pipeflow.cli import main
 from pipeflow.samplers import RepeatedAugmentation
 from pipeflow.testing.inputs import picture
@@ -125,6 +125,12 @@ def test_mixed_labels_are_the_smoothed_shares_of_the_pixels(per_batch):
 def test_mixing_refuses_a_class_that_is_out_of_range():
     with pytest.raises(SampleError, match="Is num_classes right"):
         run_on(lambda x, y: fn.mixup_cutmix(x, y, num_classes=3), [PHOTO] * 2, [np.array([0]), np.array([3])])
+
+
+@pytest.mark.parametrize("mix", [fn.mixup, fn.cutmix])
+def test_plain_mixing_warns_of_a_class_that_is_out_of_range(mix):
+    with pytest.warns(DataWarning, match="no weight to a class id that is not from 0 to 2"):
+        run_on(lambda x, y: mix(x, y, num_classes=3), [PHOTO] * 2, [np.array([0]), np.array([3])])
 
 
 def test_box_formats():

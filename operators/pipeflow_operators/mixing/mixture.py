@@ -1,11 +1,13 @@
 """What the mixing operators share. A member says which parts of which samples go where; pixels and labels follow."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pipeflow.custom import Context, CopyOperator, Ragged, Spec, Strided, image_layout, saturated, starts
+from pipeflow.errors import DataWarning
 from pipeflow.types import Array
 from pipeflow_operators.detection.boxes import BoxLayout, areas, box_specs, spans, survive, take_rows, visible_areas
 
@@ -44,6 +46,7 @@ class Mixture(CopyOperator):
     min_visibility: float = 0.0
     output_weights: bool = False
     fill: float = 0.0
+    takes_ids: bool = False  # they come as one-hot vectors, so one that is out of range is all zeros
 
     def recipe(self, ctx: Context, images: Ragged, extents: Array, /, *unnamed: Any, **arguments: Any) -> Recipe:
         """`extents` are the images' widths and heights."""
@@ -77,7 +80,15 @@ class Mixture(CopyOperator):
     def mixed_labels(self, ctx: Context, recipe: Recipe, labels: Ragged) -> Ragged:
         require_alike("the labels' shapes", labels.shapes)
         vectors = ctx.pack(labels).as_dense().astype(np.float32, copy=False)
+        if self.takes_ids:
+            self.check_ids(ctx, vectors.any(axis=1), f"is not from 0 to {vectors.shape[1] - 1}. Is num_classes right?")
         return Ragged.dense(np.einsum("nk,nk...->n...", recipe.weights.astype(np.float32), vectors[recipe.sources]))
+
+    def check_ids(self, ctx: Context, in_range: Array, complaint: str) -> None:
+        if not in_range.all():
+            warnings.warn(
+                f"{ctx.node.origin} gives no weight to a class id that {complaint}", DataWarning, stacklevel=1
+            )
 
     def paint(self, ctx: Context, recipe: Recipe, images: Ragged, output: Ragged, y_axis: int) -> None:
         if areas(recipe.windows).sum() < recipe.extent.prod(axis=1).sum():

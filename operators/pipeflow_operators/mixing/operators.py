@@ -90,7 +90,6 @@ class MixupOrCutMix(Mixup, CutMix):
     """A sample that is blended has a weight for its partner, but no window on it."""
 
     smoothing: float
-    takes_ids: bool
     per_batch: bool
     rules: ClassVar = {
         **dict.fromkeys(("mixup_alpha", "cutmix_alpha"), NOT_NEGATIVE),
@@ -101,11 +100,11 @@ class MixupOrCutMix(Mixup, CutMix):
         Mixup.prepare(self, node, device)
         CutMix.prepare(self, node, device)
 
+    def check_ids(self, ctx: Context, in_range: Array, complaint: str) -> None:
+        ctx.require(in_range, lambda i: f"its class id {complaint}")
+
     def mixed_labels(self, ctx: Context, recipe: Recipe, labels: Ragged) -> Ragged:
         mixed = super().mixed_labels(ctx, recipe, labels).as_dense()
-        if self.takes_ids:
-            complaint = f"its class id is not from 0 to {mixed.shape[1] - 1}. Is num_classes right?"
-            ctx.require(ctx.pack(labels).as_dense().any(axis=1), lambda i: complaint)
         return Ragged.dense(mixed * np.float32(1 - self.smoothing) + np.float32(self.smoothing / mixed[0].size))
 
     def recipe(self, ctx: Context, images: Ragged, extents: Array, **given: Array) -> Recipe:  # type: ignore[override]
@@ -258,7 +257,7 @@ def mixup_cutmix(
         per_batch: Draw once for the whole batch, as timm's default mode does, and not for each sample.
     """
     smoothing = fraction("label_smoothing", label_smoothing)
-    primitive = MixupOrCutMix(smoothing=smoothing, takes_ids=num_classes is not None, per_batch=bool(per_batch))
+    primitive = MixupOrCutMix(smoothing=smoothing, per_batch=bool(per_batch))
     options = {"mixup_alpha": mixup_alpha, "cutmix_alpha": cutmix_alpha, "seed": seed, "name": name}
     options |= {"probability": probability, "switch_probability": switch_probability}
     return _emit(primitive, images, (labels,), num_classes, "xyXY", device, options)
@@ -319,7 +318,7 @@ def _emit(
     if ids != (num_classes is not None):
         raise ValueError("labels that are class ids need num_classes, and no other targets take it")
     if num_classes is not None:
-        targets = (one_hot(targets[0], num_classes=num_classes),)
+        primitive, targets = replace(primitive, takes_ids=True), (one_hot(targets[0], num_classes=num_classes),)
     if len(targets) > 1:
         primitive = replace(primitive, boxes=BoxLayout.of(bbox_layout))
     outputs = add_node(primitive, (images, *targets), images.device, **options)
