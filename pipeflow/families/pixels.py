@@ -16,6 +16,7 @@ from pipeflow.core.ragged import Ragged, strides_of, unrolled
 from pipeflow.core.spec import Spec
 from pipeflow.families.grid import GridKernel, GridOperator
 from pipeflow.families.image.fused import Fused
+from pipeflow.families.image.unlabelled import warn_if_channels_first
 from pipeflow.graph.node import DataNode, Graph, Node
 from pipeflow.graph.trace import emit
 from pipeflow.native.jit import Row, helper, record
@@ -204,6 +205,7 @@ class PixelOperator(GridOperator):
         return self.kernels_for(node.inputs[0].spec.dtype, node.device)
 
     def compute(self, ctx: Context, /, *inputs: Any, **arguments: Any) -> Ragged:
+        warn_if_channels_first(ctx.node, inputs[0])
         frames = Frames.of(inputs[0], self.layout(ctx.node.inputs[0].spec), whole_pixels=self.whole_pixels)
         if not len(frames):
             return ctx.allocate(inputs[0].shapes, ctx.node.specs[0].dtype)

@@ -14,6 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # These only pass values on, or their `dtype` says what the data already is.
 _UNTOUCHED = {"cast", "cast_like", "reinterpret", "external_source", "ragged", "decoders.numpy", "keep_if", "pack"}
+_UNTOUCHED |= {"random_apply", "cond", "switch"}  # the operators in their branches widen for themselves
 
 
 def takes_bfloat16(operator: str) -> bool:

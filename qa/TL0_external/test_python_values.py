@@ -153,6 +153,28 @@ def test_many_bands_first_without_a_layout_are_warned_of():
         batches([np.zeros((13, 20, 24), np.uint8)], lambda bands: fn.crop(bands, crop=(8, 8)))
 
 
+def test_an_operator_on_pixels_warns_of_channels_first_too():
+    with pytest.warns(UserWarning, match=r"\(3, 20, 24\) is taken as HWC"):
+        batches([np.zeros((3, 20, 24), np.uint8)], fn.random_erasing)
+
+
+def test_branches_keep_bfloat16_beside_wider_values():
+    def graph(wide):
+        short, coin = fn.cast(wide, dtype=types.BFLOAT16), fn.random.coin_flip()
+        branches = [lambda *values: values, lambda a, b, c: (a * 2, b, c)]
+        results = [
+            fn.random_apply(short, short, wide, function=branches[1]),
+            fn.cond(coin, *branches, short, short, wide),
+            fn.switch(coin, branches, short, short, wide),
+        ]
+        for nodes in results:
+            assert [node.spec.dtype.itemsize for node in nodes] == [2, 2, 4]
+        return [fn.cast(nodes[1], dtype=types.FLOAT) for nodes in results]
+
+    ((*outputs,),) = batches([np.float32([1.5, 3])], graph)
+    assert [np.ravel(output).tolist() for output in outputs] == [[1.5, 3]] * 3
+
+
 def test_the_library_of_bfloat16_is_imported_only_for_that_type():
     script = """
 import sys
