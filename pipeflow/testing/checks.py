@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-from pipeflow import cuda, fn, types
+from pipeflow import Loader, cuda, fn, types
 from pipeflow.custom import DataNode, DeviceName, emit
 from pipeflow.errors import GraphError, SampleError
 from pipeflow.graph import deferred, trace
@@ -75,7 +75,8 @@ class _Case:
         """A sample must not depend on the threads, nor on its batch unless the operator says `mixes=True`."""
         runs = [(4, 1), (4, 4)] if self.entry.mixes else [(1, 1), (len(FILES), 1), (3, 4)]
         first, *others = (self._run(batch_size=size, num_threads=threads) for size, threads in runs)
-        _require(bool(first) and all(len(output) == len(FILES) for output in first), "samples are missing")
+        counts = {len(output) for output in first}
+        _require(counts == {len(FILES)} or counts == {self._epoch_size()}, "samples are missing")
         _require(self.entry.mixes or all(_has_values(s) for o in first for s in o), "empty or NaN")
         for other in others:
             _compare(other, first)
@@ -151,6 +152,10 @@ class _Case:
         outputs = eval(self.example, names)
         deferred.finish_all(trace.active_trace().waiting)
         return outputs
+
+    def _epoch_size(self) -> int:
+        with Loader(example_pipeline(self.example, self.root, "cpu", self.names, batch_size=1)) as loader:
+            return len(loader)
 
     def _run(self, example: Example | None = None, device: DeviceName = "cpu", **settings: Any) -> list[list[Array]]:
         return one_epoch(example_pipeline(example or self.example, self.root, device, self.names, **settings))[1:]

@@ -8,7 +8,7 @@ import numpy as np
 
 import pipeflow
 from pipeflow import Loader, Pipeline, fn, pipeline_def, types
-from pipeflow.custom import DataNode, DeviceName, emit
+from pipeflow.custom import DataNode, DeviceName, Source, emit
 from pipeflow.testing.inputs import Given, made_up
 from pipeflow.types import Array
 
@@ -62,5 +62,8 @@ def example_pipeline(example: Example, root: Any, device: DeviceName, more_names
         known = ", ".join(name for name in names if not name.startswith("_"))
         raise NameError(f"{example}: {error}. An example may use {known}; check_operator takes others") from error
     outputs = list(outputs.values()) if isinstance(outputs, dict) else outputs
-    # The labels give an epoch to examples that read nothing.
-    return labels, *(outputs if isinstance(outputs, tuple | list) else [outputs])
+    outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
+    roots = [node for output in outputs if isinstance(output, DataNode) for node in output.roots]
+    reads = any(isinstance(node.operator, Source) and node is not labels.node for node in roots)
+    # The labels give an epoch to examples that read nothing. A reader's own may have any length.
+    return (outputs[0] if reads else labels), *outputs

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipeflow import DataNode, fn  # noqa: F401  (fn registers the operators)
-from pipeflow.custom import Operator, Pointwise, Ragged, emit, operator
+from pipeflow.custom import Dataset, Operator, Pointwise, Ragged, Source, Spec, emit, emit_reader, operator
 from pipeflow.graph import registry
 from pipeflow.testing import check_operator
 from qa.support.conformance import data_for
@@ -74,6 +74,51 @@ def test_a_faulty_operator_is_caught(monkeypatch, function, gpu, example, compla
     function.__doc__ = f"Faulty.\n\n>>> {example}"
     with pytest.raises(AssertionError, match=complaint):
         check_operator(operator(name="faulty", gpu=gpu)(function))
+
+
+@dataclass
+class Counted(Dataset):
+    step: int
+
+    def __len__(self):
+        return 9
+
+    def name(self, index):
+        return str(index)
+
+    def identity(self):
+        return b""
+
+    def fetch(self, ctx, indices):
+        return Ragged.dense(indices.astype(np.int64) + self.step * ctx.size)
+
+
+@dataclass(frozen=True)
+class Counter(Source):
+    step: int
+
+    def infer(self):
+        return Spec(np.dtype(np.int64), 0)
+
+    def open(self):
+        return Counted(self.step)
+
+
+def test_a_reader_is_checked_on_its_own_samples(monkeypatch):
+    monkeypatch.setitem(registry.entries, "counter", None)
+    del registry.entries["counter"]
+
+    @operator(forwards=[emit_reader])
+    def counter(*, step, **options):
+        """Count.
+
+        >>> fn.counter(step=step)
+        """
+        return emit_reader(Counter(step), **options)
+
+    check_operator(counter, step=0)
+    with pytest.raises(AssertionError, match="nor on its batch"):
+        check_operator(counter, step=1)
 
 
 def test_an_example_with_an_unknown_name_is_told_the_known_ones(monkeypatch):
