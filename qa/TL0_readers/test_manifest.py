@@ -155,6 +155,12 @@ def objects(tmp_path):
     return graph
 
 
+def test_yolo_class_names_in_a_named_encoding(objects, tmp_path):
+    graph = objects("0 0.5 0.5 1 1", encoding="cp1251")
+    (tmp_path / "labels/train/classes.txt").write_text("кошка", encoding="cp1251")
+    assert pipeline(graph).class_names == ["кошка"]
+
+
 def test_yolo_labels(objects, tmp_path):
     text = "\ufeff1 0.5 0.25 0.5 0.25\r\n\r\n0.0\t0.5 0.5 1 1"
     images, boxes, labels = read(graph := objects(text))

@@ -50,7 +50,7 @@ class YoloReader(StoredSource):
         dataset = Annotated.of(self.storage, "", [images, texts], [0] * len(images), optional=1)
         dataset.source = self
         if self.storage.exists(classes := join(parent(texts[0]), "classes.txt")):  # as LabelImg writes it
-            dataset.class_names = [line for _, line in listing.list_lines(self.storage, classes, None)]
+            dataset.class_names = [line for _, line in listing.list_lines(self.storage, classes, self.images.encoding)]
         if self.images.file_root is not None and self.images.files is None and self.images.file_list is None:
             self._report_unread(parent(self._text_of(join(absolute(self.images.file_root), "any.jpg"))), texts)
         return dataset
@@ -140,6 +140,7 @@ def yolo(
     label_root: PathLike | None = None,
     ltrb: bool = True,
     polygons: bool = False,
+    encoding: str | None = None,
     **options: Any,
 ) -> tuple[DataNode, ...]:
     """Read images with YOLO labels. Gives each one's bytes, its float32 boxes of shape (N, 4), and N int32 classes.
@@ -157,12 +158,14 @@ def yolo(
         label_root: The folder that has the labels, laid out as the images are in `file_root`.
         ltrb: Give left, top, right and bottom, as the box operators take them. Otherwise left, top, width and height.
         polygons: Lines may hold an outline, as in data sets for segmentation, which gives its bounding box.
+        encoding: That of `file_list` and classes.txt, such as "cp1251". By default UTF-8, UTF-16, or cp1252 with a
+            warning.
     """
     if file_root is None and file_list is None and files is None:
         raise ValueError("give file_root, file_list or files")
     if label_root is not None and file_root is None:
         raise ValueError("label_root goes with file_root")
-    images = Selection(file_root=file_root, file_list=file_list, files=files)
+    images = Selection(file_root=file_root, file_list=file_list, files=files, encoding=encodings.checked(encoding))
     return emit_stored(
         YoloReader(images, None if label_root is None else absolute(label_root), ltrb, polygons), **options
     )
