@@ -122,7 +122,10 @@ class Pointwise(ImageOperator):
     affine: ClassVar[bool] = True  # False lets `plan` return a `Matrix` or a `Table`, which need a larger GPU kernel
 
     def plan(self, ctx: Context, channels: Array, /, *unnamed: Any, **arguments: Any) -> Change:
-        """A gain and a bias, a `Matrix` or a `Table`, for images with these numbers of channels."""
+        """A gain and a bias that broadcast to `[N, channels]`, for images with these numbers of channels.
+
+        A class that sets `affine = False` may return a `Matrix` or a `Table` instead.
+        """
         raise NotImplementedError
 
 
