@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import socket
+import time
 from collections import Counter
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -175,6 +176,14 @@ def test_tags_that_vary_are_not_taken_for_a_change(server, tmp_path, tags):
     server.headers = headers
     with Storage().open(f"{server.url}/a.tar", 1) as file:
         assert b"".join(iter(lambda: file.read(1000), b"")) == SHARD
+
+
+def test_a_server_that_dates_every_file_now_is_not_taken_for_a_change(server, tmp_path):
+    write_tree(tmp_path, {"a.tar": SHARD})
+    server.headers = lambda path: "Last-Modified: a while ago\r\n"
+    with Storage().open(f"{server.url}/a.tar", 1) as file:
+        server.headers = lambda path: f"Last-Modified: {time.ctime()}\r\n"
+        assert file.read() == SHARD
 
 
 def test_signed_urls_arrive_as_signed(server, tmp_path):

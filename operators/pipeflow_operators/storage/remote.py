@@ -32,7 +32,7 @@ _MARKS = (  # what file systems call the things that change with a file
     *("created", "crc", "crc32c", "md5hash", "content-md5", "generation", "blob_id", "xet_hash", "sha"),
 )
 _AIOHTTP_CONNECTIONS = 100
-_SECOND_LOOKS = 8
+_SECOND_LOOKS, _CLOCK_TICK = 8, 1.05
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 
 
@@ -163,7 +163,7 @@ class Remote:
         elif url.startswith("hf://") and (hub := self._hub or self._open_hub(url)):
             data, answer = await hub.get(url, start, size, most)
             signs = Signs(Signs.of(answer.headers).size)  # the tag is the content network's, not the Hub's
-        elif size is not None and type(self.locate(url)[0]).__module__ == "s3fs.core":
+        elif size is not None and _is_s3fs(self.locate(url)[0]):
             data, signs = await _s3_range(*self.locate(url), start, size)
         else:
             data = await self._call("cat_file", url, **({} if size is None else {"start": start, "end": start + size}))
@@ -183,6 +183,9 @@ class Remote:
         if signs.tag and f"={signs.tag} " not in f"{marks} " and url not in self._unsteady:
             # Mirrors may each have their own tag, and a server may tag a range otherwise than the file.
             now = {_version_in(await self._call("info", url)) for _ in range(_SECOND_LOOKS)}
+            if len(now) == 1 and (size, marks) not in now and "etag=" not in marks:
+                await asyncio.sleep(_CLOCK_TICK)  # some servers give the present time as every file's
+                now.add(_version_in(await self._call("info", url)))
             if len(now) == 1 and (size, marks) not in now:
                 raise Replaced
             self._unsteady.add(url)
@@ -273,6 +276,11 @@ class RemoteFile(io.RawIOBase):
 def _version_in(info: Mapping[str, Any]) -> tuple[int | None, str]:
     marks = sorted(f"{key.lower()}={value}" for key, value in info.items() if key.lower() in _MARKS and value)
     return None if info["size"] is None else int(info["size"]), " ".join(marks)
+
+
+def _is_s3fs(system: Any) -> bool:
+    """With the private parts that `_s3_range` needs."""
+    return type(system).__module__ == "s3fs.core" and hasattr(system, "_call_s3") and hasattr(system, "req_kw")
 
 
 async def _s3_range(system: Any, path: str, start: int, size: int) -> tuple[bytes, Signs]:
