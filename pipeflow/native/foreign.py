@@ -7,7 +7,7 @@ from typing import Any, cast
 import llvmlite.binding
 from numba import types
 
-from pipeflow.native.intrinsics import address_of, big_endian, call, intrinsic, setjmp
+from pipeflow.native.intrinsics import address_of, big_endian, call, intrinsic, leading_zeros, setjmp
 from pipeflow.native.jit import callback, once_compiled
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "call",
     "callback",
     "intrinsic",
+    "leading_zeros",
     "once_compiled",
     "setjmp",
 ]

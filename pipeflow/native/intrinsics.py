@@ -113,6 +113,11 @@ def big_endian(typing: Any, data: Any, index: Any) -> Any:
 
 
 @intrinsic
+def leading_zeros(typing: Any, word: Any) -> Any:
+    return types.uint64(types.uint64), lambda context, builder, _, values: builder.ctlz(values[0], cgutils.false_bit)
+
+
+@intrinsic
 def word_at(typing: Any, data: Any, index: Any) -> Any:
     """The four bytes from `data[index]` on, as one number whose lowest byte is the first."""
 

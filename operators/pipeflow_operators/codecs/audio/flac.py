@@ -7,10 +7,9 @@ loop the two waits overlap. Anything else, and any frame whose checksum is wrong
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import leading_zeros
 
 from pipeflow.custom import helper
-from pipeflow.native.foreign import big_endian
+from pipeflow.native.foreign import big_endian, leading_zeros
 from pipeflow.types import Array
 
 u64 = np.uint64
