@@ -22,6 +22,10 @@ class Spec:
     ndim: int
     layout: str = ""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.dtype, type):  # such as np.float32
+            object.__setattr__(self, "dtype", np.dtype(self.dtype))
+
     @property
     def is_image(self) -> bool:
         """Whether the layout is that of an image, a clip or a volume."""

@@ -48,3 +48,7 @@ def test_an_operator_that_returns_something_else_is_named():
     with pytest.raises(TypeError, match=r"test_ragged.py.*run_cpu must return a Ragged.*not list"):
         pipe.run()
     pipe.close()
+
+
+def test_a_spec_takes_a_scalar_type():
+    assert str(Spec(np.float32, 1)) == "float32 1-d"
