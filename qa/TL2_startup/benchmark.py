@@ -1,6 +1,6 @@
 """From the import to the first batch with an empty kernel cache, beside another checkout if one is given.
 
-With one, this exits non-zero if a job takes more than 0.4 of the other's time.
+With one, this exits non-zero if a job takes more than 0.4 of the other's time, or gives another batch.
 """
 
 import argparse
@@ -58,6 +58,9 @@ def main():
             if options.other:
                 print(f"{job:13} {colds[0] / colds[1]:.2f} of the other's time (goal: {GOAL})")
                 missed |= colds[0] > GOAL * colds[1]
+                if len({checksum for results in rounds for *_, checksum in results}) > 1:
+                    print(f"{job:13} the first batch differs from the other's")
+                    missed = True
     return int(missed)
 
 

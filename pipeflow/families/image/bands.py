@@ -52,10 +52,12 @@ def interleave(rows: Array, band: Array) -> None:
 def blend_columns(band: Array, lefts: Array, weights: Array, width: Any, channels: Any, planes: Array) -> None:
     """Fill `planes` with the band's output rows, each channel by channel."""
     taps, pitch = len(weights) // len(lefts), len(planes) // BAND
+    swapped = 2 if 2 <= taps <= 5 else 0  # the order of a sum decides its last bit, and released pixels must not change
     for first in range(0, channels, 4):
         for x in range(len(lefts) - 4, -1, -4):  # backwards, because the last four may spill into the next plane
             a = b = c = d = zeros()
-            for k in range(taps):
+            for n in range(taps):
+                k = n ^ (n < swapped)
                 at, tap = BAND * (first + k * channels), x * taps + 4 * k
                 a = a + load(band, lefts[u64(x)] + at) * weights[u64(tap)]
                 b = b + load(band, lefts[u64(x + 1)] + at) * weights[u64(tap + 1)]
