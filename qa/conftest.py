@@ -54,7 +54,7 @@ def _patient_closing(request, monkeypatch):
     """Closing gives up on a slow thread, which on a busy machine would go on working under later checks."""
     if not request.node.get_closest_marker("stuck"):
         for module in (executor, window):
-            monkeypatch.setattr(module, "_CLOSE_SECONDS", 60)
+            monkeypatch.setattr(module, "_CLOSE_SECONDS", 10)
 
 
 @pytest.fixture(scope="session")
