@@ -186,7 +186,7 @@ def nemo_asr(
 
     A segment equals that span of the whole file, except that in Opus's speech mode a sound without pauses can differ
     by about 0.002. Of a local file that libsndfile reads, little else is decoded, but a remote file is fetched whole.
-    Damage fails no segment before it, and in FLAC and M4A none after it either.
+    Damage fails no segment before it, and in FLAC, or M4A that holds AAC or ALAC, none after it either.
 
     >>> fn.readers.nemo_asr(manifest_filepaths=f"{data}/sounds/manifest.json", sample_rate=11025, read_idxs=True)
 
