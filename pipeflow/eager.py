@@ -23,12 +23,12 @@ from pipeflow.building.structure import flatten
 from pipeflow.core import dlpack
 from pipeflow.custom import Context, DataNode, Extents, Node, Operator, Ragged, Spec, as_node, calling, emit
 from pipeflow.external.forms import AsText, form_of
+from pipeflow.families.image.unlabelled import MOST_BANDS, MOST_CHANNELS
 from pipeflow.graph import registry
 from pipeflow.pipeline import Pipeline
 from pipeflow.runtime.inputs import Converter, spec_of
 from pipeflow.tensors import Batch
 
-_MOST_CHANNELS, _MOST_BANDS = 4, 16  # the latter of a satellite's image
 _DATA = (np.ndarray, Image.Image, bytes, bytearray, memoryview)
 _SOURCES = ("readers", "external_source")
 
@@ -54,8 +54,8 @@ def _guessed_layout(shape: tuple[int, ...], is_torch: bool) -> str:
     """An image's or a clip's channels are the short axis. If both ends are short, the library's habit decides."""
     if len(shape) not in (3, 4):
         return ""
-    first, last = shape[-3] <= _MOST_CHANNELS, shape[-1] <= _MOST_CHANNELS
-    bands_last = shape[-1] <= _MOST_BANDS and shape[-1] < min(shape[-3:-1])
+    first, last = shape[-3] <= MOST_CHANNELS, shape[-1] <= MOST_CHANNELS
+    bands_last = shape[-1] <= MOST_BANDS and shape[-1] < min(shape[-3:-1])
     first |= is_torch and not last and not bands_last
     return "F" * (len(shape) - 3) + ("CHW" if first and (is_torch or not last) else "HWC") if first or last else ""
 

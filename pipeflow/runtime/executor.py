@@ -25,7 +25,7 @@ from pipeflow.runtime.counters import Counters
 from pipeflow.runtime.delivery import Delivery, OnError, produce
 from pipeflow.runtime.lookahead import Lookahead
 from pipeflow.runtime.program import Program
-from pipeflow.runtime.streams import Ended
+from pipeflow.runtime.streams import RECHECK_SECONDS, Ended
 from pipeflow.runtime.workers import Threads, on_pipeline_thread, thread_resource
 from pipeflow.sampling.sampler import Step
 
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from pipeflow.cuda.device import Gpu
 
 _CLOSE_SECONDS = 0.5  # a user's function that is still running after this is left to finish by itself
-_SIGNAL_SECONDS = 0.25  # a signal that comes just before a wait, or to another thread, does not end the wait
 
 
 class _Request:
@@ -54,7 +53,7 @@ class _Request:
 
     def wait(self) -> Delivery | BaseException:
         while self.outcome is None:
-            self._pending.acquire(timeout=_SIGNAL_SECONDS)
+            self._pending.acquire(timeout=RECHECK_SECONDS)
         return self.outcome
 
     def result(self) -> Delivery:

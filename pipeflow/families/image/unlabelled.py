@@ -6,7 +6,7 @@ import weakref
 from pipeflow.core.ragged import Ragged
 from pipeflow.graph.node import Node
 
-_MOST_CHANNELS, _MOST_BANDS = 4, 16  # the latter of a satellite's image
+MOST_CHANNELS, MOST_BANDS = 4, 16  # the latter of a satellite's image
 _warned: "weakref.WeakSet[Node]" = weakref.WeakSet()
 
 
@@ -16,8 +16,8 @@ def warn_if_channels_first(node: Node, batch: Ragged) -> None:
     if spec.layout or spec.ndim < 3 or node in _warned:
         return
     heights, widths, channels = batch.shapes[:, -3:].T
-    is_flat = (heights <= _MOST_CHANNELS) | (heights <= _MOST_BANDS) & (channels > _MOST_BANDS)
-    suspects = batch.shapes[is_flat & (heights > 0) & (widths > heights) & (channels > _MOST_CHANNELS)]
+    is_flat = (heights <= MOST_CHANNELS) | (heights <= MOST_BANDS) & (channels > MOST_BANDS)
+    suspects = batch.shapes[is_flat & (heights > 0) & (widths > heights) & (channels > MOST_CHANNELS)]
     if len(suspects):
         _warned.add(node)
         taken, likely = ("HWC", "CHW") if spec.ndim == 3 else ("DHWC", "FCHW")

@@ -272,10 +272,8 @@ def parquet(
 
 def _chosen(usual: Sequence[str], fields: Mapping[str, str], wanted: str | Sequence[str] | None) -> list[str]:
     """The leaves that are wanted. One that is not `usual`, such as "image.path", must be named exactly."""
-    if wanted is None:
-        return [
-            name for name in dict.fromkeys(usual) if not name.startswith("__index_level_")
-        ]  # a data frame's row numbers
+    if wanted is None:  # all but a data frame's row numbers
+        return [name for name in dict.fromkeys(usual) if not name.startswith("__index_level_")]
     named = [name for name in ([wanted] if isinstance(wanted, str) else wanted) if name in fields]
     names = select(dict.fromkeys([*usual, *(fields[n] for n in usual if n in fields), *named]), wanted, "column")
     groups = ([leaf for leaf in usual if name in (leaf, fields.get(leaf))] or [name] for name in names)
